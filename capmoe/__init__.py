@@ -1,0 +1,19 @@
+"""A mixture-of-experts layer with exact, repeatable capacity routing."""
+
+from capmoe.capacity import expert_capacity
+from capmoe.counts import Stats
+from capmoe.layers.model import aux_loss, padding_mask, stats
+from capmoe.layers.moe import MoE
+from capmoe.ops.routing import route
+from capmoe.records import Routing
+
+__all__ = [
+    "MoE",
+    "Routing",
+    "Stats",
+    "aux_loss",
+    "expert_capacity",
+    "padding_mask",
+    "route",
+    "stats",
+]

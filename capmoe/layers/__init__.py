@@ -1,0 +1,1 @@
+"""The nn.Modules: parameters and options, and no index arithmetic."""

@@ -1,0 +1,65 @@
+"""The experts' parameters, named and laid out as in transformers 5."""
+
+import torch
+from torch import Tensor, nn
+
+from capmoe.checks import check_option
+from capmoe.ops.experts import run_experts
+from capmoe.options import ACTIVATIONS, GATED_ACTIVATIONS, Activation
+from capmoe.records import ExpertWeights, RowPlan
+
+
+class Experts(nn.Module):
+    down_proj: Tensor
+    down_proj_bias: Tensor | None
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        num_experts: int,
+        *,
+        activation: Activation,
+        bias: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        check_option("activation", activation, ACTIVATIONS)
+        check_option("bias", bias, (True, False))
+        self.activation = activation
+        gated = activation in GATED_ACTIVATIONS
+        self._up_name = "gate_up_proj" if gated else "up_proj"
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        for name, outputs, inputs in (
+            (self._up_name, 2 * d_hidden if gated else d_hidden, d_model),
+            ("down_proj", d_model, d_hidden),
+        ):
+            self.register_parameter(name, parameter(outputs, inputs))
+            self.register_parameter(f"{name}_bias", parameter(outputs) if bias else None)
+        self.reset_parameters()
+
+    @property
+    def weights(self) -> ExpertWeights:
+        up, up_bias = getattr(self, self._up_name), getattr(self, f"{self._up_name}_bias")
+        return ExpertWeights(up, self.down_proj, up_bias, self.down_proj_bias)
+
+    def reset_parameters(self) -> None:
+        """Initialise each expert as nn.Linear would."""
+        up, down, up_bias, down_bias = self.weights
+        for weight, bias in ((up, up_bias), (down, down_bias)):
+            bound = weight.shape[-1] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
+        # The cast is autocast's; without it, the dtypes already agree.
+        weights = ExpertWeights(*(w if w is None else w.to(x.dtype) for w in self.weights))  # type: ignore[arg-type]
+        return run_experts(x, gates, weights, plan, self.activation, backend)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={list(p.shape)}" for name, p in self.named_parameters())

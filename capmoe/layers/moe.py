@@ -1,0 +1,223 @@
+"""The mixture-of-experts layer."""
+
+import warnings
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from capmoe import checks
+from capmoe.capacity import as_ratio, fair_drop_rate
+from capmoe.counts import Stats
+from capmoe.layers.experts import Experts
+from capmoe.layers.latest import LatestPass, in_backward
+from capmoe.layers.padding import MaskSupply
+from capmoe.layers.router import Router
+from capmoe.ops.backend import resolve
+from capmoe.ops.logits import autocast_dtype
+from capmoe.ops.routing import route_logits
+from capmoe.options import BACKENDS, Activation, Backend, Priority, RouteOptions, route_options
+from capmoe.records import Routing
+
+# Eval mode warns when buffers are this small and even a fair router would drop this much.
+TINY_CAPACITY = 16
+HEAVY_DROP_RATE = 0.05
+
+
+class MoE(nn.Module):
+    """A mixture-of-experts layer, [..., d_model] to [..., d_model], for where an MLP stood.
+
+    Each token asks for its `top_k` best experts. Each expert has
+    ceil(capacity_factor * tokens * top_k / num_experts) slots, fills them strongest first and
+    drops the rest; `capacity_factor=None` is dropless. Add `capmoe.aux_loss(model)` to the loss.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        num_experts: int,
+        top_k: int = 2,
+        capacity_factor: float | None = 1.25,
+        *,
+        activation: Activation = "swiglu",
+        bias: bool = False,
+        eval_capacity_factor: float | Literal["same"] | None = "same",
+        min_capacity: int = 0,
+        normalize_gates: bool | None = None,
+        priority: Priority = "score",
+        balance_weight: float = 0.01,
+        z_weight: float = 0.0,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.d_model = checks.check_int("d_model", d_model, 1)
+        self.d_hidden = checks.check_int("d_hidden", d_hidden, 1)
+        self.num_experts = checks.check_int("num_experts", num_experts, 1, checks.MAX_EXPERTS)
+        self.top_k = checks.check_top_k(top_k, num_experts)
+        self.capacity_factor = capacity_factor
+        self.eval_capacity_factor = eval_capacity_factor
+        self.min_capacity = min_capacity
+        self.normalize_gates = normalize_gates
+        self.priority = priority
+        self.balance_weight = checks.check_weight("balance_weight", balance_weight)
+        self.z_weight = checks.check_weight("z_weight", z_weight)
+        self.backend = backend
+        self._route_options()
+        checks.check_option("backend", backend, BACKENDS)
+        checks.check_option("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+
+        self.gate = Router(d_model, num_experts, device=device, dtype=dtype)
+        self.experts = Experts(
+            d_model,
+            d_hidden,
+            num_experts,
+            activation=activation,
+            bias=bias,
+            device=device,
+            dtype=dtype,
+        )
+        self._latest: LatestPass | None = None
+        self._masks = MaskSupply()
+        self._warned = False
+
+    @property
+    def capacity_factor(self) -> float | None:
+        return self._factor
+
+    @capacity_factor.setter
+    def capacity_factor(self, factor: float | None) -> None:
+        self._ratio, self._factor = as_ratio(factor), factor
+
+    @property
+    def eval_capacity_factor(self) -> float | Literal["same"] | None:
+        return self._eval_factor
+
+    @eval_capacity_factor.setter
+    def eval_capacity_factor(self, factor: float | Literal["same"] | None) -> None:
+        if isinstance(factor, str) and factor != "same":
+            raise ValueError(
+                f"eval_capacity_factor must be 'same', a number or None, got {factor!r}"
+            )
+        self._eval_ratio = None if factor == "same" else as_ratio(factor, "eval_capacity_factor")
+        self._eval_factor = factor
+
+    @property
+    def stats(self) -> Stats | None:
+        """The latest forward pass's counts, with no host sync; None before the first."""
+        return None if self._latest is None else self._latest.stats()
+
+    def reset_parameters(self) -> None:
+        self.gate.reset_parameters()
+        self.experts.reset_parameters()
+
+    @overload
+    def forward(
+        self, x: Tensor, mask: Tensor | None = ..., *, return_routing: Literal[False] = ...
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self, x: Tensor, mask: Tensor | None = ..., *, return_routing: Literal[True]
+    ) -> tuple[Tensor, Routing]: ...
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
+    ) -> Tensor | tuple[Tensor, Routing]:
+        """`mask` has the leading shape of x, and is true for a real token."""
+        dtype = self._check_input(x)
+        options, backend = self._route_options(), resolve(self.backend, x)
+        tokens = x.reshape(-1, self.d_model)
+        checks.check_assignments(tokens.shape[0], self.top_k)
+        capacity = options.capacity(tokens.shape[0], self.num_experts)
+        if not self.training and not torch.compiler.is_compiling():
+            self._warn_if_tiny(tokens.shape[0], capacity)
+
+        mask = self._masks.current() if mask is None else mask
+        if mask is not None:
+            mask = checks.flat_mask(mask, "x", x)
+            # Selected, not multiplied: NaN in padding must not reach the router's weight gradient.
+            tokens = tokens.where(mask[:, None], 0.0)
+        tokens = tokens.contiguous()
+
+        routed = route_logits(self.gate(tokens), mask, options, backend)
+        y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend).view(x.shape)
+
+        if not in_backward():
+            up, down = self.experts.weights[:2]
+            flops_per_row = 2 * self.d_model * (up.shape[1] + down.shape[2])
+            self._record(LatestPass(routed, options, flops_per_row, self.training))
+        return (y, routed.public(capacity)) if return_routing else y
+
+    def _record(self, latest: LatestPass) -> None:
+        if torch.compiler.is_compiling():
+            # Dynamo refuses writes inside a checkpoint because recomputation would skip them,
+            # which is just what is wanted here. This lifts the check for this write alone.
+            torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+                _set_latest, self, latest
+            )
+        else:
+            _set_latest(self, latest)
+
+    def _route_options(self) -> RouteOptions:
+        ratio = self._ratio if self.training or self._eval_ratio is None else self._eval_ratio
+        return route_options(
+            self.num_experts,
+            self.top_k,
+            ratio,
+            self.min_capacity,
+            self.normalize_gates,
+            self.priority,
+        )
+
+    def _check_input(self, x: Tensor) -> torch.dtype:
+        """The dtype that the experts compute in."""
+        checks.check_float_tensor("x", x)
+        if x.dim() == 0 or x.shape[-1] != self.d_model:
+            raise ValueError(
+                f"x must have d_model = {self.d_model} as its last dimension, "
+                f"got shape {tuple(x.shape)}"
+            )
+        weight = self.experts.down_proj
+        if x.device != weight.device:
+            raise ValueError(f"x must be on the layer's device, {weight.device}, got {x.device}")
+        autocast = autocast_dtype(x.device)
+        if autocast is not None and torch.float64 not in (x.dtype, weight.dtype):
+            return autocast
+        if x.dtype != weight.dtype:
+            raise TypeError(
+                f"x must have the layer's dtype, {weight.dtype}, got {x.dtype}: "
+                "cast one of them, or use torch.autocast"
+            )
+        return x.dtype
+
+    def _warn_if_tiny(self, num_tokens: int, capacity: int) -> None:
+        if self._warned or capacity >= TINY_CAPACITY:
+            return
+        drop_rate = fair_drop_rate(num_tokens, self.num_experts, self.top_k, capacity)
+        if drop_rate > HEAVY_DROP_RATE:
+            self._warned = True
+            warnings.warn(
+                f"{num_tokens} tokens give each expert a capacity of {capacity}, at which even a "
+                f"fair router drops {drop_rate:.0%}: set eval_capacity_factor=None for decoding",
+                stacklevel=2,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has run no pass of its own, and tensors inside a graph cannot be copied.
+        return {**super().__getstate__(), "_latest": None, "_masks": MaskSupply()}
+
+    def extra_repr(self) -> str:
+        always = ("d_model", "d_hidden", "num_experts", "top_k", "capacity_factor")
+        shown = {name: getattr(self, name) for name in always}
+        shown["activation"] = self.experts.activation
+        for name, default in (MoE.__init__.__kwdefaults__ or {}).items():
+            if getattr(self, name, default) != default:
+                shown[name] = getattr(self, name)
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
+
+def _set_latest(layer: MoE, latest: LatestPass) -> None:
+    layer._latest = latest

@@ -1,0 +1,72 @@
+"""The masks that `padding_mask` supplies to a layer, in forward and again in recomputation.
+
+Backward usually runs after the `with` block has ended, and perhaps inside the block of another
+micro-batch. Autograd numbers its nodes as it creates them, so the node that asks for a
+recomputation tells which block its forward pass ran in.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from capmoe.layers.latest import in_backward
+
+# Reentrant checkpointing builds no graph that could own a mask, so a fixed number is remembered.
+REMEMBERED_BLOCKS = 256
+
+
+@dataclass
+class Block:
+    """One `with padding_mask(...)` block, and the autograd nodes that were created inside it."""
+
+    mask: Tensor | None
+    first_node: int = 0
+    end_node: float = math.inf
+    opened_in_backward: bool = False
+
+    @staticmethod
+    def open(mask: Tensor | None) -> "Block":
+        if torch.compiler.is_compiling():  # a compiled region carries the mask in its graph
+            return Block(mask)
+        return Block(mask, torch.autograd._get_sequence_nr(), opened_in_backward=in_backward())
+
+
+class MaskSupply:
+    def __init__(self) -> None:
+        self.open: tuple[Block, ...] = ()
+        self.closed: deque[Block] = deque()
+        self.forgotten_before: float = 0
+
+    def enter(self, block: Block) -> None:
+        self.open = (*self.open, block)
+
+    def exit(self) -> None:
+        block, self.open = self.open[-1], self.open[:-1]
+        if torch.compiler.is_compiling() or block.opened_in_backward:
+            return
+        block.end_node = torch.autograd._get_sequence_nr()
+        if block.end_node > block.first_node and torch.is_grad_enabled():
+            self.closed.append(block)
+            if len(self.closed) > REMEMBERED_BLOCKS:
+                self.forgotten_before = self.closed.popleft().end_node
+
+    def current(self) -> Tensor | None:
+        if in_backward() and not (self.open and self.open[-1].opened_in_backward):
+            return self._as_in_forward()
+        return self.open[-1].mask if self.open else None
+
+    def _as_in_forward(self) -> Tensor | None:
+        node = torch._C._current_autograd_node()._sequence_nr()
+        # Of nested blocks, the innermost comes first.
+        for block in (*self.closed, *reversed(self.open)):
+            if block.first_node <= node < block.end_node:
+                return block.mask
+        if node < self.forgotten_before:
+            raise RuntimeError(
+                f"over {REMEMBERED_BLOCKS} padding_mask blocks ran between a checkpointed forward "
+                "pass and its backward: call backward sooner, or pass the mask to the layer"
+            )
+        return None

@@ -1,0 +1,1 @@
+"""The functional API, as torch.library ops over two backends."""

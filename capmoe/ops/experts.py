@@ -1,0 +1,96 @@
+"""Tokens through their experts and back, along a row plan."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capmoe.ops.backend import stages
+from capmoe.ops.logits import without_autocast
+from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
+
+
+def run_experts(
+    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, backend: str
+) -> Tensor:
+    """Each token's sum over its kept choices of gate * expert(x): [T, d] and [T, k] to [T, d]."""
+    inputs = (x, gates, *weights)
+    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    return experts_op(*inputs, *plan, activation, keep, backend)[0]
+
+
+@torch.library.custom_op("capmoe::experts", mutates_args=())
+def experts_op(
+    x: Tensor,
+    gates: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    offsets: Tensor,
+    assignment_of_row: Tensor,
+    row_of_assignment: Tensor,
+    activation: str,
+    keep: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The output and, if `keep`, the pre-activations, whose rows from offsets[E] on are unused."""
+    weights = ExpertWeights(up, down, up_bias, down_bias)
+    plan = RowPlan(offsets, assignment_of_row, row_of_assignment)
+    return stages(backend, x).experts_forward(x, gates, weights, plan, activation, keep)
+
+
+@experts_op.register_fake
+def _(x: Tensor, gates: Tensor, up: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    assignment_of_row, _, _, keep, _ = args[-5:]
+    rows = assignment_of_row.shape[0] if keep else 0
+    return x.new_empty(x.shape), x.new_empty(rows, up.shape[1])
+
+
+@torch.library.custom_op("capmoe::experts_backward", mutates_args=())
+def experts_backward_op(
+    grad: Tensor,
+    saved: Tensor,
+    x: Tensor,
+    gates: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    offsets: Tensor,
+    assignment_of_row: Tensor,
+    row_of_assignment: Tensor,
+    activation: str,
+    needs: list[bool],
+    backend: str,
+) -> list[Tensor]:
+    weights = ExpertWeights(up, down, up_bias, down_bias)
+    plan = RowPlan(offsets, assignment_of_row, row_of_assignment)
+    with without_autocast(x.device):
+        return stages(backend, x).experts_backward(
+            grad, x, gates, saved, weights, plan, activation, ExpertNeeds(*needs)
+        )
+
+
+@experts_backward_op.register_fake
+def _(grad: Tensor, saved: Tensor, *args: Any) -> list[Tensor]:
+    needs = args[-2]
+    return [t.new_empty(t.shape) for t, needed in zip(args, needs, strict=False) if needed]
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.activation, _, ctx.backend = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    needs = list(ctx.needs_input_grad[: len(ExpertNeeds._fields)])
+    grads = iter(experts_backward_op(grad, *ctx.saved_tensors, ctx.activation, needs, ctx.backend))
+    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+
+
+experts_op.register_autograd(_backward, setup_context=_setup)

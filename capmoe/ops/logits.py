@@ -1,0 +1,56 @@
+"""The router's matmul, accumulated and kept in fp32 without saving an fp32 copy of x."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if autocast_dtype(device) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def _logit_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+@torch.library.custom_op("capmoe::router_logits", mutates_args=())
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """[T, d] and [E, d] to [T, E]."""
+    dtype = _logit_dtype(x)
+    with without_autocast(x.device):
+        if x.is_cuda and x.dtype == weight.dtype != dtype:
+            return torch.mm(x, weight.T, out_dtype=dtype)
+        return x.to(dtype) @ weight.to(dtype).T
+
+
+@router_logits.register_fake
+def _(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=_logit_dtype(x))
+
+
+def _setup(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    x, weight = ctx.saved_tensors
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    grad = grad.to(dtype)
+    with without_autocast(x.device):
+        d_x = (grad @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
+        d_weight = (grad.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
+    return d_x, d_weight
+
+
+router_logits.register_autograd(_backward, setup_context=_setup)

@@ -1,0 +1,122 @@
+"""The experts and the combine, one expert at a time, so that its rows stay in cache.
+
+Backward follows SonicMoE: <dOut W2, A> equals <dOut, Y>, so only x and the pre-activations are kept.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capmoe.options import GATED_ACTIVATIONS
+from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
+
+_aten = torch.ops.aten
+# Each nonlinearity, and its backward as a function of (gradient, input).
+_NONLINEARITIES = {
+    "swiglu": (F.silu, _aten.silu_backward),
+    "geglu": (F.gelu, _aten.gelu_backward),
+    "gelu": (F.gelu, _aten.gelu_backward),
+    "relu": (F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
+}
+
+
+def _activate(pre: Tensor, activation: str) -> Tensor:
+    function, _ = _NONLINEARITIES[activation]
+    if activation not in GATED_ACTIVATIONS:
+        return function(pre)
+    gate, up = pre.chunk(2, dim=1)
+    return function(gate).mul_(up)
+
+
+def _activate_backward(grad: Tensor, pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The activations again, and the gradient of the pre-activations."""
+    function, backward = _NONLINEARITIES[activation]
+    if activation not in GATED_ACTIVATIONS:
+        return function(pre), backward(grad, pre)
+    gate, up = pre.chunk(2, dim=1)
+    opened = function(gate)
+    d_pre = torch.cat([backward(grad * up, gate), grad * opened], dim=1)
+    return opened.mul_(up), d_pre
+
+
+def _segments(plan: RowPlan) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+    """Each expert with its rows, and their assignments and tokens. Its tokens are distinct."""
+    offsets = plan.offsets.tolist()
+    assignments = plan.assignment_of_row.long()
+    tokens = assignments // plan.row_of_assignment.shape[1]
+    for expert in range(len(offsets) - 1):
+        rows = slice(offsets[expert], offsets[expert + 1])
+        yield expert, rows, assignments[rows], tokens[rows]
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, out: Tensor) -> Tensor:
+    if bias is None:
+        return torch.mm(x, weight[expert].T, out=out)
+    return torch.addmm(bias[expert], x, weight[expert].T, out=out)
+
+
+def experts_forward(
+    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
+) -> tuple[Tensor, Tensor]:
+    """The output [T, d] and, if `keep`, the pre-activations [R, 2h or h] that backward needs."""
+    width = weights.up.shape[1]
+    saved = x.new_empty(len(plan.assignment_of_row) if keep else 0, width)
+    saved[int(plan.offsets[-1]) :] = 0
+    # Zero, or NaN for a token whose gates are NaN.
+    out = (gates.sum(1, keepdim=True) * 0).repeat(1, x.shape[1])
+    for expert, rows, assignments, tokens in _segments(plan):
+        if not len(tokens):
+            continue
+        inputs = x.index_select(0, tokens)
+        pre = saved[rows] if keep else x.new_empty(len(tokens), width)
+        _linear(inputs, weights.up, weights.up_bias, expert, out=pre)
+        hidden = _activate(pre.to(gates.dtype), activation).to(x.dtype)
+        y = _linear(hidden, weights.down, weights.down_bias, expert, out=inputs)
+        out.index_add_(0, tokens, y.to(gates.dtype).mul_(gates.take(assignments)[:, None]))
+    return out.to(x.dtype), saved
+
+
+def experts_backward(
+    grad: Tensor,
+    x: Tensor,
+    gates: Tensor,
+    saved: Tensor,
+    weights: ExpertWeights,
+    plan: RowPlan,
+    activation: str,
+    needs: ExpertNeeds,
+) -> list[Tensor]:
+    """The gradients that `needs` asks for, in its order."""
+    wide = gates.dtype
+    d_x = x.new_zeros(x.shape if needs.x else 0, dtype=wide)
+    d_gates = gates.new_zeros(gates.shape)
+    d_up = x.new_empty(weights.up.shape if needs.up else 0)
+    d_down = x.new_empty(weights.down.shape if needs.down else 0)
+    d_up_bias, d_down_bias = x.new_empty(weights.up.shape[:2]), x.new_empty(weights.down.shape[:2])
+
+    # An idle expert takes the same steps: its sums over no rows write the zeros that it is owed.
+    for expert, rows, assignments, tokens in _segments(plan):
+        d_out, gate = grad.index_select(0, tokens), gates.take(assignments)[:, None]
+        d_hidden = (d_out @ weights.down[expert]).to(wide)
+        hidden, d_pre = _activate_backward(d_hidden * gate, saved[rows].to(wide), activation)
+        d_pre = d_pre.to(x.dtype)
+
+        d_gate = d_hidden.mul_(hidden).sum(1)
+        if weights.down_bias is not None:
+            d_gate += (d_out.to(wide) * weights.down_bias[expert]).sum(1)
+        d_gates.view(-1)[assignments] = d_gate
+        if needs.down:
+            torch.mm(d_out.T, hidden.mul_(gate).to(x.dtype), out=d_down[expert])
+        if needs.down_bias:
+            d_down_bias[expert] = (d_out * gate).sum(0)
+        if needs.up:
+            torch.mm(d_pre.T, x.index_select(0, tokens), out=d_up[expert])
+        if needs.up_bias:
+            d_up_bias[expert] = d_pre.sum(0)
+        if needs.x:
+            d_x.index_add_(0, tokens, torch.mm(d_pre, weights.up[expert], out=d_out).to(wide))
+
+    grads = (d_x.to(x.dtype), d_gates, d_up, d_down, d_up_bias, d_down_bias)
+    return [tensor for tensor, needed in zip(grads, needs, strict=True) if needed]
