@@ -6,13 +6,17 @@ from capmoe.layers.model import aux_loss, padding_mask, stats
 from capmoe.layers.moe import MoE
 from capmoe.ops.routing import route
 from capmoe.records import Routing
+from capmoe.sweep.gate import Frontier
+from capmoe.sweep.search import frontier
 
 __all__ = [
+    "Frontier",
     "MoE",
     "Routing",
     "Stats",
     "aux_loss",
     "expert_capacity",
+    "frontier",
     "padding_mask",
     "route",
     "stats",

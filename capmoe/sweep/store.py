@@ -1,0 +1,157 @@
+"""results.json: what a sweep has finished, and with which settings."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from capmoe.sweep.points import LayerCounts, Point
+from capmoe.sweep.task import Run
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
+CSV_FILE = "frontier.csv"
+PLOT_FILE = "frontier.png"
+REPORT_FILE = "report.html"
+OUTPUT_FILES = (RESULTS_FILE, CSV_FILE, PLOT_FILE, REPORT_FILE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenMap:
+    """One batch's tokens: where each lies, its first choice, and whether it reached no expert."""
+
+    x: list[float]
+    y: list[float]
+    expert: list[int]
+    dropped: list[bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A finished run. Each has its own environment, since a sweep can resume elsewhere."""
+
+    point: Point
+    train_seconds: float
+    environment: dict[str, str]
+    token_map: TokenMap | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    task: str
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]
+    records: dict[Run, Record] = field(default_factory=dict)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whatever happens, `path` holds either all of its old content or all of the new."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(results: Results, folder: Path) -> None:
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "task": results.task,
+        "settings": results.settings,
+        "fingerprints": results.fingerprints,
+        "runs": [_encode(run, record) for run, record in results.records.items()],
+    }
+    write_atomically(folder / RESULTS_FILE, json.dumps(stored, allow_nan=False).encode() + b"\n")
+
+
+def load(folder: Path) -> Results:
+    path = folder / RESULTS_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        version = stored["format_version"]
+        if version == FORMAT_VERSION:
+            return Results(
+                task=stored["task"],
+                settings=dict(stored["settings"]),
+                fingerprints=dict(stored["fingerprints"]),
+                records=dict(map(_decode, stored["runs"])),
+            )
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(
+            f"{path} is damaged or is not a sweep's ({type(error).__name__}: {error}); "
+            "remove it or choose another --out"
+        ) from None
+    raise ValueError(
+        f"{path} has format version {version!r}, and this capmoe reads {FORMAT_VERSION}; "
+        "upgrade capmoe or choose another --out"
+    )
+
+
+def resume(wanted: Results, folder: Path) -> Results:
+    """The results already in `folder`, if they were made as `wanted` asks; else `wanted`."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"--out must be a folder, but {folder} is a file")
+    folder.mkdir(parents=True, exist_ok=True)
+    if (folder / RESULTS_FILE).exists():
+        found = load(folder)
+        if found.records:
+            if changes := _changes(found, wanted):
+                raise ValueError(
+                    f"{folder} holds results made with other settings ({'; '.join(changes)}); "
+                    "choose another --out, or remove it to start again"
+                )
+            return found
+    # Writing now finds a read-only folder before the first run, not after it.
+    save(wanted, folder)
+    return wanted
+
+
+def _changes(old: Results, new: Results) -> list[str]:
+    if old.task != new.task:
+        return [f"the task was {old.task!r}, now {new.task!r}"]
+    settings = [
+        f"{name} was {old.settings.get(name)!r}, now {new.settings.get(name)!r}"
+        for name in old.settings | new.settings
+        if old.settings.get(name) != new.settings.get(name)
+    ]
+    return settings or [
+        f"the {name.replace('_', ' ')} changed"
+        for name in old.fingerprints | new.fingerprints
+        if old.fingerprints.get(name) != new.fingerprints.get(name)
+    ]
+
+
+def _encode(run: Run, record: Record) -> dict[str, Any]:
+    fields = asdict(record)
+    point = fields.pop("point")
+    if point["loss"] is not None and not math.isfinite(point["loss"]):
+        point["loss"] = str(point["loss"])  # JSON has no NaN or infinity
+    return {"variant": run.variant, "seed": run.seed, **point, **fields}
+
+
+def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
+    layers = (
+        LayerCounts(**layer | {name: tuple(layer[name]) for name in ("load", "peak_load")})
+        for layer in run["layers"]
+    )
+    point = Point(
+        capacity_factor=run["capacity_factor"],
+        layers=tuple(layers),
+        batches=run["batches"],
+        loss=None if run["loss"] is None else float(run["loss"]),
+        seconds_per_batch=run["seconds_per_batch"],
+    )
+    record = Record(
+        point=point,
+        train_seconds=run["train_seconds"],
+        environment=run["environment"],
+        token_map=run["token_map"] and TokenMap(**run["token_map"]),
+    )
+    key = Run(variant=run["variant"], capacity_factor=point.capacity_factor, seed=run["seed"])
+    return key, record

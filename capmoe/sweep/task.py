@@ -1,0 +1,85 @@
+"""What a sweep needs to know about a task, and what it tells the task about each run."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from capmoe.records import Routing
+from capmoe.sweep.measure import Forward, check_factors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One cell of the grid. Python's, NumPy's and torch's generators are seeded with `seed`."""
+
+    variant: str
+    capacity_factor: float | None
+    seed: int
+    _on_step: Callable[[int, int], None] = field(
+        default=lambda done, total: None, repr=False, compare=False
+    )
+
+    def steps(self, count: int) -> Iterator[int]:
+        """`range(count)` that moves the progress bar."""
+        for step in range(count):
+            yield step
+            self._on_step(step + 1, count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Something to train once for each variant, capacity factor and seed.
+
+    Attributes:
+        name: Heads the report.
+        train: Builds and trains the model of one run, and returns it.
+        held_out: The batches on which every model is measured. Read once.
+        forward: `forward(model, batch)`, as in `capmoe.frontier`; it may return the loss.
+        variants: Names, whose meaning is up to `train`.
+        factors: Capacity factors; `None` is dropless.
+        seeds: How many seeds to run, counting from 0.
+        settings: Whatever else decides the results, as JSON values. A sweep does not resume from
+            results with other settings.
+        token_map: `token_map(model, batch)` gives the tokens' positions [T, 2] and their routing,
+            for a map in the report.
+    """
+
+    name: str
+    train: Callable[[Run], nn.Module]
+    held_out: Iterable[Any] = field(repr=False)
+    forward: Forward | None = None
+    variants: Sequence[str] = ("default",)
+    factors: Sequence[float | None] = (1.0, 1.125, 1.25, 1.5)
+    seeds: int = 3
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    token_map: Callable[[Any, Any], tuple[Tensor, Routing]] | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("name", self.name)
+        if not callable(self.train):
+            raise TypeError(f"train must be a function from a Run to a model, got {self.train!r}")
+        if isinstance(self.variants, str) or not isinstance(self.variants, Iterable):
+            raise TypeError(f"variants must be a list of names, got {self.variants!r}")
+        variants = tuple(self.variants)
+        if not variants:
+            raise ValueError("variants must hold at least one name, got none")
+        for variant in variants:
+            _check_name("a variant", variant)
+        if type(self.seeds) is not int or self.seeds < 1:
+            raise ValueError(f"seeds must be a count of at least 1, got {self.seeds!r}")
+        try:
+            # The round trip makes them equal to their stored copy: tuples become lists.
+            settings = json.loads(json.dumps(dict(self.settings), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"settings must map names to JSON values: {error}") from None
+        object.__setattr__(self, "variants", tuple(dict.fromkeys(variants)))
+        object.__setattr__(self, "factors", check_factors(self.factors))
+        object.__setattr__(self, "settings", settings)
+
+
+def _check_name(what: str, name: object) -> None:
+    if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        raise ValueError(f"{what} must be one line of printable text, got {name!r}")

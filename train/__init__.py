@@ -1,0 +1,1 @@
+"""A mixture-of-experts language model on real text, and its capacity sweep."""

@@ -1,0 +1,62 @@
+"""The training loop."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+import capmoe
+from train.model import next_byte_loss
+
+
+def train(
+    model: nn.Module, batches: Iterable[Tensor], *, steps: int, learning_rate: float
+) -> Tensor:
+    """Takes a step on each of the `steps` batches, and returns their losses.
+
+    Nothing here reads a value from the device, so the host can run ahead of a GPU.
+    """
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    gains = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.1}, {"params": gains, "weight_decay": 0.0}],
+        betas=(0.9, 0.95),
+        fused=True,
+    )
+    model.train()
+    losses = []
+    for step, windows in enumerate(batches):
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * _schedule(step, steps)
+        loss = next_byte_loss(model, windows)
+        (loss + capmoe.aux_loss(model)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def _schedule(step: int, steps: int) -> float:
+    """Rises over the first twentieth of the steps, holds, and falls to zero over the last half."""
+    return min(1.0, (step + 1) / (steps / 20), (steps - step) / (steps / 2))
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """The MoE layers repeat their bits anyway; on CUDA, attention and cuBLAS must be told to."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options = torch.utils.deterministic
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fill = options.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    # Filling every new buffer with NaN would add to the times that the sweep reports.
+    options.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        options.fill_uninitialized_memory = fill  # type: ignore[attr-defined]

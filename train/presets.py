@@ -1,0 +1,45 @@
+"""The sizes of the language-model sweep."""
+
+from dataclasses import dataclass
+
+from train.model import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    model: ModelConfig
+    batch_size: int
+    steps: int
+    learning_rate: float
+    held_out_batches: int
+
+
+PRESETS = {
+    # 2,048 tokens a batch: minutes on two CPU cores.
+    "small": Preset(
+        model=ModelConfig(
+            context=64, num_layers=2, num_heads=2, d_model=64, d_hidden=64, num_experts=8, top_k=2
+        ),
+        batch_size=32,
+        steps=200,
+        learning_rate=1e-2,
+        held_out_batches=64,
+    ),
+    # 32,768 tokens a batch. A run reads about as many bytes as the default text has, so it has
+    # no chance to learn that text by heart.
+    "large": Preset(
+        model=ModelConfig(
+            context=512,
+            num_layers=8,
+            num_heads=12,
+            d_model=768,
+            d_hidden=1536,
+            num_experts=16,
+            top_k=2,
+        ),
+        batch_size=64,
+        steps=300,
+        learning_rate=1e-3,
+        held_out_batches=100,
+    ),
+}
