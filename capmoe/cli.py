@@ -12,6 +12,7 @@ from capmoe.sweep import Task, clusters
 from capmoe.sweep.gate import MAX_COST, MAX_DROP_RATE
 from capmoe.sweep.loader import load_task
 from capmoe.sweep.provenance import installed_version
+from capmoe.sweep.state import one_thread
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -119,7 +120,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
 
 def _sweep(args: argparse.Namespace) -> None:
     if args.task is None:
-        with clusters.one_thread():
+        with one_thread():
             sweep_task(clusters.task(), args)
     else:
         task, task_code = load_task(args.task)

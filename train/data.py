@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +48,9 @@ def read_text(paths: Sequence[Path], ignore: Collection[Path] = ()) -> bytes:
 
 
 def _walk(root: Path, skip: Collection[str] = ()) -> Iterator[Path]:
-    """Files in an order that no file system changes, without hidden files and bytecode caches."""
+    """Files in an order that no file system changes, without hidden files and caches."""
     for folder, folders, files in os.walk(root):
-        wanted = {name for name in folders if not name.startswith((".", "__"))}
+        wanted = {name for name in folders if not name.startswith((".", "__pycache__", "__MACOSX"))}
         folders[:] = sorted(wanted.difference(skip))
         paths = (Path(folder, name) for name in sorted(files) if not name.startswith("."))
         yield from filter(Path.is_file, paths)
@@ -62,7 +63,9 @@ def _read(path: Path) -> str:
         problem = f"byte 0x{error.object[error.start]:02x} at offset {error.start}"
     else:
         if "\0" not in text:
-            return text.rstrip()
+            # What an editor does not show should not change the results.
+            lines = unicodedata.normalize("NFC", text).rstrip().split("\n")
+            return "\n".join(line.rstrip() for line in lines)
         problem = "it has NUL bytes, as UTF-16 and binary files do"
     raise ValueError(f"--text {path} is not UTF-8 text ({problem}); save it as UTF-8")
 

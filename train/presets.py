@@ -15,7 +15,7 @@ class Preset:
 
 
 PRESETS = {
-    # 2,048 tokens a batch: minutes on two CPU cores.
+    # 2,048 tokens a batch: minutes on one CPU core.
     "small": Preset(
         model=ModelConfig(
             context=64, num_layers=2, num_heads=2, d_model=64, d_hidden=64, num_experts=8, top_k=2

@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from capmoe.cli import Parser, add_sweep_arguments, sweep_task
 from capmoe.sweep import Run, Task
+from capmoe.sweep.state import one_thread
 from capmoe.sweep.store import OUTPUT_FILES
 from train import data, loop
 from train.model import LanguageModel, next_byte_loss
@@ -79,7 +81,8 @@ def _sweep(args: argparse.Namespace) -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU, and torch finds none; use --device cpu")
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    preset = PRESETS[args.preset or ("large" if device.type == "cuda" else "small")]
+    size = args.preset or ("large" if device.type == "cuda" else "small")
+    preset = PRESETS[size]
     if args.steps is not None:
         if args.steps < 1:
             raise ValueError(f"--steps must be at least 1, got {args.steps}")
@@ -87,7 +90,7 @@ def _sweep(args: argparse.Namespace) -> None:
     # The sweep's own output may lie in a --text folder, and must not change the text on resuming.
     outputs = [args.out / name for name in OUTPUT_FILES]
     text = data.read_text(args.text, ignore=outputs) if args.text else data.default_text()
-    with loop.deterministic():
+    with loop.deterministic(), one_thread() if size == "small" else nullcontext():
         sweep_task(language_task(text, preset, device), args)
 
 

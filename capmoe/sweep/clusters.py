@@ -1,7 +1,5 @@
 """The built-in task: predict a field from points that lie in clusters on a 2-D map."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
 import torch
@@ -98,14 +96,3 @@ def task(config: Config | None = None) -> Task:
         settings={**asdict(config), "balance_weights": BALANCE_WEIGHTS},
         token_map=_token_map,
     )
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Tensors this small gain nothing from threads, which stall each other on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

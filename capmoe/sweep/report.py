@@ -44,7 +44,7 @@ NOTES = {
     "filled slots, both over full buffers at factor 1.0. The time is a held-out forward pass.",
     "Held-out loss": "The line is the mean over seeds, and the band spans them. A difference "
     "inside the band may be luck.",
-    "Load on each expert": "The first seed's model, on the held-out batches. Whatever a batch asks "
+    "Load on each expert": "Each variant's worst seed, on held-out batches. Whatever a batch asks "
     "above the line is dropped, so an expert can drop tokens although its mean lies below.",
     "Where tokens are dropped": "The first held-out batch on the first seed's model. A dot has "
     "its expert's colour, and a red cross is a token that reached no expert.",
@@ -122,8 +122,9 @@ def _loads(frontier: Frontier, settings: list[Setting]) -> str:
     affordable = [setting for setting in settings if setting.cost <= frontier.max_cost]
     shown = next(filter(frontier.meets_gate, settings), (affordable or settings[:1])[-1])
     # Experts trade places from seed to seed, so a mean over seeds would look falsely even.
-    image = _image(plots.load_plot(shown.seeds[0]), f"Load on each expert: {label(shown)}")
-    return f"<h3>{escape(label(shown))}</h3>{image}"
+    worst = max(shown.seeds, key=lambda seed: seed.drop_rate)
+    title = f"{label(shown)}, seed {shown.seeds.index(worst)}"
+    return f"<h3>{escape(title)}</h3>{_image(plots.load_plot(worst), f'Load: {title}')}"
 
 
 def _maps(sweep: Sweep, settings: list[Setting]) -> str:

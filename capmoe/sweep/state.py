@@ -1,4 +1,4 @@
-"""Keeps a measurement from leaving traces in random generators or in the model's buffers."""
+"""State that a sweep changes for a while and puts back: generators, buffers and threads."""
 
 import random
 from collections.abc import Iterator
@@ -44,3 +44,14 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
             # A needless write would invalidate a graph that the caller has yet to run backward.
             if not torch.equal(buffer, values):
                 buffer.detach().resize_as_(values).copy_(values)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For small models, which gain little from threads and stall in them on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,42 @@
+"""A task that trains in milliseconds, for the tests of the engine and the report."""
+
+import torch
+from torch import nn
+
+import capmoe
+from capmoe.sweep import Task
+from capmoe.sweep.engine import Sweep
+
+
+def loss_of(model, x):
+    return (model(x) - x).square().mean()
+
+
+def train(run):
+    model = nn.Sequential(capmoe.MoE(4, 4, 4, 1, run.capacity_factor))
+    for _ in run.steps(2):
+        gradients = torch.autograd.grad(loss_of(model, torch.randn(32, 4)), model.parameters())
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.data -= 0.1 * gradient
+    return model
+
+
+def line_task(**changes):
+    held_out = torch.randn(3, 32, 4, generator=torch.Generator().manual_seed(0)).unbind()
+    fields = {
+        "name": "Line",
+        "train": train,
+        "held_out": held_out,
+        "forward": loss_of,
+        "factors": (1.0, 2.0),
+        "seeds": 2,
+        "settings": {"steps": 2, "shape": (4, 4)},
+    }
+    return Task(**fields | changes)
+
+
+def finished(task, folder):
+    sweep = Sweep.open(task, folder)
+    for run in sweep.pending:
+        sweep.finish(run)
+    return sweep

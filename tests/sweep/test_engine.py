@@ -1,0 +1,184 @@
+import json
+import math
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from capmoe import Frontier
+from capmoe.sweep import Run, store
+from capmoe.sweep.engine import Sweep
+from capmoe.sweep.points import Setting
+from capmoe.sweep.provenance import code_fingerprint, data_fingerprint
+from tests.sweep.line_task import finished, line_task, train
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def outcomes(sweep):
+    return [(setting.layers, setting.loss) for setting in sweep.settings()]
+
+
+def test_every_run_trains_at_its_own_factor_and_seed(tmp_path):
+    sweep = finished(line_task(variants=("a", "b"), factors=(None, 2, 1, 1.0)), tmp_path)
+    assert [(s.variant, s.capacity_factor, s.capacity) for s in sweep.settings()] == [
+        (variant, *sizes) for variant in "ab" for sizes in ((1.0, 8), (2.0, 16), (None, 32))
+    ]
+    a, b = sweep.settings()[::3]
+    assert a.seeds[0].loss == b.seeds[0].loss != a.seeds[1].loss
+    assert a.loss_std == pytest.approx(abs(a.seeds[0].loss - a.seeds[1].loss) / math.sqrt(2))
+
+
+def test_an_interrupted_sweep_resumes_to_the_same_results(tmp_path):
+    started = []
+
+    def interrupted_once(run):
+        started.append(run)
+        if len(started) == 3:
+            raise KeyboardInterrupt
+        return train(run)
+
+    with pytest.raises(KeyboardInterrupt):
+        finished(line_task(train=interrupted_once), tmp_path / "resumed")
+    resumed = finished(line_task(train=interrupted_once), tmp_path / "resumed")
+    assert started == resumed.grid[:3] + resumed.grid[2:]
+    assert outcomes(resumed) == outcomes(finished(line_task(), tmp_path / "straight"))
+
+
+def test_an_interrupted_write_leaves_the_old_results_whole(tmp_path, monkeypatch):
+    finished(line_task(seeds=1), tmp_path)
+    before = (tmp_path / "results.json").read_bytes()
+
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        finished(line_task(), tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"results.json": before}
+
+
+def test_another_grid_reuses_the_runs_that_it_shares(tmp_path):
+    finished(line_task(), tmp_path)
+    sweep = Sweep.open(line_task(factors=[1], seeds=3), tmp_path)
+    assert sweep.pending == [Run(variant="default", capacity_factor=1.0, seed=2)]
+    sweep.finish(*sweep.pending)
+    assert len(sweep.settings()) == 1
+    assert not Sweep.open(line_task(), tmp_path).pending
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "Other"}, "the task was 'Line', now 'Other'"),
+        ({"settings": {"steps": 3, "shape": (4, 4)}}, r"\(steps was 2, now 3\)"),
+        ({"held_out": torch.ones(3, 32, 4).unbind()}, "the held out data changed"),
+    ],
+)
+def test_results_made_with_other_settings_are_refused_and_kept(tmp_path, change, message):
+    finished(line_task(), tmp_path)
+    before = (tmp_path / "results.json").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        Sweep.open(line_task(**change), tmp_path)
+    assert (tmp_path / "results.json").read_bytes() == before
+
+
+def test_settings_can_change_until_a_run_has_finished(tmp_path):
+    Sweep.open(line_task(), tmp_path)
+    assert Sweep.open(line_task(name="Other"), tmp_path).results.task == "Other"
+
+
+def test_fingerprints_follow_content_and_not_layout():
+    x = torch.arange(6.0).view(2, 3).bfloat16()
+    batch = {"x": x.T, "scale": torch.tensor(1), "text": ["a"], "other": object()}
+    same = {"other": object(), "text": ["a"], "scale": torch.tensor(1), "x": x.T.contiguous()}
+    assert data_fingerprint([batch]) == data_fingerprint([same])
+    for change in ({"x": x}, {"x": x.T + 1}, {"text": ["b"]}):
+        assert data_fingerprint([batch]) != data_fingerprint([batch | change])
+    assert code_fingerprint("lr = 1", "f") == code_fingerprint("lr=1  # tuned\n", "f")
+    assert code_fingerprint("lr = 1", "f") != code_fingerprint("lr = 2", "f")
+    assert code_fingerprint("lr = 1", "f") != code_fingerprint("lr = 1", "g")
+
+
+def test_results_record_their_format_settings_versions_and_hardware(tmp_path):
+    finished(line_task(), tmp_path)
+    stored = json.loads((tmp_path / "results.json").read_text())
+    assert (stored["format_version"], stored["settings"]) == (1, {"steps": 2, "shape": [4, 4]})
+    environment = stored["runs"][0]["environment"]
+    assert (environment["torch"], environment["device"]) == (torch.__version__, "cpu")
+    assert environment["cpu"] and environment["capmoe"]
+
+
+def test_format_version_1_opens_and_resumes(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    task = line_task(held_out=[torch.arange(128.0).view(32, 4) % 7 - 3], seeds=1, factors=[1, None])
+    sweep = Sweep.open(task, tmp_path)
+    assert not sweep.pending
+    limited, dropless = sweep.settings()
+    assert (limited.capacity, limited.cost, dropless.cost, dropless.drop_rate) == (8, 1, 4, 0)
+    assert limited.drop_rate == 8 / 32
+    assert len(sweep.results.records[sweep.grid[0]].token_map.x) == 32
+    assert len(finished(replace(task, seeds=2), tmp_path).results.records) == 4
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format_version": 2}', "format version 2.*upgrade"),
+        ('{"format_version": 1, "ta', "damaged"),
+        ('{"accuracy": 0.9}', "not a sweep's"),
+        ("[]", "not a sweep's"),
+    ],
+)
+def test_a_foreign_results_file_is_refused_and_kept(tmp_path, content, message):
+    (tmp_path / "results.json").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        Sweep.open(line_task(), tmp_path)
+    assert (tmp_path / "results.json").read_text() == content
+
+
+def test_a_diverged_run_is_stored_as_strict_json_and_misses_the_gate(tmp_path):
+    task = line_task(forward=lambda model, x: model(x).sum() * torch.nan, factors=[None])
+    finished(task, tmp_path)
+    json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
+    (setting,) = Sweep.open(task, tmp_path).settings()
+    assert math.isnan(setting.loss) and setting.drop_rate == 0
+    assert Frontier(points=(setting,), max_cost=9).best is None
+    assert store.load(tmp_path).task == "Line"
+
+
+def test_one_lucky_seed_does_not_carry_a_setting_through_the_gate(tmp_path):
+    point = finished(line_task(factors=[1], seeds=1), tmp_path).settings()[0].seeds[0]
+
+    def setting(*drops):
+        layers = [replace(point.layers[0], assignments=100, dropped=each) for each in drops]
+        return Setting.pool("a", [replace(point, layers=(layer,)) for layer in layers])
+
+    lucky, steady = setting(0, 3), setting(2, 2)
+    assert lucky.drop_rate < steady.drop_rate
+    assert Frontier(points=(lucky, steady)).best is steady
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"name": ""}, ValueError, "name must be one line"),
+        ({"train": None}, TypeError, "train must be a function"),
+        ({"train": lambda run: None}, TypeError, "train must return"),
+        ({"train": lambda run: torch.nn.Linear(4, 4)}, ValueError, "no MoE layer"),
+        ({"train": lambda run: train(replace(run, capacity_factor=3))}, ValueError, "has 3"),
+        ({"held_out": iter([])}, ValueError, "held_out must hold at least one"),
+        ({"variants": "ab"}, TypeError, "variants must be a list"),
+        ({"variants": []}, ValueError, "variants must hold"),
+        ({"variants": ["a\nb"]}, ValueError, "a variant must be one line"),
+        ({"factors": [-1]}, ValueError, "factors must be positive"),
+        ({"seeds": [0, 1]}, ValueError, "seeds must be a count"),
+        ({"settings": {"dtype": torch.float32}}, TypeError, "settings must map names to JSON"),
+    ],
+)
+def test_bad_tasks(tmp_path, change, error, message):
+    with pytest.raises(error, match=message):
+        finished(line_task(**change), tmp_path)

@@ -1,0 +1,95 @@
+import base64
+import csv
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from capmoe import Frontier
+from capmoe.sweep.report import write_report
+from tests.sweep.line_task import finished, line_task
+
+MARKUP = '<script src="x">&amp;'
+VARIANTS = ("=1+1", MARKUP, r"_$\nocommand$, ü")
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.links, self.text, self.figures = set(), [], "", []
+        self.feed((folder / "report.html").read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+        if tag == "img":
+            svg = base64.b64decode(dict(attributes)["src"].partition(",")[2])
+            self.figures.append("".join(ElementTree.fromstring(svg).itertext()))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def report(task, folder):
+    sweep = finished(task, folder)
+    write_report(sweep, Frontier(points=sweep.settings()))
+    with (folder / "frontier.csv").open(encoding="utf-8", newline="") as file:
+        return sweep, list(csv.DictReader(file)), Page(folder)
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    task = line_task(
+        name=MARKUP,
+        variants=VARIANTS,
+        factors=(1, None),
+        settings={MARKUP: [MARKUP]},
+        token_map=lambda model, x: (x[:, :2], model[0](x, return_routing=True)[1]),
+    )
+    return report(task, tmp_path_factory.mktemp("report"))
+
+
+def test_the_csv_has_a_row_for_each_setting_at_full_precision(awkward):
+    sweep, rows, _ = awkward
+    assert [(row["capacity_factor"], row["capacity"]) for row in rows[:2]] == [
+        ("1.0", "8"),
+        ("dropless", "32"),
+    ]
+    for row, setting in zip(rows, sweep.settings(), strict=True):
+        for name in ("cost", "drop_rate", "token_drop_rate", "loss", "loss_std", "executed_cost"):
+            assert float(row[name]) == getattr(setting, name)
+
+
+def test_names_stay_text(awkward):
+    _, rows, page = awkward
+    assert [row["variant"] for row in rows[::2]] == ["'=1+1", *VARIANTS[1:]]
+    assert "script" not in page.tags
+    for variant in VARIANTS:
+        assert variant in page.text
+        assert variant in page.figures[0]
+
+
+def test_the_page_holds_every_figure_itself(awkward):
+    sweep, _, page = awkward
+    assert all(link.startswith("data:") for link in page.links)
+    drops, loss, *rest = page.figures
+    assert "gate: ≤ 2% at cost ≤ 1.2" in drops
+    assert "held-out loss" in loss
+    assert ["C = 8" in figure for figure in rest] == [True] * 3 + [False] * 3
+    dropped = sum(sweep.results.records[sweep.grid[0]].token_map.dropped)
+    assert dropped > 0 and f"{dropped} of 32 dropped" in rest[3]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_task_with_no_loss_one_seed_and_no_limit(tmp_path):
+    _, (row,), page = report(line_task(forward=None, seeds=1, factors=[None]), tmp_path)
+    assert row["loss"] == row["loss_std"] == ""
+    assert "Held-out loss" not in page.text
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sweep_in_which_every_run_diverged(tmp_path):
+    _, rows, page = report(line_task(held_out=[torch.full((8, 4), torch.nan)]), tmp_path)
+    assert {row["meets_gate"] for row in rows} == {"False"}
+    assert "not finite" in page.text
