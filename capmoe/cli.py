@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from capmoe.bench.cases import BASELINES, Settings
+from capmoe.bench.shapes import CPU_SHAPES, GPU_SHAPES, ROUTERS, SHAPES, parse_shape
 from capmoe.sweep import Task, clusters
 from capmoe.sweep.gate import MAX_COST, MAX_DROP_RATE
 from capmoe.sweep.loader import load_task
@@ -127,12 +129,33 @@ def _sweep(args: argparse.Namespace) -> None:
         sweep_task(task, args, task_code)
 
 
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
+    add("--shapes", nargs="+", metavar="SHAPE", help=f"T,d,h,E,k or any of: {', '.join(SHAPES)}")
+    add("--routers", nargs="+", choices=ROUTERS, default=ROUTERS, help="default: all")
+    add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: all")
+    add("--rounds", type=int, default=7, metavar="N", help="samples of each (default: %(default)s)")
+    add("--tune", action="store_true", help="time candidate tiles instead, and save the winners")
+    parser.set_defaults(command=_bench)
+
+
+def _bench(args: argparse.Namespace) -> None:
+    from capmoe.bench.run import run_bench, run_tune
+
+    settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
+    default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
+    shapes = [parse_shape(text) for text in args.shapes or default]
+    (run_tune if args.tune else run_bench)(shapes, settings, args.out)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="capmoe", description="Mixture-of-experts layers with a capacity limit.")
     parser.add_argument("--version", action="version", version=installed_version("capmoe"))
     commands = parser.add_subparsers(required=True)
     for name, add_arguments, summary in (
         ("sweep", _add_sweep, "train over capacity factors and find the cheapest good one"),
+        ("bench", _add_bench, "time the layer beside its baselines, or tune its kernels"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser.run(argv)

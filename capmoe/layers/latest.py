@@ -26,6 +26,7 @@ class LatestPass:
         self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
         self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
         self.training, self.grad_enabled = training, torch.is_grad_enabled()
+        self.compiled = torch.compiler.is_compiling()
         # A pass is known to be of an earlier step by these; see `aux_loss`.
         self.summed_for: int | None = None
         self.spent = False

@@ -105,7 +105,7 @@ def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
         yield
     finally:
         for layer in layers:
-            layer._masks.exit()
+            layer._masks.exit(layer._latest)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from capmoe.layers.latest import in_backward
+from capmoe.layers.latest import LatestPass, in_backward
 
 # Reentrant checkpointing builds no graph that could own a mask, so a fixed number is remembered.
 REMEMBERED_BLOCKS = 256
@@ -36,15 +36,17 @@ class Block:
 
 class MaskSupply:
     def __init__(self) -> None:
+        self.mask: Tensor | None = None  # the innermost open block's: all that compiled code reads
         self.open: tuple[Block, ...] = ()
         self.closed: deque[Block] = deque()
         self.forgotten_before: float = 0
 
     def enter(self, block: Block) -> None:
-        self.open = (*self.open, block)
+        self.open, self.mask = (*self.open, block), block.mask
 
-    def exit(self) -> None:
+    def exit(self, latest: LatestPass | None) -> None:
         block, self.open = self.open[-1], self.open[:-1]
+        self._restore()
         if torch.compiler.is_compiling() or block.opened_in_backward:
             return
         block.end_node = torch.autograd._get_sequence_nr()
@@ -52,11 +54,19 @@ class MaskSupply:
             self.closed.append(block)
             if len(self.closed) > REMEMBERED_BLOCKS:
                 self.forgotten_before = self.closed.popleft().end_node
+        node = latest.balance_loss.grad_fn if latest and latest.compiled else None
+        if node is not None and block.first_node <= node._sequence_nr() < block.end_node:
+            # Compiled code cannot ask autograd, so its node sets the mask while it recomputes.
+            node.register_prehook(lambda *_: setattr(self, "mask", self._as_in_forward()))
+            node.register_hook(self._restore)
+
+    def _restore(self, *_: object) -> None:
+        self.mask = self.open[-1].mask if self.open else None
 
     def current(self) -> Tensor | None:
         if in_backward() and not (self.open and self.open[-1].opened_in_backward):
             return self._as_in_forward()
-        return self.open[-1].mask if self.open else None
+        return self.mask
 
     def _as_in_forward(self) -> Tensor | None:
         node = torch._C._current_autograd_node()._sequence_nr()

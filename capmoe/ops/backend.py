@@ -3,12 +3,14 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from capmoe import reference
 from capmoe.checks import check_option
+from capmoe.ops.logits import without_autocast
 from capmoe.options import BACKENDS
 
 
@@ -25,13 +27,21 @@ def resolve(backend: str, tensor: Tensor) -> str:
     return backend
 
 
-def stages(backend: str, tensor: Tensor) -> ModuleType:
-    """The package that implements the four stage functions."""
+def run_stage(backend: str, stage: str, tensor: Tensor, *args: Any) -> Any:
+    """Call one of the four stage functions, which both backends have, on the tensor's device."""
     if backend == "torch":
-        return reference
+        with without_autocast(tensor.device):
+            return getattr(reference, stage)(*args)
     kernels = _import_kernels()
     kernels.check_runs_on(tensor.device)
-    return kernels
+    # Triton launches on the current device, wherever its arguments are.
+    with torch.cuda.device_of(tensor):
+        return getattr(kernels, stage)(*args)
+
+
+def dense(*tensors: Any) -> list[Any]:
+    """The tensors made contiguous, as the stages expect them; None stays None."""
+    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 @functools.cache

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capmoe.ops.backend import stages
-from capmoe.ops.logits import without_autocast
+from capmoe.ops.backend import dense, run_stage
 from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
 
 
@@ -35,9 +34,11 @@ def experts_op(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """The output and, if `keep`, the pre-activations, whose rows from offsets[E] on are unused."""
-    weights = ExpertWeights(up, down, up_bias, down_bias)
-    plan = RowPlan(offsets, assignment_of_row, row_of_assignment)
-    return stages(backend, x).experts_forward(x, gates, weights, plan, activation, keep)
+    weights = ExpertWeights(*dense(up, down, up_bias, down_bias))
+    plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
+    return run_stage(
+        backend, "experts_forward", x, *dense(x, gates), weights, plan, activation, keep
+    )
 
 
 @experts_op.register_fake
@@ -64,12 +65,12 @@ def experts_backward_op(
     needs: list[bool],
     backend: str,
 ) -> list[Tensor]:
-    weights = ExpertWeights(up, down, up_bias, down_bias)
-    plan = RowPlan(offsets, assignment_of_row, row_of_assignment)
-    with without_autocast(x.device):
-        return stages(backend, x).experts_backward(
-            grad, x, gates, saved, weights, plan, activation, ExpertNeeds(*needs)
-        )
+    weights = ExpertWeights(*dense(up, down, up_bias, down_bias))
+    plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
+    tensors = dense(grad, x, gates, saved)
+    return run_stage(
+        backend, "experts_backward", x, *tensors, weights, plan, activation, ExpertNeeds(*needs)
+    )
 
 
 @experts_backward_op.register_fake

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from capmoe.capacity import as_ratio
 from capmoe.checks import check_assignments, check_float_tensor, flat_mask
-from capmoe.ops.backend import resolve, stages
+from capmoe.ops.backend import dense, resolve, run_stage
 from capmoe.options import Backend, Priority, RouteOptions, route_options
 from capmoe.records import Routed, RoutedGrads, Routing
 
@@ -56,7 +56,9 @@ def _as_ratio(factor: float | None) -> tuple[int, int]:
 _as_ratio._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def route_logits(logits: Tensor, mask: Tensor | None, options: RouteOptions, backend: str) -> Routed:
+def route_logits(
+    logits: Tensor, mask: Tensor | None, options: RouteOptions, backend: str
+) -> Routed:
     """`route` for checked arguments, with the row plan that the experts need."""
     return Routed(*route_op(logits, mask, list(options), backend))
 
@@ -70,8 +72,8 @@ def route_logits(logits: Tensor, mask: Tensor | None, options: RouteOptions, bac
 def route_op(
     logits: Tensor, mask: Tensor | None, options: list[int], backend: str
 ) -> tuple[Tensor, ...]:
-    forward = stages(backend, logits).route_forward
-    return tuple(forward(logits.contiguous(), mask, RouteOptions(*options)))
+    inputs = dense(logits, mask)
+    return tuple(run_stage(backend, "route_forward", logits, *inputs, RouteOptions(*options)))
 
 
 @route_op.register_fake
@@ -94,10 +96,9 @@ def route_backward_op(
     normalize_gates: bool,
     backend: str,
 ) -> Tensor:
-    grads = RoutedGrads(d_scores, d_gates, d_balance_loss, d_z_loss)
-    return stages(backend, logits).route_backward(
-        grads, logits.contiguous(), mask, experts, row_of_assignment, load, totals, normalize_gates
-    )
+    grads = RoutedGrads(*dense(d_scores, d_gates, d_balance_loss, d_z_loss))
+    saved = dense(logits, mask, experts, row_of_assignment, load, totals)
+    return run_stage(backend, "route_backward", logits, grads, *saved, normalize_gates)
 
 
 @route_backward_op.register_fake

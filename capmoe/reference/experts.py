@@ -65,7 +65,7 @@ def experts_forward(
     saved = x.new_empty(len(plan.assignment_of_row) if keep else 0, width)
     saved[int(plan.offsets[-1]) :] = 0
     # Zero, or NaN for a token whose gates are NaN.
-    out = (gates.sum(1, keepdim=True) * 0).repeat(1, x.shape[1])
+    out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
     for expert, rows, assignments, tokens in _segments(plan):
         if not len(tokens):
             continue

@@ -1,0 +1,1 @@
+"""`capmoe bench`: the layer timed beside its baselines, and the tuning of its tiles."""

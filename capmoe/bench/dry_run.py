@@ -1,0 +1,85 @@
+"""Compile Triton launches down to machine code for a GPU that need not be there.
+
+Each launch is compiled with its own argument types, constants and alignment, and then skipped. So
+outputs hold garbage, `torch.empty` never touches its pages, and full-size shapes are cheap. This
+shows that kernels compile and fit; it says nothing of their results, races or speed.
+"""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+MAX_GRID = (2**31 - 1, 65_535, 65_535)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    name: str
+    fits: bool
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    ptx: str
+    ttgir: str
+
+
+class _CompileOnlyDriver:
+    """The part of Triton's driver interface that compiling needs."""
+
+    def __init__(self, arch: int) -> None:
+        self.target = GPUTarget("cuda", arch, 32)
+        self.utils = self
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"multiprocessor_count": 132}
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_only(arch: int, shared_limit: int | None = None) -> list[Compiled]:
+    """Switch this process over for good, and return the list that its launches will go to."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("unset TRITON_INTERPRET: interpreted kernels are not compiled")
+    triton.runtime.driver.set_active(_CompileOnlyDriver(arch))
+    limit, stock_run = shared_limit or SHARED_BYTES[arch], JITFunction.run
+    launches: list[Compiled] = []
+
+    def run(self: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
+        kernel = stock_run(self, *args, grid=grid, warmup=True, **kwargs)
+        launches.append(_inspect(kernel, grid, limit))
+
+    JITFunction.run = run
+    return launches
+
+
+def _inspect(kernel: Any, grid: tuple[int, ...], shared_limit: int) -> Compiled:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = {key: int(value) for key, value in re.findall(r"(REG|STACK):(\d+)", report)}
+    return Compiled(
+        name=kernel.name,
+        fits=kernel.metadata.shared <= shared_limit
+        and all(size <= most for size, most in zip(grid, MAX_GRID, strict=False)),
+        registers=usage["REG"],
+        spilled_bytes=usage["STACK"],
+        shared_bytes=kernel.metadata.shared,
+        ptx=kernel.asm["ptx"],
+        ttgir=kernel.asm["ttgir"],
+    )

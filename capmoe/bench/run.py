@@ -1,0 +1,73 @@
+"""Runs the benchmark or the tuning, and prints and saves each result as soon as it has it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from capmoe.bench import tables
+from capmoe.bench.cases import Settings, cases
+from capmoe.bench.shapes import Shape
+from capmoe.sweep.provenance import environment, installed_version
+from capmoe.sweep.store import write_atomically
+
+FORMAT_VERSION = 1
+
+
+class _Log:
+    def __init__(self, out: Path | None, settings: Settings) -> None:
+        self.out = out
+        self.rows: list[dict[str, Any]] = []
+        versions = {name: installed_version(name) for name in ("transformers", "liger-kernel")}
+        self.header = {
+            "format_version": FORMAT_VERSION,
+            "environment": environment(torch.nn.Linear(1, 1, device=settings.device)) | versions,
+            "dtype": str(settings.dtype).removeprefix("torch."),
+            "rounds": settings.rounds,
+        }
+        if out is not None:
+            if out.is_dir():
+                raise ValueError(f"--out must be a file, got the folder {out}")
+            out.parent.mkdir(parents=True, exist_ok=True)
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        if self.out is not None:
+            # A line for each case keeps the file short and its diffs readable.
+            lines = ",\n".join(json.dumps(_rounded(row)) for row in self.rows)
+            text = f'{json.dumps(self.header)[:-1]}, "cases": [\n{lines}\n]}}\n'
+            write_atomically(self.out, text.encode())
+
+
+def _rounded(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def run_bench(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> None:
+    log, console = _Log(out, settings), Console(markup=False, highlight=False)
+    console.print(tables.heading(log.header))
+    for shape in shapes:
+        for case in cases(shape, settings):
+            log.add({"shape": shape._asdict(), **case})
+            console.print(tables.comparison(log.rows[-1]))
+
+
+def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> None:
+    from capmoe.bench.tune import tune  # these two need Triton
+    from capmoe.kernels.tuned import user_file
+
+    log, console = _Log(out, settings), Console(markup=False, highlight=False)
+    console.print(tables.heading(log.header))
+    for result in tune(shapes, settings):
+        log.add(result)
+        console.print(tables.tuning(result))
+    console.print(f"Saved the winners in {user_file()}")

@@ -1,0 +1,119 @@
+"""Clocks and memory meters."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+Call = Callable[[], object]
+Key = TypeVar("Key")
+# A sample repeats a short call, so that it measures a stream of steps and not a lone launch.
+SAMPLE_MS = 15.0
+MOST_REPEATS = 100
+
+
+class Timing(NamedTuple):
+    median_ms: float
+    min_ms: float
+    max_ms: float
+
+
+def _sample(call: Call, repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - began) * 1e3 / repeats
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def interleaved(calls: Mapping[Key, Call], rounds: int, device: torch.device) -> dict[Key, Timing]:
+    """Times calls that are warm, in turns, so that a drifting clock rate treats all alike."""
+    repeats = {
+        key: min(math.ceil(SAMPLE_MS / _sample(call, 1, device)), MOST_REPEATS)
+        for key, call in calls.items()
+    }
+    samples: dict[Key, list[float]] = {key: [] for key in calls}
+    keys = list(calls)
+    for turn in range(rounds):
+        # A GPU throttles after a hot neighbour, so the neighbours change.
+        for key in keys[::-1] if turn % 2 else keys:
+            samples[key].append(_sample(calls[key], repeats[key], device))
+    return {key: Timing(statistics.median(ms), min(ms), max(ms)) for key, ms in samples.items()}
+
+
+def graphed(call: Call, repeats: int = 1) -> Call:
+    """`repeats` calls as one CUDA graph, which takes the host out of the time."""
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+        stream.synchronize()
+        graph.capture_begin()
+        try:
+            for _ in range(repeats):
+                call()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+def peak_bytes(call: Call, device: torch.device) -> int | None:
+    """The most that a call allocates beyond what was held before it. Only CUDA keeps this count."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def saved_bytes(forward: Call, weights: Iterable[Tensor]) -> int:
+    """The size of the distinct storages that a forward pass keeps for backward, less the weights."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    for weight in weights:
+        storages.pop(weight.untyped_storage().data_ptr(), None)
+    return sum(storages.values())
+
+
+def kernel_times(call: Call, device: torch.device, repeats: int = 3) -> list[tuple[str, float]]:
+    """Each GPU kernel of a call with its milliseconds, in order; on a CPU, each capmoe op."""
+    cuda = device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU]) as trace:
+        for _ in range(repeats):
+            call()
+        if cuda:
+            torch.cuda.synchronize()
+    events = [
+        event
+        for event in sorted(trace.events() or (), key=lambda event: event.time_range.start)
+        if (event.device_type.name == "CUDA" if cuda else event.name.startswith("capmoe::"))
+    ]
+    launches = Counter(event.name for event in events)
+    seen: Counter[str] = Counter()
+    times: dict[tuple[str, int], list[float]] = {}
+    for event in events:
+        which = seen[event.name] % math.ceil(launches[event.name] / repeats)
+        seen[event.name] += 1
+        times.setdefault((event.name, which), []).append(event.time_range.elapsed_us() / 1e3)
+    return [(name, statistics.median(ms)) for (name, _), ms in times.items()]

@@ -1,0 +1,23 @@
+"""The nonlinearities, in fp32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def nonlinearity(x, ACTIVATION: tl.constexpr):
+    """The value and the slope at x. The compiler removes whichever is not used."""
+    if ACTIVATION == "swiglu":
+        # Five instructions; tl.sigmoid's range checks in exp and the division more than double it.
+        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+        sigmoid = root * root
+        value = x * sigmoid
+        slope = sigmoid + value * (1 - sigmoid)
+    elif ACTIVATION == "relu":
+        value = tl.where(x <= 0, 0.0, x)  # NaN stays NaN, as in torch
+        slope = tl.where(x <= 0, 0.0, 1.0)
+    else:
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value = x * cdf
+        slope = cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    return value, slope

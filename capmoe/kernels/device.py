@@ -1,0 +1,65 @@
+"""What the kernels run on. Triton's driver is asked, so that a compile-only one can stand in."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+OLDEST_ARCH = 80
+
+
+class Gpu(NamedTuple):
+    arch: int
+    multiprocessors: int
+
+
+# The interpreter takes Hopper's paths, with so few multiprocessors that persistent programs loop.
+INTERPRETED = Gpu(arch=90, multiprocessors=3)
+
+
+def current_gpu() -> Gpu:
+    if triton.knobs.runtime.interpret:
+        return INTERPRETED
+    return _describe(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _describe(index: int) -> Gpu:
+    driver = triton.runtime.driver.active
+    target = driver.get_current_target()
+    if target.backend != "cuda" or target.arch < OLDEST_ARCH:
+        raise RuntimeError(
+            f"the Triton backend needs an NVIDIA GPU of sm_{OLDEST_ARCH} or later, "
+            f"got {target.backend} {target.arch}: pass backend='torch'"
+        )
+    return Gpu(target.arch, driver.utils.get_device_properties(index)["multiprocessor_count"])
+
+
+def check_runs_on(device: torch.device) -> None:
+    if device.type == "cuda" or triton.knobs.runtime.interpret:
+        return
+    try:
+        real_driver = hasattr(triton.runtime.driver.active, "launcher_cls")
+    except RuntimeError:  # Triton found no driver
+        real_driver = True
+    if real_driver:
+        raise RuntimeError(
+            f"backend='triton' needs tensors on a CUDA GPU, got {device}: pass backend='torch', or "
+            "set TRITON_INTERPRET=1 before importing Triton to interpret the kernels"
+        )
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """Triton would use TF32 for fp32; follow torch.set_float32_matmul_precision instead."""
+    exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return "ieee" if exact else "tf32"
+
+
+# Triton's own versions of these two cost microseconds a call on the host.
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

@@ -1,0 +1,71 @@
+"""Packed rows times their expert's matrix: the down projection, and the gradient of x."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from capmoe.kernels.device import cdiv
+from capmoe.kernels.operands import (
+    load_bias,
+    load_packed,
+    load_stacked,
+    packed,
+    pieces,
+    stacked,
+    store_packed,
+)
+from capmoe.kernels.schedule import find_tile, own_tiles, row_grid, tile_arguments
+from capmoe.kernels.segments import count_blocks
+from capmoe.kernels.tiling import Tile
+from capmoe.records import RowPlan
+
+
+@triton.jit
+def project_kernel(
+    source, weight, bias_ptr, out, offsets_ptr,
+    INNER: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
+    TRANSPOSE: tl.constexpr, PERSISTENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    COLUMN_TILES: tl.constexpr = triton.cdiv(D, BLOCK_N)
+    tile_ends, row_tiles = count_blocks(offsets_ptr, E, BLOCK_M)
+    begin, end, step = own_tiles(row_tiles * COLUMN_TILES, PERSISTENT)
+    for tile in tl.range(begin, end, step, flatten=PERSISTENT):
+        expert, segment, column_tile = find_tile(
+            tile, tile_ends, row_tiles, offsets_ptr, COLUMN_TILES, BLOCK_M, GROUP
+        )
+        column = column_tile * BLOCK_N
+        product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for inner in range(0, INNER, BLOCK_K):
+            rows = load_packed(source, segment, inner, INNER, INNER, BLOCK_M, BLOCK_K)
+            if TRANSPOSE:
+                w = load_stacked(weight, expert, column, inner, D, INNER, 1, BLOCK_N, BLOCK_K, True)
+            else:
+                w = load_stacked(
+                    weight, expert, inner, column, INNER, D, 1, BLOCK_K, BLOCK_N, False
+                )
+            product = tl.dot(rows, w, product, input_precision=PRECISION)
+
+        parts = pieces(product, PIECES)
+        for piece in tl.static_range(PIECES):
+            part, at = parts[piece], column + piece * (BLOCK_N // PIECES)
+            if bias_ptr is not None:
+                part += load_bias(bias_ptr, expert, at, D, BLOCK_N // PIECES)
+            store_packed(out, segment, at, part, D, D)
+
+
+def project(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RowPlan, transpose: bool, tile: Tile
+) -> Tensor:
+    """[R, n] to [R, d], by a weight [E, n, d], or [E, d, n] with `transpose`."""
+    d = weight.shape[1 if transpose else 2]
+    out = rows.new_empty(rows.shape[0], d)
+    block = (tile.n, tile.k) if transpose else (tile.k, tile.n)
+    project_kernel[row_grid(plan, cdiv(d, tile.n), tile)](
+        packed(rows, tile.tma_loads, tile.m, tile.k), stacked(weight, tile.tma_loads, 1, *block),
+        bias, packed(out, tile.tma_stores, tile.m, tile.n // tile.pieces), plan.offsets,
+        INNER=rows.shape[1], D=d, E=weight.shape[0], TRANSPOSE=transpose,
+        PERSISTENT=tile.persistent > 0, **tile_arguments(tile, rows.dtype),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,113 @@
+"""Every block size, chosen from the GPU and the shapes alone. Nothing is searched at run time."""
+
+import functools
+
+from capmoe.kernels import tuned
+from capmoe.kernels.device import next_power_of_2
+from capmoe.kernels.tiling import MatmulTiles, Problem, Tile
+from capmoe.options import GATED_ACTIVATIONS
+
+# Few enough that each program of the second stage can scan all the first stage's counts itself.
+ROUTING_PROGRAMS = 256
+ROUTING_WARPS = 8
+GROUP_BLOCK = 1024
+SORT_CHUNKS = (32, 256, 1024)
+MERGE_WAYS = 8
+MERGE_BLOCK = 256
+MERGE_WARPS = 8
+GATE_GRAD_BLOCK = 256
+BIAS_ROWS = 64
+BIAS_COLUMNS = 64
+
+
+def token_block(block_experts: int, block_choices: int) -> int:
+    return min(2048 // block_experts, 512 // block_choices, 128)
+
+
+def program_block(block_experts: int) -> int:
+    return min(4096 // block_experts, ROUTING_PROGRAMS)
+
+
+def sort_chunk(num_tokens: int) -> int:
+    return next((chunk for chunk in SORT_CHUNKS if chunk >= num_tokens), SORT_CHUNKS[-1])
+
+
+def sort_warps(chunk: int) -> int:
+    return max(chunk // 128, 1)
+
+
+def combine_block(block_d: int) -> tuple[int, int]:
+    columns = min(block_d, 512)
+    return min(1024 // columns, 64), columns
+
+
+def tma(
+    m: int, n: int, k: int, warps: int, stages: int, pieces: int = 1, persistent: int = 0
+) -> Tile:
+    return Tile(m, n, k, warps, stages, pieces, persistent, tma_loads=True, tma_stores=True)
+
+
+HOPPER = MatmulTiles(
+    up=tma(128, 256, 64, 8, 3, 1, 1),
+    down=tma(128, 256, 64, 8, 3, 1, 1),
+    hidden_grad=tma(128, 128, 64, 8, 4, 2),
+    input_grad=tma(128, 256, 64, 8, 3, 1, 1),
+    up_grad=tma(128, 256, 64, 8, 4),
+    down_grad=tma(128, 256, 64, 8, 4),
+)
+# Within the 99 kB of shared memory that sm_86, sm_89 and sm_120 have.
+PORTABLE = MatmulTiles(
+    up=Tile(128, 128, 64, 8, 3),
+    down=Tile(128, 128, 64, 8, 3),
+    hidden_grad=Tile(128, 128, 64, 8, 3, 2),
+    input_grad=Tile(128, 128, 64, 8, 3),
+    up_grad=Tile(128, 128, 64, 8, 3),
+    down_grad=Tile(128, 128, 64, 8, 3),
+)
+FP32 = MatmulTiles(*[Tile(64, 64, 32, 8, 3)] * 6)
+
+
+def _few_rows(rows: int) -> MatmulTiles:
+    """Reading the weights is all the work, so tiles are narrow and many, and deep."""
+    by_rows = Tile(rows, 64, 128 if rows < 64 else 64, 4, 4)
+    by_weights = Tile(64, 128, min(rows, 32), 4, 3)
+    return MatmulTiles(*[by_rows] * 4, by_weights, by_weights)
+
+
+def shrink_to(problem: Problem, stage: str, tile: Tile) -> Tile:
+    """The tile, no larger than the stage's [m, k] by [k, n] product for one expert."""
+    rows, d, h = problem.rows, problem.d_model, problem.d_hidden
+    width = 2 * h if problem.activation in GATED_ACTIVATIONS else h
+    m, n, k = {
+        "up": (rows, width, d),
+        "down": (rows, d, h),
+        "hidden_grad": (rows, h, d),
+        "input_grad": (rows, d, width),
+        "up_grad": (width, d, rows),
+        "down_grad": (d, h, rows),
+    }[stage]
+    m = min(tile.m, max(next_power_of_2(m), 16))
+    n = min(tile.n, max(next_power_of_2(n), 32))
+    k = min(tile.k, max(next_power_of_2(k), 16))
+    warps = tile.warps if m * n >= min(tile.m * tile.n, 128 * 128) else 4
+    return tile._replace(m=m, n=n, k=k, warps=warps, pieces=min(tile.pieces, n // 32))
+
+
+def default_tiles(problem: Problem) -> MatmulTiles:
+    if problem.element_bytes == 4:
+        tiles = FP32
+    elif problem.rows <= 64:
+        tiles = _few_rows(problem.rows)
+    else:
+        tiles = HOPPER if problem.arch == 90 else PORTABLE
+    return MatmulTiles(*(shrink_to(problem, *item) for item in tiles._asdict().items()))
+
+
+@functools.cache
+def matmul_tiles(problem: Problem) -> MatmulTiles:
+    """The user's tuned tiles, or else the shipped ones, or else the defaults."""
+    for path in (tuned.user_file(), tuned.SHIPPED_FILE):
+        found = tuned.read(path).get(problem)
+        if found is not None:
+            return found
+    return default_tiles(problem)

@@ -1,0 +1,62 @@
+"""The real launches, compiled for GPUs that need not be there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MATMULS = ("up", "project", "hidden_grad", "weight_grad")
+ROUTING = ("choose", "group", "sort", "merge")
+SHAPES = ("fine", "qwen3", "wide", "mixtral")
+MATRIX_UNITS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+
+
+def compile_steps(arch, *cases):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.compile_step", str(arch), *cases],
+        cwd=Path(__file__).parents[2],
+        env=environment | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout).items()
+
+
+@pytest.mark.parametrize("arch", MATRIX_UNITS)
+def test_the_four_shapes(arch):
+    # The last shape has no tuned tiles, so it shows the defaults.
+    for shape, kernels in compile_steps(arch, *SHAPES, "16384,2048,1024,64,8"):
+        matmuls = [kernel for kernel in kernels if kernel["name"] in MATMULS]
+        assert len(matmuls) == 6
+        assert len(kernels) <= 16
+        assert sum(kernel["name"] in ROUTING for kernel in kernels) <= 5
+        for kernel in kernels:
+            assert kernel["fits"] and not kernel["float_atomics"], (shape, kernel)
+            assert arch != 90 or not kernel["spilled_bytes"], (shape, kernel)
+            assert kernel["name"] != "combine" or kernel["wide_accesses"], (shape, kernel)
+        for kernel in matmuls:
+            assert kernel["matrix_unit"] == MATRIX_UNITS[arch], (shape, kernel)
+            assert kernel["copy_bytes"] in ([], [16]), (shape, kernel)
+            if arch == 90:
+                assert kernel["tma_loads"], (shape, kernel)
+                assert len(kernel["buffer_depths"]) == 2, (shape, kernel)
+                assert min(kernel["buffer_depths"]) >= 3, (shape, kernel)
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+def test_the_other_defaults_fit(arch):
+    cases = [
+        "decode16",
+        "512,2048,768,128,8",
+        "1024,2048,768,128,8",
+        "8192,2880,2880,60,6:float16:gelu:bias",
+        "4096,1001,515,1024,32:bfloat16:geglu:bias",
+        "small:float32",
+    ]
+    for case, kernels in compile_steps(arch, *cases):
+        assert kernels and all(kernel["fits"] for kernel in kernels), (case, kernels)

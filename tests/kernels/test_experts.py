@@ -1,0 +1,137 @@
+"""What only the expert kernels have: tiles, descriptors, 64-bit offsets and skipped launches."""
+
+import pytest
+import torch
+
+import capmoe
+from capmoe.kernels import experts, tiles
+from capmoe.kernels.combine import combine
+from capmoe.kernels.device import current_gpu, dot_precision
+from capmoe.kernels.project import project
+from capmoe.kernels.tiling import MatmulTiles, Tile
+from capmoe.kernels.up import up
+from capmoe.kernels.weight_grad import weight_grad
+from capmoe.records import ExpertWeights, RowPlan
+from tests.support.compare import TOLERANCE, assert_near, step
+from tests.support.strict_interpreter import LAUNCHES
+from train import loop
+from train.model import LanguageModel, ModelConfig
+
+BF16 = torch.bfloat16
+
+
+def assert_equals_the_reference(layer, x):
+    layer.backend = "triton"
+    ours, routing = step(layer, x)
+    layer.backend = "torch"
+    theirs, expected = step(layer, x)
+    assert torch.equal(routing.slots >= 0, expected.slots >= 0)
+    assert_near(ours, theirs, TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        tiles.HOPPER,
+        tiles.PORTABLE,
+        MatmulTiles(*[Tile(64, 128, 64, 4, 2, 4, 1, group=3)] * 6),
+        MatmulTiles(*[Tile(64, 128, 32, 4, 3, 4, 0, tma_loads=True, group=2)] * 6),
+        MatmulTiles(*[Tile(128, 128, 64, 8, 2, 2, 2, tma_stores=True)] * 6),
+    ],
+    ids=["hopper", "portable", "persistent pointers", "tma loads", "tma stores"],
+)
+def test_every_way_of_tiling(kernels, monkeypatch, table):
+    if table is tiles.HOPPER and current_gpu().arch != 90:
+        pytest.skip("these tiles need Hopper's shared memory")
+    monkeypatch.setattr(experts, "matmul_tiles", lambda problem: table)
+    with torch.device(kernels.device):
+        layer = capmoe.MoE(264, 136, 3, 2, 1.0, bias=True, dtype=BF16)
+        assert_equals_the_reference(layer, torch.randn(210, 264, dtype=BF16))
+
+
+def test_weights_that_are_not_16_byte_aligned(kernels):
+    with torch.device(kernels.device):
+        layer = capmoe.MoE(32, 32, 2, 1, None, dtype=BF16)
+        for weight in layer.experts.parameters():  # as in a flat buffer of many parameters
+            shifted = weight.new_empty(weight.numel() + 1)[1:].view_as(weight)
+            weight.data = shifted.copy_(weight.data)
+        assert_equals_the_reference(layer, torch.randn(300, 32, dtype=BF16))
+
+
+@pytest.mark.parametrize("tma", [False, True])
+def test_offsets_past_int32(kernels, tma):
+    """Row 524,288 of width 4,096 starts at element 2^31. The untouched pages cost no memory."""
+    torch.use_deterministic_algorithms(False)
+    row, d, tile = 2**19, 4096, Tile(64, 256, 64, 4, 2, 4, 1, tma, tma)
+    with torch.device(kernels.device):
+        x = torch.empty(row + 1, d, dtype=BF16)
+        x[row] = torch.randn(d)
+        weights = ExpertWeights(
+            (torch.randn(1, 16, d) / 64).to(BF16), torch.randn(1, d, 16).to(BF16), None, None
+        )
+        indices = torch.arange(row + 2, dtype=torch.int32)
+        plan = RowPlan(indices[row:].clone(), indices[:-1], indices[row:-1, None].clone())
+
+    hidden, _ = up(x, weights, plan, "relu", False, tile)
+    y = project(hidden, weights.down, None, plan, True, tile)
+    d_up = weight_grad(x, hidden, plan, False, tile)
+    expected = (weights.up[0].float() @ x[row].float()).relu()
+    assert_near(
+        [hidden[row], combine(y, None, plan)[0], d_up[0]],
+        [expected, weights.down[0].float() @ expected, expected.outer(x[row].float())],
+        TOLERANCE[BF16],
+    )
+
+
+def test_fp32_follows_the_matmul_precision():
+    assert dot_precision(torch.float32) == "ieee"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert dot_precision(torch.float32) == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.interpreter
+def test_frozen_experts_skip_their_gradients():
+    layer, x = capmoe.MoE(16, 16, 2, backend="triton"), torch.randn(8, 16)
+
+    def backward_kernels():
+        loss = layer(x).sum()
+        LAUNCHES.clear()
+        loss.backward()
+        return [launch.kernel.removesuffix("_kernel") for launch in LAUNCHES]
+
+    assert backward_kernels().count("weight_grad") == 2
+    layer.experts.requires_grad_(False)
+    assert backward_kernels() == ["hidden_grad", "gate_grad", "logit_grad"]
+
+
+@pytest.mark.interpreter
+def test_inference_stores_no_pre_activations():
+    layer, x = capmoe.MoE(16, 16, 2, backend="triton"), torch.randn(8, 16)
+    LAUNCHES.clear()
+    layer(x)
+    with torch.no_grad():
+        layer(x)
+    stored = [launch.bytes_stored for launch in LAUNCHES if launch.kernel == "up_kernel"]
+    assert stored == [3 * 16 * 16 * 4, 16 * 16 * 4]
+
+
+def test_the_language_model_trains_with_the_same_losses(kernels):
+    """In fp32 in the interpreter; on a GPU in bf16, for longer."""
+    gpu = kernels.device == "cuda"
+    steps, batch, tolerance = (30, 32, TOLERANCE[BF16]) if gpu else (5, 3, 1e-5)
+    config = ModelConfig(
+        context=16, num_layers=2, num_heads=2, d_model=32, d_hidden=24, num_experts=4, top_k=2
+    )
+    text = torch.tensor(list(b"the quick brown fox jumps over the lazy dog. " * 200))
+    batches = text[: batch * 17].view(batch, 17).to(kernels.device)
+    losses = {}
+    for backend in ("torch", "triton"):
+        torch.manual_seed(0)
+        model = LanguageModel(config, capacity_factor=1.0, backend=backend).to(kernels.device)
+        losses[backend] = loop.train(model, [batches] * steps, steps=steps, learning_rate=3e-3)
+        assert capmoe.stats(model).dropped > 0
+    assert losses["triton"][-1] < 0.95 * losses["triton"][0]
+    torch.testing.assert_close(losses["triton"], losses["torch"], rtol=tolerance, atol=0)

@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import capmoe
+from tests.support.blocks import Stack, gradients
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("reentrant", [None, False], ids=["plain", "checkpointed"])
+def test_one_graph_serves_every_size_and_routing(target, reentrant):
+    model = Stack(backend=target.backend)
+    model.reentrant = reentrant
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for x in (torch.randn(11, 8), torch.ones(11, 8), torch.randn(30, 8)):
+        mask = torch.rand(len(x)) > 0.2
+        results = []
+        for forward in (compiled, model):
+            with capmoe.padding_mask(model, mask):
+                loss = forward(x).square().sum() + capmoe.aux_loss(model)
+            results.append([loss, capmoe.stats(model).dropped, *gradients(model, loss)])
+        torch.testing.assert_close(*results)
+    assert counter.frame_count == 1
+
+
+def test_a_whole_step_compiles_with_inductor(target):
+    model, x, mask = Stack(backend=target.backend), torch.randn(2, 9, 8), torch.rand(2, 9) > 0.2
+    model.reentrant = False
+
+    def loss(x, mask):
+        with capmoe.padding_mask(model, mask):
+            y = model(x)
+        return y.square().sum() + capmoe.aux_loss(model) + capmoe.stats(model).drop_rate
+
+    expected = gradients(model, loss(x, mask))
+    compiled = torch.compile(loss, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(gradients(model, compiled(x, mask)), expected)
+
+
+def test_compiled_blocks_inside_an_eager_checkpoint():
+    model, x, mask = Stack(), torch.randn(12, 8), torch.rand(12) > 0.3
+    model.reentrant = False
+
+    def run():
+        with capmoe.padding_mask(model, mask):
+            loss = model(x).sum() + capmoe.aux_loss(model)
+        recorded = [block.mlp._latest for block in model.blocks]
+        grads = gradients(model, loss)
+        assert [block.mlp._latest for block in model.blocks] == recorded
+        return grads
+
+    expected = run()
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(run(), expected)
+
+
+def test_a_new_factor_takes_effect():
+    layer, x = capmoe.MoE(8, 8, 8, 1, 1.0), torch.randn(400, 8)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for factor, capacity in ((1.0, 50), (1.1, 55), (None, 400)):
+        layer.capacity_factor = factor
+        assert compiled(x, return_routing=True)[1].capacity == layer.stats.capacity == capacity
+
+
+def test_route_compiles():
+    compiled = torch.compile(capmoe.route, backend="aot_eager", fullgraph=True, dynamic=True)
+    logits = torch.randn(400, 8)
+    for factor in (1.1, 0.5):
+        assert torch.equal(compiled(logits, 2, factor).slots, capmoe.route(logits, 2, factor).slots)
+
+
+def test_autocast_compiles():
+    layer, x = capmoe.MoE(8, 8, 4), torch.randn(12, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = [torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x)]
+    assert torch.equal(*outputs)
+    torch.testing.assert_close(*(gradients(layer, y.sum()) for y in outputs))

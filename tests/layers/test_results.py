@@ -1,0 +1,178 @@
+"""The layer's outputs and gradients, on both backends."""
+
+import math
+
+import pytest
+import torch
+
+import capmoe
+from capmoe.bench.timing import saved_bytes
+from tests.support import oracle
+from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+
+
+@pytest.fixture
+def moe(target):
+    return lambda *sizes, **options: capmoe.MoE(*sizes, backend=target.backend, **options)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sizes", "dtype", "options"),
+    [
+        (1, (8, 8, 4, 2, None), F32, {}),
+        (7, (1, 1, 2, 1, 1.0), F32, {"bias": True}),
+        (70, (40, 72, 5, 3, 0.7), F32, {"bias": True}),
+        (70, (33, 17, 13, 1, 1.0), F32, {"activation": "relu", "bias": True}),
+        (70, (24, 40, 3, 2, 1.0), F32, {"activation": "geglu", "normalize_gates": False}),
+        (70, (24, 40, 3, 2, 1.0), F32, {"activation": "gelu", "priority": "position"}),
+        (7, (136, 72, 13, 7, 1.25), BF16, {}),
+        (70, (72, 40, 3, 2, 1.0), BF16, {"activation": "geglu"}),
+        (300, (264, 136, 3, 2, 0.9), BF16, {}),
+        (300, (72, 264, 2, 1, None), BF16, {"activation": "gelu", "bias": True}),
+        (300, (75, 37, 2, 2, 0.6), BF16, {"bias": True}),
+        (300, (72, 40, 3, 2, 1.0), F16, {"bias": True}),
+    ],
+    ids=str,
+)
+def test_equals_the_dense_layer(moe, tokens, sizes, dtype, options):
+    layer = moe(*sizes, dtype=dtype, balance_weight=1.0, z_weight=0.1, **options)
+    x, d_out = torch.randn(2, tokens, sizes[0], dtype=dtype)
+    mask = torch.rand(tokens) > 0.1 if tokens > 7 else None
+    results, routing = step(layer, x, mask, d_out)
+    assert results[0].dtype == dtype
+    assert_near(results, oracle.dense_layer(layer, x, mask, routing, d_out), TOLERANCE[dtype])
+
+
+def test_no_size_need_be_a_power_of_two(moe):
+    layer = moe(2880, 24, 60, 6, 1.0, dtype=BF16).requires_grad_(False)
+    x = torch.randn(1, 2880, dtype=BF16)
+    y, routing = layer(x, return_routing=True)
+    assert_near([y], oracle.dense_layer(layer, x, None, routing, x)[:1], TOLERANCE[BF16])
+
+
+def test_fp64_is_kept_throughout():
+    layer = capmoe.MoE(6, 5, 4, 2, 0.8, bias=True, z_weight=0.1, dtype=torch.float64)
+    x, d_out = torch.randn(2, 30, 6, dtype=torch.float64)
+    results, routing = step(layer, x, None, d_out)
+    assert_near(results, oracle.dense_layer(layer, x, None, routing, d_out), TOLERANCE[x.dtype])
+
+
+def test_a_token_with_no_slot_gives_a_zero_row(moe):
+    y, routing = moe(8, 8, 2, 1, 0.25, bias=True)(torch.randn(16, 8), return_routing=True)
+    assert torch.equal((y == 0).all(1), routing.slots[:, 0] < 0)
+    assert (routing.slots < 0).sum() == 12
+
+
+def test_nan_in_padding_reaches_nothing(moe):
+    layer = moe(8, 8, 4, 2, 0.75, bias=True, z_weight=0.1)
+    x, d_out = torch.randn(2, 24, 8)
+    mask = torch.arange(24) % 3 > 0
+    padded, _ = step(layer, x.masked_fill(~mask[:, None], math.nan), mask, d_out)
+    alone, _ = step(layer, x[mask], None, d_out[mask])
+    for index in (0, 2):  # y and the gradient of x
+        assert (padded[index][~mask] == 0).all()
+        padded[index] = padded[index][mask]
+    assert_near(padded, alone, TOLERANCE[F32])
+
+
+def test_a_nan_gradient_for_padding_reaches_nothing(moe):
+    layer, mask = moe(8, 8, 4, bias=True), torch.arange(12) > 2
+    d_out = torch.randn(12, 8).masked_fill(~mask[:, None], math.nan)
+    results, _ = step(layer, torch.randn(12, 8), mask, d_out)
+    assert all(result.isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_broken_token_shows_and_disturbs_no_other(moe, value):
+    layer, x = moe(8, 8, 4, 2, None), torch.randn(9, 8)
+    healthy = layer(x)
+    x[4] = value
+    y, aux, _, d_router, *_ = step(layer, x)[0]
+    others = torch.arange(9) != 4
+    assert y[4].isnan().all() and aux.isnan() and d_router.isnan().any()
+    assert_near([y[others]], [healthy[others]], TOLERANCE[F32])
+    assert (layer.stats.tokens, layer.stats.assignments, layer.stats.dropped) == (8, 16, 0)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(4, F32), (200, BF16)])
+def test_unwritten_rows_poison_no_gradient(moe, tokens, dtype):
+    layer = moe(16, 16, 2, 2, None, bias=True, dtype=dtype)
+    results, routing = step(layer, torch.randn(tokens, 16, dtype=dtype), torch.arange(tokens) == 0)
+    assert routing.capacity == tokens
+    assert all(result.isfinite().all() and result.any() for result in results)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(5, F32), (300, BF16)])
+def test_idle_experts_get_zero_gradients(moe, tokens, dtype):
+    layer = moe(16, 16, 3, 1, None, bias=True, dtype=dtype)
+    torch.nn.init.zeros_(layer.gate.weight)
+    layer(torch.randn(tokens, 16, dtype=dtype)).sum().backward()
+    for parameter in layer.experts.parameters():
+        assert parameter.grad[0].any()
+        assert (parameter.grad[1:] == 0).all()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_no_tokens_give_zero_gradients(moe, dtype):
+    layer = moe(16, 16, 3, bias=True, dtype=dtype)
+    y = layer(torch.empty(2, 0, 16, dtype=dtype))
+    y.sum().backward()
+    assert y.shape == (2, 0, 16)
+    assert all((parameter.grad == 0).all() for parameter in layer.parameters())
+    assert layer.stats.drop_rate == 0
+
+
+def test_the_same_input_gives_the_same_bits(moe):
+    layer, x = moe(32, 16, 10, 8, 0.9, dtype=BF16), torch.randn(40, 32, dtype=BF16)
+    original, seed = x.clone(), torch.get_rng_state()
+    first, second = step(layer, x)[0], step(layer, x)[0]
+    assert_same_bits(first, second)
+    with torch.inference_mode():
+        assert_same_bits([layer.eval()(x), x], [first[0], original])
+    assert torch.equal(seed, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("trained", range(6))
+def test_each_gradient_can_be_had_alone(moe, trained):
+    layer, x = moe(8, 8, 3, 2, 0.8, bias=True), torch.randn(10, 8)
+    expected = step(layer, x)[0][2 + trained]
+    leaves = [x, *layer.requires_grad_(False).parameters()]
+    leaves[trained].requires_grad_()
+    (layer(x).square().sum() + capmoe.aux_loss(layer)).backward()
+    assert_same_bits([leaves[trained].grad], [expected])
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_backward_keeps_little_more_than_x_and_the_pre_activations(dtype):
+    """The ops save what their fake versions describe on either backend, as opcheck shows."""
+    tokens, d, h, top_k = 4096, 512, 256, 4
+    layer = capmoe.MoE(d, h, 32, top_k, dtype=dtype)
+    x = torch.randn(tokens, d, dtype=dtype, requires_grad=True)
+    least = (tokens * d + 2 * tokens * top_k * h) * dtype.itemsize
+    assert least <= saved_bytes(lambda: layer(x), layer.parameters()) <= 1.1 * least
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Qwen3Moe", {"num_experts": 6, "moe_intermediate_size": 24, "norm_topk_prob": True}),
+        ("Olmoe", {"num_experts": 6, "norm_topk_prob": False}),
+        ("Mixtral", {"num_local_experts": 6}),
+    ],
+)
+def test_a_transformers_block_loads_and_agrees(moe, family, options):
+    with torch.device("cpu"):
+        transformers = pytest.importorskip("transformers")
+        config = getattr(transformers, f"{family}Config")(
+            hidden_size=16, intermediate_size=24, num_experts_per_tok=2, num_hidden_layers=1,
+            num_attention_heads=2, num_key_value_heads=2, initializer_range=0.3, **options,
+        )  # fmt: skip
+        block = transformers.AutoModel.from_config(config).layers[0].mlp
+    layer = moe(16, 24, 6, 2, None, normalize_gates=options.get("norm_topk_prob", True))
+    layer.load_state_dict(block.state_dict())
+    x = torch.randn(2, 9, 16)
+    with torch.device("cpu"):
+        expected = block(x.cpu())
+    assert_near([layer(x).cpu()], [expected], TOLERANCE[F32])

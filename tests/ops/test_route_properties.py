@@ -1,0 +1,136 @@
+"""Routing against an independent brute force, and against Megatron-Core."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import capmoe
+from capmoe.capacity import as_ratio
+from capmoe.ops.routing import route_logits
+from capmoe.options import route_options
+from tests.support import oracle
+
+# A short list, since a GPU compiles kernels for each (E, k).
+SIZES = [(1, 1), (2, 2), (13, 3), (60, 7), (200, 1)]
+
+
+def make_logits(kind, tokens, experts, seed):
+    rng = torch.Generator("cpu").manual_seed(seed)
+    logits = torch.randn(tokens, experts, generator=rng, device="cpu")
+    chance = torch.rand(tokens, experts, generator=rng, device="cpu")
+    if kind == "ties":
+        logits = logits.round()[(chance[:, 0] * min(tokens, 5)).long()]
+    elif kind == "collapsed":
+        logits[:, : experts // 3 + 1] += 20
+    elif kind == "huge":
+        logits *= 100
+    elif kind == "forbidden":
+        logits[:, 1:][chance[:, 1:] < 0.8] = -math.inf
+    elif kind == "broken":
+        logits[chance < 0.1 / experts] = math.nan
+        logits[chance > 1 - 0.1 / experts] = math.inf
+    return logits
+
+
+def check_routing(target, logits, top_k, factor, mask=None, min_capacity=0, priority="score"):
+    (tokens, experts), rows = logits.shape, logits.tolist()
+    real = [True] * tokens if mask is None else mask.tolist()
+    options = route_options(experts, top_k, as_ratio(factor), min_capacity, None, priority)
+    routed = route_logits(logits.to(target.device), mask, options, target.backend)
+
+    limit = oracle.capacity(sum(real), experts, top_k, factor, min_capacity)
+    slots, load = oracle.slots_and_load(rows, routed.scores.tolist(), real, top_k, limit, priority)
+    assert routed.slots.tolist() == slots
+    assert routed.load.tolist() == load
+    usable = [keep and oracle.is_usable(row) for keep, row in zip(real, rows, strict=True)]
+    assert routed.totals.tolist() == [sum(real), sum(usable), limit]
+    chosen = routed.experts.tolist()
+    for row, ok, ids in zip(rows, usable, chosen, strict=True):
+        assert ids == (oracle.choices(row, top_k) if ok else list(range(top_k)))
+
+    kept = sorted(
+        (chosen[token][choice], slots[token][choice], token * top_k + choice)
+        for token in range(tokens)
+        for choice in range(top_k)
+        if slots[token][choice] >= 0
+    )
+    assignments = [assignment for _, _, assignment in kept]
+    spare = len(routed.assignment_of_row) - len(kept)
+    assert routed.assignment_of_row.tolist() == assignments + [-1] * spare
+    row_of = {assignment: row for row, assignment in enumerate(assignments)}
+    expected = [row_of.get(assignment, -1) for assignment in range(tokens * top_k)]
+    assert routed.row_of_assignment.flatten().tolist() == expected
+    assert routed.offsets.diff().tolist() == [min(count, limit) for count in load]
+    assert ((routed.gates == 0) | routed.gates.isnan())[routed.slots < 0].all()
+
+
+@pytest.mark.parametrize("size", SIZES, ids=str)
+@settings(max_examples=20)
+@given(
+    tokens=st.sampled_from([1, 2, 7, 33, 300]),
+    kind=st.sampled_from(["plain", "ties", "collapsed", "huge", "forbidden", "broken"]),
+    factor=st.sampled_from([0.1, 0.5, 1.0, 1.1, 2.5, None]),
+    min_capacity=st.sampled_from([0, 0, 4]),
+    priority=st.sampled_from(["score", "score", "position"]),
+    padding=st.sampled_from([0, 0.3]),
+    seed=st.integers(0, 1000),
+)
+def test_slots_equal_brute_force(
+    target, size, tokens, kind, factor, min_capacity, priority, padding, seed
+):
+    torch.manual_seed(seed)
+    mask = torch.rand(tokens) >= padding if padding else None
+    logits = make_logits(kind, tokens, size[0], seed)
+    check_routing(target, logits, size[1], factor, mask, min_capacity, priority)
+
+
+def test_the_largest_sizes(target):
+    check_routing(target, make_logits("plain", 40, 1024, 0), 32, 1.0)
+
+
+@pytest.mark.parametrize("top_k_and_experts", [(1, 5), (3, 13), (7, 60)], ids=str)
+@pytest.mark.parametrize("kind", ["plain", "forbidden"])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_values_and_gradients_equal_autograd(target, top_k_and_experts, kind, normalize):
+    top_k, experts = top_k_and_experts
+    logits = make_logits(kind, 150, experts, 0).to(target.device).requires_grad_()
+    mask = torch.rand(150) > 0.2
+    ours = capmoe.route(
+        logits, top_k, 0.8, mask=mask, normalize_gates=normalize, backend=target.backend
+    )
+    exact = oracle.gates_and_losses(logits.double(), mask, ours.experts, ours.slots, normalize)
+    outputs = (ours.scores, ours.gates, ours.balance_loss, ours.z_loss)
+    for output, expected in zip(outputs, exact, strict=True):
+        torch.testing.assert_close(output.double(), expected, rtol=3e-6, atol=1e-9)
+        # The losses are means, so their gradients are scaled up to the others' size.
+        weights = torch.randn_like(output) if output.dim() else torch.full_like(output, 50)
+        grads = [
+            torch.autograd.grad((value * weights).sum(), logits, retain_graph=True)[0]
+            for value in (output, expected)
+        ]
+        torch.testing.assert_close(*grads, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("experts", "top_k", "factor"), [(8, 1, 1.0), (8, 2, 0.5), (16, 4, 1.25), (60, 6, 0.75)]
+)
+def test_kept_sets_and_losses_equal_megatron_core(target, experts, top_k, factor):
+    with torch.device("cpu"):
+        megatron = pytest.importorskip("megatron.core.transformer.moe.moe_utils")
+    logits = torch.randn(240, experts) + torch.randn(experts)
+    ours = capmoe.route(logits, top_k, factor, normalize_gates=False, backend=target.backend)
+
+    probs, asked = megatron.topk_routing_with_score_function(logits, top_k, use_pre_softmax=True)
+    gates, kept = megatron.apply_router_token_dropping(probs, asked, top_k, factor)
+    assert kept.sum() < asked.sum()
+    assert torch.equal(torch.zeros_like(kept).scatter(1, ours.experts, ours.slots >= 0), kept)
+    torch.testing.assert_close(ours.gates, gates.gather(1, ours.experts))
+    balance = megatron.switch_load_balancing_loss_func(
+        logits.softmax(1), asked.sum(0), len(logits), top_k, experts, 1.0
+    )
+    torch.testing.assert_close(ours.balance_loss, balance)
+    torch.testing.assert_close(ours.z_loss, megatron.z_loss_func(logits, 1.0))

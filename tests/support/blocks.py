@@ -1,0 +1,37 @@
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import capmoe
+
+
+class Block(nn.Module):
+    """A parent that passes no mask."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.mlp = capmoe.MoE(8, 8, 4, 2, 0.75, balance_weight=1.0, z_weight=0.1, **options)
+
+    def forward(self, x):
+        return torch.tanh(x + self.mlp(x.sin()))
+
+
+class Stack(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(**options) for _ in range(2))
+        self.reentrant = None  # no checkpointing
+
+    def forward(self, x, skip=()):
+        for index, block in enumerate(self.blocks):
+            if index in skip:
+                continue
+            plain = self.reentrant is None
+            x = block(x) if plain else checkpoint(block, x, use_reentrant=self.reentrant)
+        return x
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return [parameter.grad for parameter in model.parameters()]

@@ -1,0 +1,32 @@
+import torch
+
+import capmoe
+
+# Relative error in norm against fp64: about three roundings of the dtype.
+TOLERANCE = {
+    torch.float64: 1e-12,
+    torch.float32: 3e-6,
+    torch.float16: 1.5e-3,
+    torch.bfloat16: 1.2e-2,
+}
+
+
+def step(layer, x, mask=None, d_out=None):
+    """[y, auxiliary loss, the gradients of x and of each parameter], and the routing."""
+    x = x.detach().requires_grad_()
+    y, routing = layer(x, mask, return_routing=True)
+    aux = capmoe.aux_loss(layer)
+    loss = (y.square() if d_out is None else y * d_out).sum() + aux
+    return [y, aux, *torch.autograd.grad(loss, [x, *layer.parameters()])], routing
+
+
+def assert_near(actual, expected, tolerance):
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.shape == theirs.shape
+        error, size = (ours.double() - theirs.double()).norm(), theirs.double().norm()
+        assert error <= tolerance * size, f"tensor {index}: relative error {error / size:.3g}"
+
+
+def assert_same_bits(actual, expected):
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert torch.equal(ours, theirs), f"tensor {index} differs"

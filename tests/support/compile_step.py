@@ -1,0 +1,69 @@
+"""Compile a training step's launches for a GPU, and print what the compiler made as JSON.
+
+python -m tests.support.compile_step ARCH CASE...   with cases like qwen3 or small:float32:gelu:bias
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+from capmoe.bench.dry_run import compile_only
+from capmoe.bench.shapes import parse_shape
+from capmoe.ops.experts import run_experts
+from capmoe.ops.routing import route_logits
+from capmoe.options import GATED_ACTIVATIONS, route_options
+from capmoe.records import ExpertWeights
+
+
+def training_step(shape, dtype="bfloat16", activation="swiglu", bias=""):
+    """The layer's ops, less the router's matmul, which is cuBLAS's and would really run."""
+    tokens, d, h, experts, top_k = parse_shape(shape)
+    width = 2 * h if activation in GATED_ACTIVATIONS else h
+
+    def leaf(*size, dtype=getattr(torch, dtype)):  # noqa: B008
+        return torch.empty(size, dtype=dtype, requires_grad=True)
+
+    biases = [leaf(experts, width), leaf(experts, d)] if bias else [None, None]
+    weights = ExpertWeights(leaf(experts, width, d), leaf(experts, d, h), *biases)
+    x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
+    routed = route_logits(
+        logits, None, route_options(experts, top_k, (5, 4), 0, None, "score"), "triton"
+    )
+    y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
+    leaves = [x, logits, *(weight for weight in weights if weight is not None)]
+    torch.autograd.grad([y, routed.balance_loss], leaves, [torch.empty_like(y), None])
+
+
+def describe(kernel):
+    buffers = re.findall(r"local_alloc.*memdesc<(\d+)(?:x\d+){2,}xbf16", kernel.ttgir)
+    return {
+        "name": kernel.name.removesuffix("_kernel"),
+        "fits": kernel.fits,
+        "registers": kernel.registers,
+        "spilled_bytes": kernel.spilled_bytes,
+        "shared_bytes": kernel.shared_bytes,
+        "matrix_unit": next(
+            (op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in kernel.ptx), None
+        ),
+        "tma_loads": "async_tma_copy_global_to_local" in kernel.ttgir,
+        "buffer_depths": [int(depth) for depth in buffers[:2]],
+        "copy_bytes": sorted(
+            {
+                int(size, 0)
+                for size in re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+)", kernel.ptx)
+            }
+        ),
+        "wide_accesses": all(re.search(rf"{op}\.global\S*\.v4", kernel.ptx) for op in ("ld", "st")),
+        "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32|64)", kernel.ptx)),
+    }
+
+
+if __name__ == "__main__":
+    launches, results = compile_only(int(sys.argv[1])), {}
+    for case in sys.argv[2:]:
+        training_step(*case.split(":"))
+        results[case] = [describe(kernel) for kernel in launches]
+        launches.clear()
+    print(json.dumps(results))
