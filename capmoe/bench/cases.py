@@ -94,7 +94,8 @@ def _peers(layer: MoE, shape: Shape, settings: Settings) -> tuple[dict[str, Forw
     if "compiled" in wanted:
         torch.compiler.reset()  # or each shape would count towards the limit on recompiles
         for group, name in ((dropless, "grouped_mm"), (limited, "padded bmm")):
-            if name in group:
+            # grouped_mm compiles for bf16 only.
+            if name in group and (group is limited or settings.dtype == torch.bfloat16):
                 group[f"{name} compiled"] = torch.compile(group[name], dynamic=False)
     return dropless, limited
 

@@ -37,7 +37,8 @@ def training_step(shape, dtype="bfloat16", activation="swiglu", bias=""):
 
 
 def describe(kernel):
-    buffers = re.findall(r"local_alloc.*memdesc<(\d+)(?:x\d+){2,}xbf16", kernel.ttgir)
+    # The main loop's rings of buffers; one that is a single tile deep does not count as a ring.
+    buffers = re.findall(r"local_alloc.*memdesc<([2-9])(?:x\d+){2,}xbf16", kernel.ttgir)
     return {
         "name": kernel.name.removesuffix("_kernel"),
         "fits": kernel.fits,
@@ -48,7 +49,7 @@ def describe(kernel):
             (op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in kernel.ptx), None
         ),
         "tma_loads": "async_tma_copy_global_to_local" in kernel.ttgir,
-        "buffer_depths": [int(depth) for depth in buffers[:2]],
+        "buffer_depths": [int(depth) for depth in buffers],
         "copy_bytes": sorted(
             {
                 int(size, 0)
