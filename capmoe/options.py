@@ -1,6 +1,6 @@
 """The options that every backend gives the same meaning."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 
@@ -34,7 +34,7 @@ class RouteOptions(NamedTuple):
     def max_rows(self, num_tokens: int, num_experts: int) -> int:
         """R, the most assignments that can be kept."""
         slots = num_experts * self.capacity(num_tokens, num_experts)
-        return torch.sym_min(num_tokens * self.top_k, slots)
+        return cast(int, torch.sym_min(num_tokens * self.top_k, slots))
 
 
 def route_options(

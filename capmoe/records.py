@@ -36,7 +36,7 @@ class Routing:
 
 
 class RowPlan(NamedTuple):
-    """Kept assignments as rows packed by expert, then slot: all that the experts know of routing."""
+    """Kept assignments as rows packed by expert, then slot: all that experts know of routing."""
 
     offsets: Tensor  # [E + 1] int32: expert e owns rows offsets[e] to offsets[e + 1]
     assignment_of_row: Tensor  # [R] int32: -1 from row offsets[E] on

@@ -103,7 +103,7 @@ def _peers(layer: MoE, shape: Shape, settings: Settings) -> tuple[dict[str, Forw
 def _verified(
     steps: dict[str, Callable[[], list[Tensor]]], dtype: torch.dtype
 ) -> tuple[dict[str, float | None], dict[str, str]]:
-    """Runs each step once: the errors against capmoe's of those that ran, and why others did not."""
+    """Runs each step once: the errors of those that agree with capmoe, and why others do not."""
     expected = steps["capmoe"]()
     errors: dict[str, float | None] = {}
     failures = {}
@@ -187,7 +187,8 @@ def layer_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
                 contestants[BOUND] = Contestant(bound, rows, weights[1:], torch.randn_like(rows))
                 flops[BOUND] = rows.shape[0] * rows.shape[1] * flops_per_row
             for backward in (False,) if shape.decoding else (False, True):
-                case = {"what": "layer", "router": router, "factor": factor, "drop_rate": drop_rate}
+                case: Row = {"what": "layer", "router": router, "factor": factor}
+                case["drop_rate"] = drop_rate
                 case |= _compare(contestants, backward, graph, flops, settings)
                 if router == "balanced" and not factor and backward != shape.decoding:
                     ours = contestants["capmoe"]

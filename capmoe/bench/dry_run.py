@@ -50,12 +50,17 @@ class _CompileOnlyDriver:
         return 0
 
 
-def compile_only(arch: int, shared_limit: int | None = None) -> list[Compiled]:
+def shared_limit(device: int) -> int:
+    """The shared memory that a real GPU allows a program."""
+    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
+
+
+def compile_only(arch: int, shared_bytes: int | None = None) -> list[Compiled]:
     """Switch this process over for good, and return the list that its launches will go to."""
     if triton.knobs.runtime.interpret:
         raise RuntimeError("unset TRITON_INTERPRET: interpreted kernels are not compiled")
     triton.runtime.driver.set_active(_CompileOnlyDriver(arch))
-    limit, stock_run = shared_limit or SHARED_BYTES[arch], JITFunction.run
+    limit, stock_run = shared_bytes or SHARED_BYTES[arch], JITFunction.run
     launches: list[Compiled] = []
 
     def run(self: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
@@ -66,7 +71,7 @@ def compile_only(arch: int, shared_limit: int | None = None) -> list[Compiled]:
     return launches
 
 
-def _inspect(kernel: Any, grid: tuple[int, ...], shared_limit: int) -> Compiled:
+def _inspect(kernel: Any, grid: tuple[int, ...], limit: int) -> Compiled:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -75,7 +80,7 @@ def _inspect(kernel: Any, grid: tuple[int, ...], shared_limit: int) -> Compiled:
     usage = {key: int(value) for key, value in re.findall(r"(REG|STACK):(\d+)", report)}
     return Compiled(
         name=kernel.name,
-        fits=kernel.metadata.shared <= shared_limit
+        fits=kernel.metadata.shared <= limit
         and all(size <= most for size, most in zip(grid, MAX_GRID, strict=False)),
         registers=usage["REG"],
         spilled_bytes=usage["STACK"],

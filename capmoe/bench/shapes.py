@@ -69,7 +69,7 @@ def make_layer(shape: Shape, device: torch.device, dtype: torch.dtype) -> tuple[
 
 @torch.no_grad()
 def set_router(layer: MoE, router: str) -> None:
-    """Skewed: expert e is preferred as 1 / sqrt(e + 1). Collapsed: all tokens choose the first k."""
+    """Skewed weights expert e by 1 / sqrt(e + 1); collapsed sends all tokens to the first k."""
     experts = torch.arange(layer.num_experts)
     bias = {
         "balanced": 0.0 * experts,

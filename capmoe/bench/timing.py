@@ -82,7 +82,7 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
 
 
 def saved_bytes(forward: Call, weights: Iterable[Tensor]) -> int:
-    """The size of the distinct storages that a forward pass keeps for backward, less the weights."""
+    """The size of the distinct storages that a pass keeps for backward, less the weights."""
     storages = {}
 
     def note(tensor: Tensor) -> Tensor:

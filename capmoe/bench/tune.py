@@ -101,7 +101,7 @@ def tune(shapes: Sequence[Shape], settings: Settings) -> Iterator[dict[str, Any]
     pool = None
     if settings.device.type == "cuda":
         # Compiling takes far longer than timing, so other processes do it, side by side.
-        limit = torch.cuda.get_device_properties().shared_memory_per_block_optin
+        limit = dry_run.shared_limit(torch.cuda.current_device())
         pool = ProcessPoolExecutor(
             min(os.cpu_count() or 1, MOST_WORKERS),
             multiprocessing.get_context("spawn"),

@@ -44,7 +44,7 @@ def _within(indices, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def load_gathered(x_ptr, tokens, live, column, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """BLOCK columns of the given rows of x [T, WIDTH]; zeros where not `live`, unless it is None."""
+    """BLOCK columns of the given rows of x [T, WIDTH]; zeros where not `live`, if given."""
     columns = column + tl.arange(0, BLOCK)[None, :]
     inside = _within(columns, WIDTH, BLOCK)
     if live is not None:

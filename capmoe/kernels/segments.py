@@ -1,4 +1,4 @@
-"""Cutting each expert's segment of a packed array into blocks, without the host knowing its size."""
+"""Cutting each expert's segment of a packed array into blocks, from sizes on the device."""
 
 import triton
 import triton.language as tl

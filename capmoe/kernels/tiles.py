@@ -71,7 +71,7 @@ def _few_rows(rows: int) -> MatmulTiles:
     """Reading the weights is all the work, so tiles are narrow and many, and deep."""
     by_rows = Tile(rows, 64, 128 if rows < 64 else 64, 4, 4)
     by_weights = Tile(64, 128, min(rows, 32), 4, 3)
-    return MatmulTiles(*[by_rows] * 4, by_weights, by_weights)
+    return MatmulTiles(by_rows, by_rows, by_rows, by_rows, by_weights, by_weights)
 
 
 def shrink_to(problem: Problem, stage: str, tile: Tile) -> Tile:

@@ -15,7 +15,7 @@ from capmoe.options import BACKENDS
 
 
 def resolve(backend: str, tensor: Tensor) -> str:
-    """'triton' or 'torch', by the device alone: what Triton cannot run is an error, not a detour."""
+    """'triton' or 'torch', by the device alone: what Triton cannot run is an error."""
     check_option("backend", backend, BACKENDS)
     if backend == "auto":
         backend = "triton" if tensor.is_cuda else "torch"

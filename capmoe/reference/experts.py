@@ -1,9 +1,10 @@
 """The experts and the combine, one expert at a time, so that its rows stay in cache.
 
-Backward follows SonicMoE: <dOut W2, A> equals <dOut, Y>, so only x and the pre-activations are kept.
+Backward follows SonicMoE: <dOut W2, A> = <dOut, Y>, so only x and the pre-activations are kept.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
 
 _aten = torch.ops.aten
 # Each nonlinearity, and its backward as a function of (gradient, input).
-_NONLINEARITIES = {
+_NONLINEARITIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "swiglu": (F.silu, _aten.silu_backward),
     "geglu": (F.gelu, _aten.gelu_backward),
     "gelu": (F.gelu, _aten.gelu_backward),
@@ -31,24 +32,28 @@ def _activate(pre: Tensor, activation: str) -> Tensor:
 
 
 def _activate_backward(grad: Tensor, pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The activations again, and the gradient of the pre-activations."""
+    """The activations again, and the gradient of the pre-activations. Overwrites `grad`."""
     function, backward = _NONLINEARITIES[activation]
     if activation not in GATED_ACTIVATIONS:
         return function(pre), backward(grad, pre)
     gate, up = pre.chunk(2, dim=1)
-    opened = function(gate)
-    d_pre = torch.cat([backward(grad * up, gate), grad * opened], dim=1)
+    opened, d_pre = function(gate), torch.empty_like(pre)
+    d_gate, d_up = d_pre.chunk(2, dim=1)
+    torch.mul(grad, opened, out=d_up)
+    backward(grad.mul_(up), gate, grad_input=d_gate)
     return opened.mul_(up), d_pre
 
 
-def _segments(plan: RowPlan) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
-    """Each expert with its rows, and their assignments and tokens. Its tokens are distinct."""
-    offsets = plan.offsets.tolist()
-    assignments = plan.assignment_of_row.long()
-    tokens = assignments // plan.row_of_assignment.shape[1]
-    for expert in range(len(offsets) - 1):
-        rows = slice(offsets[expert], offsets[expert + 1])
-        yield expert, rows, assignments[rows], tokens[rows]
+def _segments(plan: RowPlan) -> Iterator[tuple[int, slice, Tensor]]:
+    """Each expert that has rows, with those rows and their tokens, which are distinct."""
+    tokens = plan.assignment_of_row.long() // plan.row_of_assignment.shape[1]
+    for expert, (start, end) in enumerate(itertools.pairwise(plan.offsets.tolist())):
+        if end > start:
+            yield expert, slice(start, end), tokens[start:end]
+
+
+def _row_gates(gates: Tensor, plan: RowPlan) -> Tensor:
+    return gates.flatten()[plan.assignment_of_row, None]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, out: Tensor) -> Tensor:
@@ -66,15 +71,14 @@ def experts_forward(
     saved[int(plan.offsets[-1]) :] = 0
     # Zero, or NaN for a token whose gates are NaN.
     out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
-    for expert, rows, assignments, tokens in _segments(plan):
-        if not len(tokens):
-            continue
+    row_gates = _row_gates(gates, plan)
+    for expert, rows, tokens in _segments(plan):
         inputs = x.index_select(0, tokens)
         pre = saved[rows] if keep else x.new_empty(len(tokens), width)
         _linear(inputs, weights.up, weights.up_bias, expert, out=pre)
         hidden = _activate(pre.to(gates.dtype), activation).to(x.dtype)
         y = _linear(hidden, weights.down, weights.down_bias, expert, out=inputs)
-        out.index_add_(0, tokens, y.to(gates.dtype).mul_(gates.take(assignments)[:, None]))
+        out.index_add_(0, tokens, y.to(gates.dtype).mul_(row_gates[rows]))
     return out.to(x.dtype), saved
 
 
@@ -91,32 +95,36 @@ def experts_backward(
     """The gradients that `needs` asks for, in its order."""
     wide = gates.dtype
     d_x = x.new_zeros(x.shape if needs.x else 0, dtype=wide)
-    d_gates = gates.new_zeros(gates.shape)
+    row_gates = _row_gates(gates, plan)
+    d_row_gates = gates.new_zeros(len(row_gates) + 1)  # row -1 stays zero
     d_up = x.new_empty(weights.up.shape if needs.up else 0)
     d_down = x.new_empty(weights.down.shape if needs.down else 0)
-    d_up_bias, d_down_bias = x.new_empty(weights.up.shape[:2]), x.new_empty(weights.down.shape[:2])
+    d_up_bias, d_down_bias = x.new_zeros(weights.up.shape[:2]), x.new_zeros(weights.down.shape[:2])
+    idle = (plan.offsets.diff() == 0).nonzero().squeeze(1)
+    for d_weight in (d_up, d_down):
+        if len(d_weight):
+            d_weight.index_fill_(0, idle, 0)
 
-    # An idle expert takes the same steps: its sums over no rows write the zeros that it is owed.
-    for expert, rows, assignments, tokens in _segments(plan):
-        d_out, gate = grad.index_select(0, tokens), gates.take(assignments)[:, None]
+    for expert, rows, tokens in _segments(plan):
+        d_out, gate = grad.index_select(0, tokens), row_gates[rows]
         d_hidden = (d_out @ weights.down[expert]).to(wide)
         hidden, d_pre = _activate_backward(d_hidden * gate, saved[rows].to(wide), activation)
         d_pre = d_pre.to(x.dtype)
 
-        d_gate = d_hidden.mul_(hidden).sum(1)
+        torch.sum(d_hidden.mul_(hidden), 1, out=d_row_gates[rows])
         if weights.down_bias is not None:
-            d_gate += (d_out.to(wide) * weights.down_bias[expert]).sum(1)
-        d_gates.view(-1)[assignments] = d_gate
+            d_row_gates[rows] += (d_out.to(wide) * weights.down_bias[expert]).sum(1)
         if needs.down:
             torch.mm(d_out.T, hidden.mul_(gate).to(x.dtype), out=d_down[expert])
         if needs.down_bias:
             d_down_bias[expert] = (d_out * gate).sum(0)
         if needs.up:
-            torch.mm(d_pre.T, x.index_select(0, tokens), out=d_up[expert])
+            torch.mm(d_pre.T, torch.index_select(x, 0, tokens, out=d_out), out=d_up[expert])
         if needs.up_bias:
             d_up_bias[expert] = d_pre.sum(0)
         if needs.x:
             d_x.index_add_(0, tokens, torch.mm(d_pre, weights.up[expert], out=d_out).to(wide))
 
+    d_gates = d_row_gates[plan.row_of_assignment]
     grads = (d_x.to(x.dtype), d_gates, d_up, d_down, d_up_bias, d_down_bias)
     return [tensor for tensor, needed in zip(grads, needs, strict=True) if needed]

@@ -26,7 +26,10 @@ def user_file(tmp_path, monkeypatch):
 def test_tuning_saves_winners_that_the_library_finds(user_file, tmp_path):
     user_file.write_bytes(STORED.read_bytes())
     out = tmp_path / "tune.json"
-    assert main(["bench", "--tune", "--shapes", "80,32,16,2,1", "--rounds", "1", "--out", str(out)]) == 0
+    assert (
+        main(["bench", "--tune", "--shapes", "80,32,16,2,1", "--rounds", "1", "--out", str(out)])
+        == 0
+    )
 
     table = dict(tuned.read(user_file))
     assert table.pop(STORED_PROBLEM) == tuned.read(STORED)[STORED_PROBLEM]
@@ -53,15 +56,20 @@ def test_the_default_stays_unless_it_is_clearly_beaten():
 
 def test_format_1_opens(user_file):
     user_file.write_bytes(b"\xef\xbb\xbf" + STORED.read_bytes().replace(b"\n", b"\r\n"))
-    assert tiles.matmul_tiles(STORED_PROBLEM).up == Tile(32, 64, 32, 4, 2, 2, 1, True, False, group=4)
+    assert tiles.matmul_tiles(STORED_PROBLEM).up == Tile(
+        32, 64, 32, 4, 2, 2, 1, True, False, group=4
+    )
     other_gpu = STORED_PROBLEM._replace(arch=80)
     assert tiles.matmul_tiles(other_gpu) == tiles.default_tiles(other_gpu)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [('"format_version": 1', '"format_version": 2', "format_version is 2"),
-     ('"m": 32', '"m": 48', "powers of two"), ("]}", "", "JSONDecodeError")],
+    [
+        ('"format_version": 1', '"format_version": 2', "format_version is 2"),
+        ('"m": 32', '"m": 48', "powers of two"),
+        ("]}", "", "JSONDecodeError"),
+    ],
 )
 def test_a_bad_file_is_named_and_kept(user_file, old, new, cause):
     user_file.write_text(STORED.read_text().replace(old, new))

@@ -60,7 +60,7 @@ ACTIVATIONS = {
 
 
 def dense_layer(layer, x, mask, routing, d_out):
-    """Output, auxiliary loss and all gradients, by autograd in fp64, with every expert on every token."""
+    """Output, auxiliary loss and gradients, by fp64 autograd with every expert on every token."""
     x, router, *weights = leaves = [
         tensor.detach().double().requires_grad_() for tensor in (x, *layer.parameters())
     ]

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extra requirements for pip, such as 'torch==2.11.0 triton==3.6.0'.
+PINS ?=
+OUT ?= out
+BIN := $(VENV)/bin
+
+.PHONY: setup test lint sweep bench gpu-check
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(PINS)
+	# Only its routing functions are used, as an oracle in the tests.
+	$(BIN)/python -m pip install --quiet --no-deps megatron-core
+	touch $@
+
+test: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sweep: setup
+	$(BIN)/python -m train.sweep --out $(OUT)/sweep $(ARGS)
+
+bench: setup
+	$(BIN)/python -m capmoe bench --out $(OUT)/bench.json $(ARGS)
+
+# Installs nothing: it uses the virtual environment if there is one, and $(PYTHON) if not.
+gpu-check:
+	PYTHON=$(firstword $(wildcard $(BIN)/python) $(PYTHON)) bash scripts/gpu-check.sh $(OUT) $(STAGES)
