@@ -38,30 +38,23 @@ class HiddenGrads(NamedTuple):
 
 
 @triton.jit
-def _load_saved(
-    saved_gate, saved_up, segment, column,
-    H: tl.constexpr, HALVES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    pre = load_packed(saved_gate, segment, column, H, HALVES * H, BLOCK_M, BLOCK_N)
-    up = pre  # unused when not gated
-    if HALVES == 2:
-        up = load_packed(saved_up, segment, column, H, HALVES * H, BLOCK_M, BLOCK_N)
-    return pre, up
-
-
-@triton.jit
 def _through_activation(
-    product, gates, pre, up, d_gate, d_up, gated_hidden, segment, column,
+    product, gates, saved_gate, saved_up, d_gate, d_up, gated_hidden, segment, column,
     H: tl.constexpr, ACTIVATION: tl.constexpr, HALVES: tl.constexpr,
 ):  # fmt: skip
     """Stores this piece's outputs, and returns its share of <G, A>."""
+    ROWS: tl.constexpr = product.shape[0]
+    COLUMNS: tl.constexpr = product.shape[1]
+    pre = load_packed(saved_gate, segment, column, H, HALVES * H, ROWS, COLUMNS)
+    if HALVES == 2:
+        up = load_packed(saved_up, segment, column, H, HALVES * H, ROWS, COLUMNS).to(tl.float32)
     hidden, slope = nonlinearity(pre.to(tl.float32), ACTIVATION)
     d_hidden = product * gates
     if HALVES == 2:
         if d_up is not None:
             store_packed(d_up, segment, column, d_hidden * hidden, H, HALVES * H)
-        slope *= up.to(tl.float32)
-        hidden *= up.to(tl.float32)
+        slope *= up
+        hidden *= up
     if d_gate is not None:
         store_packed(d_gate, segment, column, d_hidden * slope, H, HALVES * H)
     if gated_hidden is not None:
@@ -76,7 +69,7 @@ def hidden_grad_kernel(
     grad_ptr, weight, gates_ptr, saved_gate, saved_up, d_gate, d_up, gated_hidden, parts_ptr,
     offsets_ptr, assignments_ptr,
     D: tl.constexpr, H: tl.constexpr, E: tl.constexpr, K: tl.constexpr,
-    ACTIVATION: tl.constexpr, HALVES: tl.constexpr, PERSISTENT: tl.constexpr, PRELOAD: tl.constexpr,
+    ACTIVATION: tl.constexpr, HALVES: tl.constexpr, PERSISTENT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -90,10 +83,6 @@ def hidden_grad_kernel(
         assignments = tile_assignments(assignments_ptr, segment, BLOCK_M)
         tokens, column = assignments // K, column_tile * BLOCK_N
         gates = tl.load(gates_ptr + assignments)[:, None]
-        if PRELOAD:  # these loads then finish behind the main loop
-            pre, up = _load_saved(
-                saved_gate, saved_up, segment, column, H, HALVES, BLOCK_M, BLOCK_N
-            )
         product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for inner in range(0, D, BLOCK_K):
             grad = load_gathered(grad_ptr, tokens, None, inner, D, BLOCK_K)
@@ -101,20 +90,11 @@ def hidden_grad_kernel(
             product = tl.dot(grad, w, product, input_precision=PRECISION)
 
         parts = pieces(product, PIECES)
-        if PRELOAD:
-            pres, ups = pieces(pre, PIECES), pieces(up, PIECES)
         dots = tl.zeros((BLOCK_M,), tl.float32)
         for piece in tl.static_range(PIECES):
-            at = column + piece * (BLOCK_N // PIECES)
-            if PRELOAD:
-                pre, up = pres[piece], ups[piece]
-            else:
-                pre, up = _load_saved(
-                    saved_gate, saved_up, segment, at, H, HALVES, BLOCK_M, BLOCK_N // PIECES
-                )
             dots += _through_activation(
-                parts[piece], gates, pre, up, d_gate, d_up, gated_hidden, segment, at,
-                H, ACTIVATION, HALVES,
+                parts[piece], gates, saved_gate, saved_up, d_gate, d_up, gated_hidden, segment,
+                column + piece * (BLOCK_N // PIECES), H, ACTIVATION, HALVES,
             )  # fmt: skip
         if parts_ptr is not None:
             start, length, first = segment
@@ -139,14 +119,12 @@ def hidden_grad(
     gated_hidden = saved.new_empty(rows, h) if needs.down else None
     parts = gates.new_empty(rows, column_tiles) if needs.gates else None
     d_halves = (None, None) if d_pre is None else (d_pre[:, :h], d_pre[:, -h:])
-    piece = (tile.m, tile.n // tile.pieces)
-    tma_saved = tile.tma_stores and not tile.preload
+    epilogue = (saved[:, :h], saved[:, -h:], *d_halves, gated_hidden)
     hidden_grad_kernel[row_grid(plan, column_tiles, tile)](
         grad, stacked(down, tile.tma_loads, 1, tile.k, tile.n), gates,
-        packed(saved[:, :h], tma_saved, *piece), packed(saved[:, -h:], tma_saved, *piece),
-        *(packed(out, tile.tma_stores, *piece) for out in (*d_halves, gated_hidden)),
+        *(packed(part, tile.tma_stores, tile.m, tile.n // tile.pieces) for part in epilogue),
         parts, plan.offsets, plan.assignment_of_row,
         D=d, H=h, E=num_experts, K=gates.shape[1], ACTIVATION=activation, HALVES=width // h,
-        PERSISTENT=tile.persistent > 0, PRELOAD=tile.preload, **tile_arguments(tile, grad.dtype),
+        PERSISTENT=tile.persistent > 0, **tile_arguments(tile, grad.dtype),
     )  # fmt: skip
     return HiddenGrads(d_pre, gated_hidden, parts)

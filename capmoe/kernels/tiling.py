@@ -16,9 +16,8 @@ class Tile(NamedTuple):
     stages: int
     pieces: int = 1  # column ranges that the epilogue takes one after another
     persistent: int = 0  # programs on each multiprocessor; 0 launches one for each tile
-    tma_loads: bool = False
-    tma_stores: bool = False
-    preload: bool = False  # hidden_grad reads the saved pre-activations before its main loop
+    tma_loads: bool = False  # the main loop's weights and packed rows
+    tma_stores: bool = False  # all that the epilogue reads and writes
     group: int = 8  # rows of tiles that are walked together
 
     def checked(self) -> "Tile":
