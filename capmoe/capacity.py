@@ -44,6 +44,8 @@ def capacity_of(
     """C for a token count that is an int, a symbolic int or an int64 tensor."""
     divisor = num_experts * ratio[1]
     share = (num_tokens * (top_k * ratio[0]) + divisor - 1) // divisor
+    if isinstance(num_tokens, int):  # under Dynamo too, which makes these two symbolic itself
+        return min(num_tokens, max(min_capacity, share))
     if isinstance(num_tokens, torch.Tensor):
         return share.clamp(min=min_capacity).minimum(num_tokens)
     return torch.sym_min(num_tokens, torch.sym_max(min_capacity, share))

@@ -48,10 +48,10 @@ def tma(
 
 
 HOPPER = MatmulTiles(
-    up=tma(128, 256, 64, 8, 3, 1, 1),
-    down=tma(128, 256, 64, 8, 3, 1, 1),
+    up=tma(128, 256, 64, 8, 4, 2, 1),
+    down=tma(128, 256, 64, 8, 4, 2, 1),
     hidden_grad=tma(128, 128, 64, 8, 4, 2),
-    input_grad=tma(128, 256, 64, 8, 3, 1, 1),
+    input_grad=tma(128, 256, 64, 8, 4, 2, 1),
     up_grad=tma(128, 256, 64, 8, 4),
     down_grad=tma(128, 256, 64, 8, 4),
 )

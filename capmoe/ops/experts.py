@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from capmoe.ops.backend import dense, run_stage
+from capmoe.ops.register import register
 from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
 
 
@@ -15,11 +16,10 @@ def run_experts(
     """Each token's sum over its kept choices of gate * expert(x): [T, d] and [T, k] to [T, d]."""
     inputs = (x, gates, *weights)
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    return experts_op(*inputs, *plan, activation, keep, backend)[0]
+    return _experts(*inputs, *plan, activation, keep, backend)[0]
 
 
-@torch.library.custom_op("capmoe::experts", mutates_args=())
-def experts_op(
+def _forward(
     x: Tensor,
     gates: Tensor,
     up: Tensor,
@@ -41,15 +41,13 @@ def experts_op(
     )
 
 
-@experts_op.register_fake
-def _(x: Tensor, gates: Tensor, up: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def _forward_fake(x: Tensor, gates: Tensor, up: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     assignment_of_row, _, _, keep, _ = args[-5:]
     rows = assignment_of_row.shape[0] if keep else 0
     return x.new_empty(x.shape), x.new_empty(rows, up.shape[1])
 
 
-@torch.library.custom_op("capmoe::experts_backward", mutates_args=())
-def experts_backward_op(
+def _gradients(
     grad: Tensor,
     saved: Tensor,
     x: Tensor,
@@ -73,8 +71,7 @@ def experts_backward_op(
     )
 
 
-@experts_backward_op.register_fake
-def _(grad: Tensor, saved: Tensor, *args: Any) -> list[Tensor]:
+def _gradients_fake(grad: Tensor, saved: Tensor, *args: Any) -> list[Tensor]:
     needs = args[-2]
     return [t.new_empty(t.shape) for t, needed in zip(args, needs, strict=False) if needed]
 
@@ -90,8 +87,9 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     needs = list(ctx.needs_input_grad[: len(ExpertNeeds._fields)])
-    grads = iter(experts_backward_op(grad, *ctx.saved_tensors, ctx.activation, needs, ctx.backend))
+    grads = iter(_experts_backward(grad, *ctx.saved_tensors, ctx.activation, needs, ctx.backend))
     return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
 
 
-experts_op.register_autograd(_backward, setup_context=_setup)
+_experts = register("experts", _forward, _forward_fake, _setup, _backward)
+_experts_backward = register("experts_backward", _gradients, _gradients_fake)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe.ops.register import register
+
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     if autocast_dtype(device) is None:
@@ -24,8 +26,7 @@ def _logit_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-@torch.library.custom_op("capmoe::router_logits", mutates_args=())
-def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+def _forward(x: Tensor, weight: Tensor) -> Tensor:
     """[T, d] and [E, d] to [T, E]."""
     dtype = _logit_dtype(x)
     with without_autocast(x.device):
@@ -34,8 +35,7 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
         return x.to(dtype) @ weight.to(dtype).T
 
 
-@router_logits.register_fake
-def _(x: Tensor, weight: Tensor) -> Tensor:
+def _fake(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0], dtype=_logit_dtype(x))
 
 
@@ -53,4 +53,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return d_x, d_weight
 
 
-router_logits.register_autograd(_backward, setup_context=_setup)
+router_logits = register("router_logits", _forward, _fake, _setup, _backward)

@@ -8,6 +8,7 @@ from torch import Tensor
 from capmoe.capacity import as_ratio
 from capmoe.checks import check_assignments, check_float_tensor, flat_mask
 from capmoe.ops.backend import dense, resolve, run_stage
+from capmoe.ops.register import register
 from capmoe.options import Backend, Priority, RouteOptions, route_options
 from capmoe.records import Routed, RoutedGrads, Routing
 
@@ -60,29 +61,23 @@ def route_logits(
     logits: Tensor, mask: Tensor | None, options: RouteOptions, backend: str
 ) -> Routed:
     """`route` for checked arguments, with the row plan that the experts need."""
-    return Routed(*route_op(logits, mask, list(options), backend))
+    return Routed(*_route(logits, mask, list(options), backend))
 
 
-@torch.library.custom_op(
-    "capmoe::route",
-    mutates_args=(),
-    schema="(Tensor logits, Tensor? mask, SymInt[] options, str backend)"
-    f" -> ({', '.join('Tensor' for _ in Routed._fields)})",
-)
-def route_op(
+def _forward(
     logits: Tensor, mask: Tensor | None, options: list[int], backend: str
 ) -> tuple[Tensor, ...]:
     inputs = dense(logits, mask)
     return tuple(run_stage(backend, "route_forward", logits, *inputs, RouteOptions(*options)))
 
 
-@route_op.register_fake
-def _(logits: Tensor, mask: Tensor | None, options: list[int], backend: str) -> tuple[Tensor, ...]:
+def _forward_fake(
+    logits: Tensor, mask: Tensor | None, options: list[int], backend: str
+) -> tuple[Tensor, ...]:
     return tuple(Routed.empty(logits, RouteOptions(*options)))
 
 
-@torch.library.custom_op("capmoe::route_backward", mutates_args=())
-def route_backward_op(
+def _gradient(
     d_scores: Tensor | None,
     d_gates: Tensor | None,
     d_balance_loss: Tensor | None,
@@ -101,8 +96,7 @@ def route_backward_op(
     return run_stage(backend, "route_backward", logits, grads, *saved, normalize_gates)
 
 
-@route_backward_op.register_fake
-def _(*args: Any) -> Tensor:
+def _gradient_fake(*args: Any) -> Tensor:
     logits = args[len(RoutedGrads._fields)]
     return logits.new_empty(logits.shape)
 
@@ -118,10 +112,14 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    d_logits = route_backward_op(
+    d_logits = _route_backward(
         *grads[: len(RoutedGrads._fields)], *ctx.saved_tensors, ctx.normalize_gates, ctx.backend
     )
     return d_logits, None, None, None
 
 
-route_op.register_autograd(_backward, setup_context=_setup)
+_SCHEMA = "(Tensor logits, Tensor? mask, SymInt[] options, str backend) -> ({})".format(
+    ", ".join("Tensor" for _ in Routed._fields)
+)
+_route = register("route", _forward, _forward_fake, _setup, _backward, _SCHEMA)
+_route_backward = register("route_backward", _gradient, _gradient_fake)

@@ -15,7 +15,9 @@ EAGER = [name for name in cases.BASELINES if name not in ("compiled", "liger")]
 
 
 def settings(routers, wanted):
-    return cases.Settings(device=CPU, dtype=torch.float32, rounds=1, routers=routers, baselines=wanted)
+    return cases.Settings(
+        device=CPU, dtype=torch.float32, rounds=1, routers=routers, baselines=wanted
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +81,9 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     ours, theirs = training["results"].values()
     assert theirs["ratio"] == pytest.approx(theirs["median_ms"] / ours["median_ms"], rel=2e-3)
     assert 0 < ours["saved_bytes"] < theirs["saved_bytes"]
-    assert any("experts_backward" in name or "weight_grad" in name for name, _ in training["kernels"])
+    assert any(
+        "experts_backward" in name or "weight_grad" in name for name, _ in training["kernels"]
+    )
     assert (stored["cases"][-1]["shape"]["tokens"], stored["cases"][-1]["pass"]) == (4, "forward")
     assert "mm loop" in capsys.readouterr().out
 
@@ -104,7 +108,13 @@ def test_bad_input_is_one_line(flags, message, capsys):
 def test_the_gpu_check_refuses_a_cpu_and_rehearses_on_one(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    command = ["bash", Path(__file__).parents[2] / "scripts/gpu-check.sh", tmp_path, "bench", "tune"]
+    command = [
+        "bash",
+        Path(__file__).parents[2] / "scripts/gpu-check.sh",
+        tmp_path,
+        "bench",
+        "tune",
+    ]
     assert "finds no CUDA GPU" in subprocess.run(command, capture_output=True, text=True).stderr
     monkeypatch.setenv("TINY", "1")
     subprocess.run(command, capture_output=True, check=True)

@@ -1,11 +1,14 @@
 import pytest
 import torch
 from torch.library import opcheck
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from capmoe.ops.experts import experts_backward_op, experts_op
-from capmoe.ops.logits import router_logits
-from capmoe.ops.routing import route_backward_op, route_logits, route_op
+import capmoe
+from capmoe.ops.routing import route_logits
 from capmoe.options import route_options
+from tests.support.compare import assert_same_bits, step
+
+ops = torch.ops.capmoe
 
 
 def leaf(*shape):
@@ -15,19 +18,19 @@ def leaf(*shape):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_router_logits(target, dtype):
     x, weight = (torch.randn(rows, 8, dtype=dtype, requires_grad=True) for rows in (6, 3))
-    opcheck(router_logits, (x, weight))
+    opcheck(ops.router_logits, (x, weight))
 
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_route(target, masked):
     logits, options = leaf(9, 3), route_options(3, 2, (3, 4), 0, None, "score")
     mask = torch.rand(9) > 0.3 if masked else None
-    opcheck(route_op, (logits, mask, list(options), target.backend))
+    opcheck(ops.route, (logits, mask, list(options), target.backend))
 
     routed = route_logits(logits.detach(), mask, options, target.backend)
     grads = (None, torch.randn(9, 2), torch.randn(()), None)
     saved = (routed.experts, routed.row_of_assignment, routed.load, routed.totals)
-    opcheck(route_backward_op, (*grads, logits.detach(), mask, *saved, True, target.backend))
+    opcheck(ops.route_backward, (*grads, logits.detach(), mask, *saved, True, target.backend))
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -37,9 +40,34 @@ def test_experts(target, bias):
     routed = route_logits(torch.randn(6, 2), None, options, target.backend)
     biases = (leaf(2, 10), leaf(2, 8)) if bias else (None, None)
     inputs = (leaf(6, 8), routed.gates.requires_grad_(), leaf(2, 10, 8), leaf(2, 8, 5), *biases)
-    opcheck(experts_op, (*inputs, *routed.plan, "swiglu", True, target.backend))
+    opcheck(ops.experts, (*inputs, *routed.plan, "swiglu", True, target.backend))
 
     inputs = [tensor if tensor is None else tensor.detach() for tensor in inputs]
-    y, saved = experts_op(*inputs, *routed.plan, "swiglu", True, target.backend)
+    y, saved = ops.experts(*inputs, *routed.plan, "swiglu", True, target.backend)
     needs = [True, True, False, True, bias, bias]
-    opcheck(experts_backward_op, (y, saved, *inputs, *routed.plan, "swiglu", needs, target.backend))
+    opcheck(
+        ops.experts_backward, (y, saved, *inputs, *routed.plan, "swiglu", needs, target.backend)
+    )
+
+
+def test_a_dispatch_mode_sees_the_ops_and_gets_the_same_bits(target):
+    seen = []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.extend([func.name()] * (func.namespace == "capmoe"))
+            return func(*args, **(kwargs or {}))
+
+    layer, x = capmoe.MoE(8, 8, 4, bias=True, backend=target.backend), torch.randn(9, 8)
+    with Watcher():
+        watched = step(layer, x)[0]
+    assert_same_bits(watched, step(layer, x)[0])
+    names = ["router_logits", "route", "experts", "experts_backward", "route_backward"]
+    assert seen == [f"capmoe::{name}" for name in names]
+
+
+def test_a_second_derivative_is_an_error_not_a_wrong_number():
+    layer, x = capmoe.MoE(8, 8, 4), leaf(9, 8)
+    (grad,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad.square().sum().backward()
