@@ -101,19 +101,21 @@ def _peers(layer: MoE, shape: Shape, settings: Settings) -> tuple[dict[str, Forw
 
 
 def _verified(
-    steps: dict[str, Callable[[], list[Tensor]]], dtype: torch.dtype
-) -> tuple[dict[str, float | None], dict[str, str]]:
-    """Runs each step once: the errors of those that agree with capmoe, and why others do not."""
+    steps: dict[str, Callable[[], list[Tensor]]], graph: bool, dtype: torch.dtype
+) -> tuple[dict[str, timing.Call], dict[str, float | None], dict[str, str]]:
+    """Warm calls for the steps that agree with capmoe, their errors, and why others are missing."""
     expected = steps["capmoe"]()
+    calls = {}
     errors: dict[str, float | None] = {}
     failures = {}
     for name, step in steps.items():
         try:
             results = step()
-        except RuntimeError as error:  # unsupported on this device or dtype, or out of memory
+            calls[name] = timing.graphed(step) if graph else step
+        except Exception as error:  # another package's failure must not cost the other results
             if name.startswith("capmoe"):
                 raise
-            failures[name] = str(error).strip().splitlines()[0][:200]
+            failures[name] = repr(error)[:200]
             continue
         if name == BOUND:
             errors[name] = None
@@ -121,9 +123,9 @@ def _verified(
         each = [relative_error(*pair) for pair in zip(results, expected, strict=True)]
         errors[name] = max(each)
         if not all(error <= TOLERANCE[dtype] for error in each):
-            del errors[name]
+            del errors[name], calls[name]
             failures[name] = f"differs from capmoe: relative errors {[f'{e:.2g}' for e in each]}"
-    return errors, failures
+    return calls, errors, failures
 
 
 def _compare(
@@ -134,8 +136,7 @@ def _compare(
     settings: Settings,
 ) -> Row:
     steps = {name: c.train if backward else c.infer for name, c in contestants.items()}
-    errors, failures = _verified(steps, settings.dtype)
-    calls = {name: timing.graphed(steps[name]) if graph else steps[name] for name in errors}
+    calls, errors, failures = _verified(steps, graph, settings.dtype)
     times = timing.interleaved(calls, settings.rounds, settings.device)
     rows = {}
     for name, time in times.items():

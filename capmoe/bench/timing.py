@@ -60,7 +60,12 @@ def graphed(call: Call, repeats: int = 1) -> Call:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        call()
+        # A host sync is an ordinary error here; during the capture it would spoil the stream.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         stream.synchronize()
         graph.capture_begin()
         try:

@@ -1,6 +1,7 @@
 """What a layer keeps of its latest forward pass, for `stats` and `aux_loss`."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,19 +21,40 @@ class LatestPass:
     """Holds outputs of the routing op as they are, so that recording a pass launches nothing."""
 
     def __init__(
-        self, routed: Routed, options: RouteOptions, flops_per_row: int, training: bool
+        self,
+        routed: Routed,
+        options: RouteOptions,
+        flops_per_row: int,
+        training: bool,
+        previous: "LatestPass | None",
     ) -> None:
         self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
         self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
         self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
         self.training, self.grad_enabled = training, torch.is_grad_enabled()
         self.compiled = torch.compiler.is_compiling()
+        # Unlike no_grad, a reentrant checkpoint's autograd Function turns off forward mode too.
+        self.reentrant = not (
+            self.compiled or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        )
+        self.displaced_a_gradient = previous is not None and previous.owes_a_gradient()
         # A pass is known to be of an earlier step by these; see `aux_loss`.
         self.summed_for: int | None = None
         self.spent = False
         self.skipped = False
         self.watched = False
         self.watch()
+
+    def owes_a_gradient(self) -> bool:
+        """Whether a training loss is waiting to be summed, here or in a pass that this replaced."""
+        if not self.grad_enabled:
+            return self.displaced_a_gradient
+        unused = self.summed_for is None and not self.spent
+        return unused and self.training and self.watched
+
+    def _release(self) -> None:
+        self.balance_loss, self.z_loss = self.balance_loss.detach(), self.z_loss.detach()
+        self.spent = True
 
     def watch(self) -> None:
         """Let go of the autograd graph when backward frees it.
@@ -48,11 +70,15 @@ class LatestPass:
         def release(*_: object) -> None:
             latest = reference()
             if latest and not torch._C._autograd._get_current_graph_task_keep_graph():
-                latest.balance_loss = latest.balance_loss.detach()
-                latest.z_loss = latest.z_loss.detach()
-                latest.spent = True
+                latest._release()
 
-        self.balance_loss.grad_fn.register_hook(release)
+        node: Any = self.balance_loss.grad_fn
+        node.register_hook(release)
+        if self.compiled:  # it is watched late, so backward may have been and gone
+            try:
+                getattr(node, "_raw_saved_tensors", None)
+            except RuntimeError:
+                self._release()
 
     def stats(self) -> Stats:
         num_experts, top_k = self.load.shape[0], self.slots.shape[1]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +15,8 @@ from capmoe.counts import Stats
 from capmoe.layers.latest import LatestPass
 from capmoe.layers.moe import MoE
 from capmoe.layers.padding import Block
+
+FINISHED = 2  # the age of a pass that is certainly of an earlier step
 
 
 def moe_layers(model: nn.Module) -> dict[str, MoE]:
@@ -32,19 +35,14 @@ def _latest_passes(model: nn.Module) -> list[tuple[MoE, LatestPass]]:
     return [(layer, latest) for layer, latest in passes if latest and not latest.skipped]
 
 
-def _this_step(model: nn.Module) -> list[tuple[MoE, LatestPass]]:
-    """The latest passes, less those of layers that have been skipped since.
-
-    A pass ages when `aux_loss` sums it, when backward frees it, and when the layer changes mode.
-    Only the youngest are of this step.
-    """
-    passes = _latest_passes(model)
-    ages = [
-        (latest.summed_for == id(model)) + latest.spent + 2 * (latest.training != layer.training)
-        for layer, latest in passes
-    ]
-    youngest = min(ages) if ages else 0
-    return [found for found, age in zip(passes, ages, strict=True) if age == youngest]
+def _age(layer: MoE, latest: LatestPass, model: nn.Module) -> int:
+    """Evidence that a pass is of an earlier step. Nothing tells a layer that it was skipped."""
+    validation = layer.training and not latest.training and not latest.displaced_a_gradient
+    plain_no_grad = not (latest.grad_enabled or latest.reentrant or latest.compiled)
+    untrained = layer.training and torch.is_grad_enabled() and plain_no_grad
+    if validation or (latest.spent and latest.summed_for is not None):
+        return FINISHED
+    return (latest.summed_for == id(model) or latest.spent) + untrained
 
 
 def aux_loss(model: nn.Module) -> Tensor:
@@ -53,41 +51,38 @@ def aux_loss(model: nn.Module) -> Tensor:
     Each layer gives its latest forward pass; one that was skipped adds nothing. Call it between
     forward and backward.
     """
-    passes = _this_step(model)
-    terms = []
-    for layer, latest in passes:
-        if latest.spent and latest.summed_for is not None:
-            continue  # every layer was skipped
-        if layer.balance_weight or layer.z_weight:
-            _check_has_gradient(layer, latest)
-        if layer.balance_weight:
-            terms.append(layer.balance_weight * latest.balance_loss)
-        if layer.z_weight:
-            terms.append(layer.z_weight * latest.z_loss)
-
-    for layer, latest in _latest_passes(model):
-        latest.skipped = not any(layer is current for current, _ in passes)
-        latest.summed_for = id(model)
+    passes = _latest_passes(model)
+    for _, latest in passes:
         latest.watch()
+    ages = [_age(layer, latest, model) for layer, latest in passes]
+    youngest = min([FINISHED, *ages])
+    terms = []
+    for (layer, latest), age in zip(passes, ages, strict=True):
+        if age == youngest < FINISHED:
+            terms += _weighted_losses(layer, latest)
+    for (_, latest), age in zip(passes, ages, strict=True):
+        latest.skipped, latest.summed_for = age > youngest, id(model)
     if not terms:
-        weight = next(iter(moe_layers(model).values())).gate.weight
-        return torch.zeros((), device=weight.device)
+        return torch.zeros((), device=next(iter(moe_layers(model).values())).gate.weight.device)
     return functools.reduce(lambda total, term: total + term.to(total.device), terms)
 
 
-def _check_has_gradient(layer: MoE, latest: LatestPass) -> None:
-    wants_gradient = latest.training and torch.is_grad_enabled() and layer.gate.weight.requires_grad
-    if wants_gradient and not latest.grad_enabled:
+def _weighted_losses(layer: MoE, latest: LatestPass) -> list[Tensor]:
+    losses = ((layer.balance_weight, latest.balance_loss), (layer.z_weight, latest.z_loss))
+    terms = [weight * loss for weight, loss in losses if weight]
+    trains = layer.training and (latest.reentrant or layer.gate.weight.requires_grad)
+    if terms and trains and torch.is_grad_enabled() and not latest.grad_enabled:
         raise RuntimeError(
-            "the auxiliary loss has lost its gradient, because an MoE layer in training mode ran "
-            "with gradients off: checkpoint with use_reentrant=False, or, if the forward pass was "
-            "under torch.no_grad(), call aux_loss there too"
+            "the auxiliary loss has lost its gradient, because an MoE layer's latest forward pass "
+            "ran with gradients off: checkpoint with use_reentrant=False, and call aux_loss before "
+            "any pass under torch.no_grad(), or under it too"
         )
+    return terms
 
 
 def stats(model: nn.Module) -> Stats:
-    """The counts of the latest forward pass, summed over the model's MoE layers."""
-    passes = _this_step(model)
+    """The sum of each MoE layer's latest counts, less layers that `aux_loss` has found skipped."""
+    passes = _latest_passes(model)
     if not passes:
         raise RuntimeError("stats needs a forward pass, and no MoE layer of the model has run one")
     return functools.reduce(operator.add, [latest.stats() for _, latest in passes])
@@ -101,11 +96,15 @@ def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
     block = Block.open(None if mask is None else as_bool_mask(mask).clone())
     for layer in layers:
         layer._masks.enter(block)
+    earlier = [] if torch.compiler.is_compiling() else [layer._latest for layer in layers]
     try:
         yield
     finally:
         for layer in layers:
             layer._masks.exit(layer._latest)
+    for layer, before in zip(layers, earlier, strict=False):
+        if layer._latest is not None and layer._latest is not before:
+            block.check_can_recompute(layer._latest)
 
 
 @contextlib.contextmanager
@@ -128,6 +127,8 @@ def trial(model: nn.Module, factor: float | None) -> Iterator[list[tuple[str, St
                     lambda layer, *_, name=name: calls.append((name, layer.stats))
                 )
             )
+        if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks, or recompile
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()

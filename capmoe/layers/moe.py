@@ -148,7 +148,9 @@ class MoE(nn.Module):
         if not in_backward():
             up, down = self.experts.weights[:2]
             flops_per_row = 2 * self.d_model * (up.shape[1] + down.shape[2])
-            self._record(LatestPass(routed, options, flops_per_row, self.training))
+            # Compiled code does not look at the previous pass, or it would be guarded on it.
+            previous = None if torch.compiler.is_compiling() else self._latest
+            self._record(LatestPass(routed, options, flops_per_row, self.training, previous))
         return (y, routed.public(capacity)) if return_routing else y
 
     def _record(self, latest: LatestPass) -> None:

@@ -33,6 +33,17 @@ class Block:
             return Block(mask)
         return Block(mask, torch.autograd._get_sequence_nr(), opened_in_backward=in_backward())
 
+    def check_can_recompute(self, latest: LatestPass) -> None:
+        """Compiled code in a reentrant checkpoint leaves no node that could bring its mask back."""
+        graph_was_built = self.first_node < self.end_node < math.inf and torch.is_grad_enabled()
+        hidden = latest.compiled and latest.training and not latest.grad_enabled
+        if self.mask is not None and graph_was_built and hidden:
+            raise RuntimeError(
+                "a compiled MoE layer ran with gradients off inside padding_mask, and could not be "
+                "recomputed with its mask: checkpoint with use_reentrant=False, or call backward "
+                "inside the block"
+            )
+
 
 class MaskSupply:
     def __init__(self) -> None:

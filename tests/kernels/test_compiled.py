@@ -57,6 +57,7 @@ def test_the_other_defaults_fit(arch):
         "8192,2880,2880,60,6:float16:gelu:bias",
         "4096,1001,515,1024,32:bfloat16:geglu:bias",
         "small:float32",
+        "1,1,1,1,1:float32:relu:bias",
     ]
     for case, kernels in compile_steps(arch, *cases):
         assert kernels and all(kernel["fits"] for kernel in kernels), (case, kernels)

@@ -82,3 +82,38 @@ def test_autocast_compiles():
         outputs = [torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x)]
     assert torch.equal(*outputs)
     torch.testing.assert_close(*(gradients(layer, y.sum()) for y in outputs))
+
+
+def test_a_mask_that_could_not_be_recomputed_is_an_error():
+    model, x, mask = Stack(), torch.randn(12, 8, requires_grad=True), torch.rand(12) > 0.3
+    model.reentrant = True
+
+    def backward_inside():
+        with capmoe.padding_mask(model, mask):
+            return gradients(model, model(x).sum())
+
+    expected = backward_inside()
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(backward_inside(), expected)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"), capmoe.padding_mask(model, mask):
+        model(x)
+
+
+def test_a_skipped_layer_adds_nothing_after_a_compiled_step():
+    model, x = Stack(), torch.randn(12, 8)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled(x).sum().backward()
+    y = compiled(x, skip=(1,))
+    grads = gradients(model, y.sum() + capmoe.aux_loss(model))
+    assert [grad is None for grad in grads] == [False] * 3 + [True] * 3
+
+
+def test_frontier_measures_a_compiled_model():
+    model, batches = Stack().eval(), list(torch.randn(3, 64, 8))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    compiled(batches[0])
+    ours, expected = (capmoe.frontier(m, batches, factors=[0.75, 1.5]) for m in (compiled, model))
+    assert [p.drop_rate for p in ours.points] == [p.drop_rate for p in expected.points]
+    assert counter.frame_count == 1

@@ -13,6 +13,8 @@ from capmoe.layers import padding
 from tests.support.blocks import Stack, gradients
 from tests.support.compare import assert_same_bits
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*for decoding")
+
 
 def test_aux_loss_is_the_weighted_sum_over_layers():
     first, second = capmoe.MoE(8, 8, 4, z_weight=0.5), capmoe.MoE(8, 8, 2, balance_weight=3.0)
@@ -29,10 +31,12 @@ def test_a_model_needs_a_layer(function):
         function(nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize("earlier", ["step", "step without aux_loss", "sum only", "validation"])
+@pytest.mark.parametrize(
+    "earlier", ["step", "step without aux_loss", "sum only", "validation", "no_grad"]
+)
 def test_a_skipped_layer_adds_nothing(earlier):
     model, x = Stack(), torch.randn(12, 8)
-    with torch.set_grad_enabled(earlier != "validation"):
+    with torch.set_grad_enabled(earlier not in ("validation", "no_grad")):
         loss = model.train(earlier != "validation")(x).sum()
     if earlier in ("step", "sum only"):
         loss = loss + capmoe.aux_loss(model)
@@ -93,12 +97,42 @@ def test_backward_releases_the_graph():
     assert layer.stats.tokens == 12
 
 
-def test_reentrant_checkpointing_names_the_remedy():
-    model = Stack()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_reentrant_checkpointing_names_the_remedy(frozen):
+    model = Stack().requires_grad_(not frozen)
     model.reentrant = True
     model(torch.randn(12, 8, requires_grad=True))
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         capmoe.aux_loss(model)
+
+
+def test_validation_between_forward_and_aux_loss_is_an_error():
+    model, x = Stack(), torch.randn(64, 8)
+    model(x)
+    with torch.no_grad():
+        model.eval()(x)
+        model(x)
+    with pytest.raises(RuntimeError, match="lost its gradient"):
+        capmoe.aux_loss(model.train())
+
+
+def test_validation_adds_nothing_to_a_step_that_skips_every_layer():
+    model, x = Stack(), torch.randn(64, 8)
+    (model(x).sum() + capmoe.aux_loss(model)).backward()
+    with torch.no_grad():
+        model.eval()(x)
+    assert capmoe.aux_loss(model.train()) == 0
+
+
+def test_a_frozen_or_eval_layer_still_counts():
+    model = Stack()
+    model.blocks[0].requires_grad_(False)
+    y = model(torch.randn(12, 8))
+    model.blocks[0].eval()
+    aux = capmoe.aux_loss(model)
+    assert aux.item() == pytest.approx(sum(capmoe.aux_loss(b).item() for b in model.blocks))
+    (y.sum() + aux).backward()
+    assert capmoe.stats(model).tokens == 24
 
 
 def test_no_gradient_is_fine_where_none_is_wanted():

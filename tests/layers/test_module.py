@@ -36,10 +36,10 @@ def test_the_output_can_be_changed_in_place(target):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_lowers_the_experts_but_not_the_router(target, dtype):
-    layer, x = capmoe.MoE(32, 16, 4, backend=target.backend), torch.randn(20, 32)
-    full, full_routing = step(layer, x)
+    layer, (x, d_out) = capmoe.MoE(32, 16, 4, backend=target.backend), torch.randn(2, 60, 32)
+    full, full_routing = step(layer, x, None, d_out)
     with torch.autocast(target.device, dtype):
-        mixed, routing = step(layer, x)
+        mixed, routing = step(layer, x, None, d_out)
         assert layer(x.to(dtype), return_routing=True)[1].scores.dtype == torch.float32
     assert [result.dtype for result in mixed] == [dtype] + [torch.float32] * 5
     assert torch.equal(routing.scores, full_routing.scores)
