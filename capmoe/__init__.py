@@ -2,6 +2,7 @@
 
 from capmoe.capacity import expert_capacity
 from capmoe.counts import Stats
+from capmoe.layers.balancing import update_choice_bias
 from capmoe.layers.model import aux_loss, padding_mask, stats
 from capmoe.layers.moe import MoE
 from capmoe.ops.routing import route
@@ -20,4 +21,5 @@ __all__ = [
     "padding_mask",
     "route",
     "stats",
+    "update_choice_bias",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+MAX_REROUTE = 32
 # Assignments are indexed in int32, and a kernel's last block may reach past the last one.
 MAX_ASSIGNMENTS = 2**30
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -30,12 +31,29 @@ def check_top_k(top_k: int, num_experts: int) -> int:
     return top_k
 
 
-def check_weight(name: str, value: float) -> float:
+def check_weight(name: str, value: float, *, positive: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, got {value}")
+    if not 0 <= value < math.inf or (positive and value == 0):
+        least = "above 0" if positive else "at least 0"
+        raise ValueError(f"{name} must be finite and {least}, got {value}")
     return float(value)
+
+
+def check_groups(num_groups: int, top_groups: int | None, num_experts: int, top_k: int) -> int:
+    """The number of groups that a token may use."""
+    if num_experts % check_int("num_groups", num_groups, 1, num_experts):
+        raise ValueError(f"num_groups must divide num_experts ({num_experts}), got {num_groups}")
+    if top_groups is None:
+        if num_groups > 1:
+            raise ValueError(f"top_groups must be given with num_groups={num_groups}, got None")
+        return 1
+    size = num_experts // num_groups
+    if check_int("top_groups", top_groups, 1, num_groups) * size < top_k:
+        raise ValueError(
+            f"top_groups must hold at least top_k ({top_k}) experts, got {top_groups} of {size}"
+        )
+    return int(top_groups)
 
 
 def check_option(name: str, value: object, allowed: Sequence[object]) -> None:

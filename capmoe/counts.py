@@ -11,17 +11,19 @@ from torch import Tensor
 class Stats:
     """Detached tensors on the layer's device. Add them with `+` or `sum`; rates are ratios of sums.
 
-    Padding, and tokens whose logits are NaN or infinite, count in none of the first five.
+    Padding, and tokens whose logits are NaN or infinite, count in none of the first six.
     """
 
     tokens: Tensor
     assignments: Tensor
     dropped: Tensor
     """Assignments that found no slot."""
+    rerouted: Tensor
+    """Assignments that found a slot with another expert than they first asked for."""
     dropped_tokens: Tensor
     """Tokens that reached no expert."""
     load: Tensor
-    """[E]: the assignments asked of each expert, before dropping."""
+    """[E]: the assignments asked of each expert, before rerouting and dropping."""
     capacity: Tensor
     """The slots that each expert offered to the real tokens."""
     buffer_flops: Tensor
@@ -34,6 +36,10 @@ class Stats:
     @property
     def drop_rate(self) -> Tensor:
         return _ratio(self.dropped, self.assignments)
+
+    @property
+    def reroute_rate(self) -> Tensor:
+        return _ratio(self.rerouted, self.assignments)
 
     @property
     def token_drop_rate(self) -> Tensor:

@@ -1,20 +1,42 @@
 """The options that every backend gives the same meaning."""
 
+import struct
+import warnings
 from typing import Literal, NamedTuple, cast
 
 import torch
 
-from capmoe.capacity import capacity_of
-from capmoe.checks import MAX_ASSIGNMENTS, MAX_EXPERTS, check_int, check_option, check_top_k
+from capmoe.capacity import DROPLESS, capacity_of
+from capmoe.checks import (
+    MAX_ASSIGNMENTS,
+    MAX_EXPERTS,
+    MAX_REROUTE,
+    check_groups,
+    check_int,
+    check_option,
+    check_top_k,
+    check_weight,
+)
 
 Activation = Literal["swiglu", "geglu", "relu", "gelu"]
 Backend = Literal["auto", "triton", "torch"]
 Priority = Literal["score", "position"]
+Score = Literal["softmax", "sigmoid"]
 
 ACTIVATIONS = ("swiglu", "geglu", "relu", "gelu")
 GATED_ACTIVATIONS = ("swiglu", "geglu")
 BACKENDS = ("auto", "triton", "torch")
 PRIORITIES = ("score", "position")
+SCORES = ("softmax", "sigmoid")
+
+
+def as_scale_bits(gate_scale: float) -> int:
+    """A float's bits, since torch.compile would make the float itself symbolic."""
+    scale = check_weight("gate_scale", gate_scale, positive=True)
+    return struct.unpack("q", struct.pack("d", scale))[0]
+
+
+UNSCALED = as_scale_bits(1.0)
 
 
 class RouteOptions(NamedTuple):
@@ -26,6 +48,19 @@ class RouteOptions(NamedTuple):
     min_capacity: int
     normalize_gates: int
     by_position: int
+    reroute: int
+    sigmoid: int
+    num_groups: int
+    top_groups: int
+    scale_bits: int
+
+    @property
+    def gate_scale(self) -> float:
+        return struct.unpack("d", struct.pack("q", self.scale_bits))[0]
+
+    @property
+    def limits_groups(self) -> bool:
+        return self.top_groups < self.num_groups
 
     def capacity(self, num_tokens: int, num_experts: int) -> int:
         ratio = (self.factor_numerator, self.factor_denominator)
@@ -41,16 +76,43 @@ def route_options(
     num_experts: int,
     top_k: int,
     ratio: tuple[int, int],
-    min_capacity: int,
-    normalize_gates: bool | None,
-    priority: Priority,
+    min_capacity: int = 0,
+    normalize_gates: bool | None = None,
+    priority: Priority = "score",
+    *,
+    reroute: int = 0,
+    score: Score = "softmax",
+    scale_bits: int = UNSCALED,
+    num_groups: int = 1,
+    top_groups: int | None = None,
 ) -> RouteOptions:
     top_k = check_top_k(top_k, check_int("num_experts", num_experts, 1, MAX_EXPERTS))
-    min_capacity = check_int("min_capacity", min_capacity, 0, MAX_ASSIGNMENTS)
     check_option("normalize_gates", normalize_gates, (None, True, False))
     check_option("priority", priority, PRIORITIES)
+    check_option("score", score, SCORES)
+    reroute = check_int("reroute", reroute, 0, MAX_REROUTE)
+    top_groups = check_groups(num_groups, top_groups, num_experts, top_k)
     # A normalised top-1 gate is constant, and its router would not learn.
     normalize = top_k > 1 if normalize_gates is None else normalize_gates
     return RouteOptions(
-        top_k, ratio[0], ratio[1], min_capacity, 1 if normalize else 0, int(priority == "position")
+        top_k=top_k,
+        factor_numerator=ratio[0],
+        factor_denominator=ratio[1],
+        min_capacity=check_int("min_capacity", min_capacity, 0, MAX_ASSIGNMENTS),
+        normalize_gates=1 if normalize else 0,
+        by_position=int(priority == "position"),
+        reroute=0 if ratio == DROPLESS else reroute,
+        sigmoid=int(score == "sigmoid"),
+        num_groups=int(num_groups),
+        top_groups=top_groups,
+        scale_bits=scale_bits,
     )
+
+
+def warn_if_not_causal(priority: Priority, reroute: int) -> None:
+    if reroute and priority == "position" and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"priority='position' is not causal with reroute={reroute}: whether an expert has "
+            "room for a rerouted token depends on later tokens",
+            stacklevel=3,
+        )

@@ -18,15 +18,15 @@ class Routing:
     """Where each token went."""
 
     experts: Tensor
-    """[T, k] int64: the chosen experts, best first."""
+    """[T, k] int64: the chosen experts, best first; for a rerouted choice, the one it got."""
     scores: Tensor
-    """[T, k]: their softmax probability over all E experts."""
+    """[T, k]: their softmax probability over all E experts, or their sigmoid."""
     gates: Tensor
     """[T, k]: the weight in the output; 0 where there is no slot."""
     slots: Tensor
     """[T, k] int64: the position in the expert's buffer; -1 if dropped or padding."""
     load: Tensor
-    """[E] int64: the assignments asked of each expert, before dropping."""
+    """[E] int64: the assignments asked of each expert, before rerouting and dropping."""
     capacity: int
     """C, the allocated size of each buffer."""
     balance_loss: Tensor
@@ -51,6 +51,7 @@ class Routed(NamedTuple):
     balance_loss: Tensor
     z_loss: Tensor
     experts: Tensor
+    wishes: Tensor  # the experts before rerouting; [0, k] without it
     slots: Tensor
     load: Tensor
     totals: Tensor  # [3] int64: real tokens, those of them with usable logits, the slot limit
@@ -68,6 +69,7 @@ class Routed(NamedTuple):
             balance_loss=new(()),
             z_loss=new(()),
             experts=new(choices, dtype=torch.int64),
+            wishes=new(choices if options.reroute else (0, options.top_k), dtype=torch.int64),
             slots=new(choices, dtype=torch.int64),
             load=new(num_experts, dtype=torch.int64),
             totals=new(3, dtype=torch.int64),
@@ -100,6 +102,18 @@ class RoutedGrads(NamedTuple):
     gates: Tensor | None
     balance_loss: Tensor | None
     z_loss: Tensor | None
+
+
+class RoutedSaved(NamedTuple):
+    """What the routing stage keeps for backward."""
+
+    logits: Tensor
+    mask: Tensor | None
+    experts: Tensor
+    wishes: Tensor
+    row_of_assignment: Tensor
+    load: Tensor
+    totals: Tensor
 
 
 class ExpertWeights(NamedTuple):

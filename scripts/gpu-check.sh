@@ -41,7 +41,7 @@ sanitize() {
   export PYTORCH_NO_CUDA_MEMORY_CACHING=1
   for tool in memcheck racecheck; do
     local watcher=(compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name
-      'regex=^(choose|group|sort|merge|up|project|combine|[a-z]+_grad)_kernel$')
+      'regex=^(choose|group|sort|merge|bid|admit|up|project|combine|[a-z]+_grad)_kernel$')
     [[ -z ${TINY:-} ]] || watcher=(env)
     "${watcher[@]}" "$python" -m ${TINY:+tests.support.interpreted} tests.support.small_steps || return
   done

@@ -6,15 +6,23 @@ from capmoe.kernels.choose import choose
 from capmoe.kernels.group import group
 from capmoe.kernels.logit_grad import logit_grad
 from capmoe.kernels.rank import rank
+from capmoe.kernels.reroute import admit, bid
 from capmoe.options import RouteOptions
 from capmoe.records import Routed
 
 route_backward = logit_grad
 
 
-def route_forward(logits: Tensor, mask: Tensor | None, options: RouteOptions) -> Routed:
+def route_forward(
+    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
+) -> Routed:
     out = Routed.empty(logits, options)
-    partials = choose(logits, mask, options, out)
-    keys, starts = group(partials, options, out)
-    rank(keys, starts, out)
+    partials = choose(logits, mask, bias, options, out)
+    rank(*group(partials, options, out), out)
+    asked = out.load
+    for _ in range(options.reroute):
+        # A round routes the bids of those who wait, with the same two stages.
+        bids = bid(logits, mask, bias, asked, options, out, partials)
+        rank(*group(partials, options, bids), bids)
+        asked = admit(bids, asked, out)
     return out

@@ -12,11 +12,6 @@ from capmoe.options import RouteOptions
 from capmoe.records import Routed
 
 
-def in_backward() -> bool:
-    """A forward pass that runs during backward is a checkpoint's recomputation."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
 class LatestPass:
     """Holds outputs of the routing op as they are, so that recording a pass launches nothing."""
 
@@ -30,6 +25,7 @@ class LatestPass:
     ) -> None:
         self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
         self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
+        self.offsets = routed.offsets
         self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
         self.training, self.grad_enabled = training, torch.is_grad_enabled()
         self.compiled = torch.compiler.is_compiling()
@@ -83,7 +79,7 @@ class LatestPass:
     def stats(self) -> Stats:
         num_experts, top_k = self.load.shape[0], self.slots.shape[1]
         real_tokens, tokens, limit = self.totals.unbind()
-        assignments, kept = self.load.sum(), self.load.minimum(limit).sum()
+        assignments, kept = self.load.sum(), self.offsets[-1].long()
         baseline = capacity_of(real_tokens, num_experts, top_k, (1, 1), self.min_capacity)
 
         def flops(rows: Tensor) -> Tensor:
@@ -94,6 +90,7 @@ class LatestPass:
             tokens=tokens.clone(),
             assignments=assignments,
             dropped=assignments - kept,
+            rerouted=kept - self.load.minimum(limit).sum(),
             dropped_tokens=tokens - (self.slots >= 0).any(1).sum(),
             load=self.load.clone(),
             capacity=limit.clone(),

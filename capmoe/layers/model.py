@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -108,10 +108,28 @@ def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def trial(model: nn.Module, factor: float | None) -> Iterator[list[tuple[str, Stats]]]:
-    """Run the model in eval mode at one factor, list every layer call, and leave no trace."""
+def trial(
+    model: nn.Module,
+    factor: float | None,
+    *,
+    causal: bool = False,
+    observe: Callable[[str, torch.Size, Tensor], None] | None = None,
+) -> Iterator[list[tuple[str, Stats]]]:
+    """Run the model in eval mode at one factor, list every layer call, and leave no trace.
+
+    `causal` fills slots in token order, with no rerouting. `observe` gets each call's layer name,
+    the leading shape of its input, and its slots.
+    """
     as_ratio(factor)
     calls: list[tuple[str, Stats]] = []
+
+    def note(name: str, layer: MoE, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        assert layer._latest is not None
+        calls.append((name, layer._latest.stats()))
+        if observe is not None:
+            y = output if isinstance(output, Tensor) else output[0]
+            observe(name, y.shape[:-1], layer._latest.slots)
+
     with contextlib.ExitStack() as undo:
 
         def change(module: nn.Module, name: str, value: object) -> None:
@@ -122,11 +140,10 @@ def trial(model: nn.Module, factor: float | None) -> Iterator[list[tuple[str, St
             change(layer, "eval_capacity_factor", factor)
             change(layer, "_warned", True)
             change(layer, "_latest", None)
-            undo.enter_context(
-                layer.register_forward_hook(
-                    lambda layer, *_, name=name: calls.append((name, layer.stats))
-                )
-            )
+            if causal:
+                change(layer, "priority", "position")
+                change(layer, "reroute", 0)
+            undo.enter_context(layer.register_forward_hook(functools.partial(note, name)))
         if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks, or recompile
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():

@@ -10,13 +10,25 @@ from capmoe import checks
 from capmoe.capacity import as_ratio, fair_drop_rate
 from capmoe.counts import Stats
 from capmoe.layers.experts import Experts
-from capmoe.layers.latest import LatestPass, in_backward
+from capmoe.layers.latest import LatestPass
 from capmoe.layers.padding import MaskSupply
 from capmoe.layers.router import Router
+from capmoe.layers.shared import SharedExpert
 from capmoe.ops.backend import resolve
 from capmoe.ops.logits import autocast_dtype
 from capmoe.ops.routing import route_logits
-from capmoe.options import BACKENDS, Activation, Backend, Priority, RouteOptions, route_options
+from capmoe.ops.tally import in_backward
+from capmoe.options import (
+    BACKENDS,
+    Activation,
+    Backend,
+    Priority,
+    RouteOptions,
+    Score,
+    as_scale_bits,
+    route_options,
+    warn_if_not_causal,
+)
 from capmoe.records import Routing
 
 # Eval mode warns when buffers are this small and even a fair router would drop this much.
@@ -46,6 +58,14 @@ class MoE(nn.Module):
         min_capacity: int = 0,
         normalize_gates: bool | None = None,
         priority: Priority = "score",
+        reroute: int = 0,
+        score: Score = "softmax",
+        gate_scale: float = 1.0,
+        choice_bias: bool = False,
+        num_groups: int = 1,
+        top_groups: int | None = None,
+        shared_hidden: int | None = None,
+        shared_gate: bool = False,
         balance_weight: float = 0.01,
         z_weight: float = 0.0,
         backend: Backend = "auto",
@@ -62,14 +82,29 @@ class MoE(nn.Module):
         self.min_capacity = min_capacity
         self.normalize_gates = normalize_gates
         self.priority = priority
+        self.reroute = reroute
+        self.score = score
+        self.gate_scale = gate_scale
+        self.num_groups = num_groups
+        self.top_groups = top_groups
         self.balance_weight = checks.check_weight("balance_weight", balance_weight)
         self.z_weight = checks.check_weight("z_weight", z_weight)
         self.backend = backend
         self._route_options()
         checks.check_option("backend", backend, BACKENDS)
         checks.check_option("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+        checks.check_option("choice_bias", choice_bias, (True, False))
+        checks.check_option("shared_gate", shared_gate, (True, False))
+        if shared_hidden is not None:
+            checks.check_int("shared_hidden", shared_hidden, 1)
+        elif shared_gate:
+            raise ValueError("shared_gate=True needs a shared expert, but shared_hidden is None")
+        self.shared_hidden, self.shared_gate = shared_hidden, shared_gate
+        warn_if_not_causal(priority, reroute)
 
-        self.gate = Router(d_model, num_experts, device=device, dtype=dtype)
+        self.gate = Router(
+            d_model, num_experts, choice_bias=choice_bias, device=device, dtype=dtype
+        )
         self.experts = Experts(
             d_model,
             d_hidden,
@@ -78,6 +113,14 @@ class MoE(nn.Module):
             bias=bias,
             device=device,
             dtype=dtype,
+        )
+        self.shared_expert: SharedExpert | None = None
+        if shared_hidden is not None:
+            self.shared_expert = SharedExpert(
+                d_model, shared_hidden, activation=activation, bias=bias, device=device, dtype=dtype
+            )
+        self.shared_expert_gate = (
+            nn.Linear(d_model, 1, False, device, dtype) if shared_gate else None
         )
         self._latest: LatestPass | None = None
         self._masks = MaskSupply()
@@ -105,13 +148,26 @@ class MoE(nn.Module):
         self._eval_factor = factor
 
     @property
+    def gate_scale(self) -> float:
+        return self._gate_scale
+
+    @gate_scale.setter
+    def gate_scale(self, scale: float) -> None:
+        self._scale_bits, self._gate_scale = as_scale_bits(scale), scale
+
+    @property
+    def choice_bias(self) -> bool:
+        return self.gate.e_score_correction_bias is not None
+
+    @property
     def stats(self) -> Stats | None:
         """The latest forward pass's counts, with no host sync; None before the first."""
         return None if self._latest is None else self._latest.stats()
 
     def reset_parameters(self) -> None:
-        self.gate.reset_parameters()
-        self.experts.reset_parameters()
+        for part in (self.gate, self.experts, self.shared_expert, self.shared_expert_gate):
+            if part is not None:
+                part.reset_parameters()
 
     @overload
     def forward(
@@ -142,9 +198,18 @@ class MoE(nn.Module):
             tokens = tokens.where(mask[:, None], 0.0)
         tokens = tokens.contiguous()
 
-        routed = route_logits(self.gate(tokens), mask, options, backend)
-        y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend).view(x.shape)
+        bias = self.gate.e_score_correction_bias
+        routed = route_logits(self.gate(tokens), mask, options, backend, bias)
+        y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend)
+        if self.shared_expert is not None:
+            shared = self.shared_expert(tokens)
+            if self.shared_expert_gate is not None:
+                shared = shared * self.shared_expert_gate(tokens).sigmoid()
+            y = y + (shared if mask is None else shared.where(mask[:, None], 0.0))
+        y = y.view(x.shape)
 
+        if self.training and bias is not None:
+            self.gate.count(routed.load)
         if not in_backward():
             up, down = self.experts.weights[:2]
             flops_per_row = 2 * self.d_model * (up.shape[1] + down.shape[2])
@@ -172,6 +237,11 @@ class MoE(nn.Module):
             self.min_capacity,
             self.normalize_gates,
             self.priority,
+            reroute=self.reroute,
+            score=self.score,
+            scale_bits=self._scale_bits,
+            num_groups=self.num_groups,
+            top_groups=self.top_groups,
         )
 
     def _check_input(self, x: Tensor) -> torch.dtype:
@@ -198,6 +268,8 @@ class MoE(nn.Module):
     def _warn_if_tiny(self, num_tokens: int, capacity: int) -> None:
         if self._warned or capacity >= TINY_CAPACITY:
             return
+        if self.reroute and self.num_experts * capacity >= num_tokens * self.top_k:
+            return  # there are slots for all, and rerouting finds nearly every one
         drop_rate = fair_drop_rate(num_tokens, self.num_experts, self.top_k, capacity)
         if drop_rate > HEAVY_DROP_RATE:
             self._warned = True
@@ -206,6 +278,14 @@ class MoE(nn.Module):
                 f"fair router drops {drop_rate:.0%}: set eval_capacity_factor=None for decoding",
                 stacklevel=2,
             )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # DeepSeek's name for the shared expert has a plural that Qwen's lacks.
+        theirs, ours = f"{prefix}shared_experts.", f"{prefix}shared_expert."
+        if self.shared_expert is not None:
+            for key in [key for key in state_dict if key.startswith(theirs)]:
+                state_dict[ours + key.removeprefix(theirs)] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has run no pass of its own, and tensors inside a graph cannot be copied.

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from capmoe.layers.latest import LatestPass, in_backward
+from capmoe.layers.latest import LatestPass
+from capmoe.ops.tally import in_backward
 
 # Reentrant checkpointing builds no graph that could own a mask, so a fixed number is remembered.
 REMEMBERED_BLOCKS = 256

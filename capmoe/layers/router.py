@@ -1,32 +1,68 @@
-"""The router's parameters."""
+"""The router's parameters, and the bias that balances its choices."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from capmoe.ops.logits import router_logits
+from capmoe.ops.tally import tally
 
 
 class Router(nn.Module):
     """Not an nn.Linear, which adapters and quantizers would replace with a less precise one."""
+
+    e_score_correction_bias: Tensor | None
 
     def __init__(
         self,
         d_model: int,
         num_experts: int,
         *,
+        choice_bias: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(num_experts, d_model, device=device, dtype=dtype))
+        bias = self.weight.new_empty(num_experts, dtype=torch.float32) if choice_bias else None
+        self.register_buffer("e_score_correction_bias", bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        if self.e_score_correction_bias is not None:
+            nn.init.zeros_(self.e_score_correction_bias)
+            # The load since the last update. As a buffer, DDP would overwrite it with rank 0's.
+            self.demand = torch.zeros_like(self.e_score_correction_bias, dtype=torch.int64)
 
     def forward(self, x: Tensor) -> Tensor:
         return router_logits(x, self.weight)
+
+    def count(self, load: Tensor) -> None:
+        self.follow_bias()
+        tally(self.demand, load)
+
+    def follow_bias(self) -> None:
+        """FSDP and `load_state_dict(assign=True)` move buffers without telling their module."""
+        bias = self.e_score_correction_bias
+        if bias is not None and self.demand.device != bias.device:
+            lost = self.demand.is_meta
+            self.demand = (
+                torch.zeros_like(bias, dtype=torch.int64) if lost else self.demand.to(bias.device)
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The bias follows the device but stays fp32: in bf16, its small steps would be lost."""
+        before = self.e_score_correction_bias
+        super()._apply(fn, recurse)
+        after = self.e_score_correction_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.e_score_correction_bias = before.to(after.device, torch.float32)
+        self.follow_bias()
+        return self
 
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}"

@@ -9,8 +9,16 @@ from capmoe.capacity import as_ratio
 from capmoe.checks import check_assignments, check_float_tensor, flat_mask
 from capmoe.ops.backend import dense, resolve, run_stage
 from capmoe.ops.register import register
-from capmoe.options import Backend, Priority, RouteOptions, route_options
-from capmoe.records import Routed, RoutedGrads, Routing
+from capmoe.options import (
+    Backend,
+    Priority,
+    RouteOptions,
+    Score,
+    as_scale_bits,
+    route_options,
+    warn_if_not_causal,
+)
+from capmoe.records import Routed, RoutedGrads, RoutedSaved, Routing
 
 
 def route(
@@ -22,6 +30,12 @@ def route(
     min_capacity: int = 0,
     normalize_gates: bool | None = None,
     priority: Priority = "score",
+    reroute: int = 0,
+    score: Score = "softmax",
+    gate_scale: float = 1.0,
+    choice_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int | None = None,
     backend: Backend = "auto",
 ) -> Routing:
     """Send each of T tokens to its `top_k` best experts, given `logits` [T, E].
@@ -32,49 +46,80 @@ def route(
     if logits.dim() != 2:
         raise ValueError(f"logits must have shape [tokens, experts], got {tuple(logits.shape)}")
     num_tokens, num_experts = logits.shape
-    ratio = _constant_ratio(capacity_factor)
-    options = route_options(num_experts, top_k, ratio, min_capacity, normalize_gates, priority)
+    ratio, scale_bits = _as_integers(_pinned(capacity_factor), _pinned(gate_scale))
+    options = route_options(
+        num_experts,
+        top_k,
+        ratio,
+        min_capacity,
+        normalize_gates,
+        priority,
+        reroute=reroute,
+        score=score,
+        scale_bits=scale_bits,
+        num_groups=num_groups,
+        top_groups=top_groups,
+    )
+    warn_if_not_causal(priority, reroute)
+    if choice_bias is not None:
+        _check_choice_bias(choice_bias, logits)
     if mask is not None:
         mask = flat_mask(mask, "logits", logits)
     check_assignments(num_tokens, top_k)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    routed = route_logits(logits, mask, options, resolve(backend, logits))
+    routed = route_logits(logits, mask, options, resolve(backend, logits), choice_bias)
     return routed.public(options.capacity(num_tokens, num_experts))
 
 
-def _constant_ratio(factor: float | None) -> tuple[int, int]:
-    if torch.compiler.is_compiling() and isinstance(factor, (int, float)):
-        # Under dynamic=True the factor is symbolic: pin it, as its fraction cannot be traced.
-        factor = torch.fx.experimental.symbolic_shapes.guard_scalar(factor)
-    return _as_ratio(factor)
+def _pinned(number: Any) -> Any:
+    """Under dynamic=True a float is symbolic, and its fraction and bits cannot be traced."""
+    if torch.compiler.is_compiling() and isinstance(number, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+    return number
 
 
-def _as_ratio(factor: float | None) -> tuple[int, int]:
-    return as_ratio(factor)
+def _as_integers(factor: float | None, gate_scale: float) -> tuple[tuple[int, int], int]:
+    return as_ratio(factor), as_scale_bits(gate_scale)
 
 
 # What torch.compiler.assume_constant_result does, without importing Dynamo along with capmoe.
-_as_ratio._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_as_integers._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _check_choice_bias(bias: Tensor, logits: Tensor) -> None:
+    check_float_tensor("choice_bias", bias)
+    if bias.shape != logits.shape[1:] or bias.device != logits.device:
+        raise ValueError(
+            f"choice_bias must have shape {tuple(logits.shape[1:])} and be on {logits.device}, "
+            f"got {tuple(bias.shape)} on {bias.device}"
+        )
 
 
 def route_logits(
-    logits: Tensor, mask: Tensor | None, options: RouteOptions, backend: str
+    logits: Tensor,
+    mask: Tensor | None,
+    options: RouteOptions,
+    backend: str,
+    choice_bias: Tensor | None = None,
 ) -> Routed:
     """`route` for checked arguments, with the row plan that the experts need."""
-    return Routed(*_route(logits, mask, list(options), backend))
+    bias = None if choice_bias is None else choice_bias.detach().to(logits.dtype)
+    return Routed(*_route(logits, mask, bias, list(options), backend))
 
 
 def _forward(
-    logits: Tensor, mask: Tensor | None, options: list[int], backend: str
+    logits: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    options: list[int],
+    backend: str,
 ) -> tuple[Tensor, ...]:
-    inputs = dense(logits, mask)
+    inputs = dense(logits, mask, bias)
     return tuple(run_stage(backend, "route_forward", logits, *inputs, RouteOptions(*options)))
 
 
-def _forward_fake(
-    logits: Tensor, mask: Tensor | None, options: list[int], backend: str
-) -> tuple[Tensor, ...]:
-    return tuple(Routed.empty(logits, RouteOptions(*options)))
+def _forward_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return tuple(Routed.empty(logits, RouteOptions(*args[-2])))
 
 
 def _gradient(
@@ -85,15 +130,16 @@ def _gradient(
     logits: Tensor,
     mask: Tensor | None,
     experts: Tensor,
+    wishes: Tensor,
     row_of_assignment: Tensor,
     load: Tensor,
     totals: Tensor,
-    normalize_gates: bool,
+    options: list[int],
     backend: str,
 ) -> Tensor:
     grads = RoutedGrads(*dense(d_scores, d_gates, d_balance_loss, d_z_loss))
-    saved = dense(logits, mask, experts, row_of_assignment, load, totals)
-    return run_stage(backend, "route_backward", logits, grads, *saved, normalize_gates)
+    saved = RoutedSaved(*dense(logits, mask, experts, wishes, row_of_assignment, load, totals))
+    return run_stage(backend, "route_backward", logits, grads, saved, RouteOptions(*options))
 
 
 def _gradient_fake(*args: Any) -> Tensor:
@@ -102,24 +148,22 @@ def _gradient_fake(*args: Any) -> Tensor:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, mask, options, ctx.backend = inputs
+    logits, mask, _, *ctx.settings = inputs
     routed = Routed(*output)
-    ctx.normalize_gates = bool(RouteOptions(*options).normalize_gates)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(
-        logits, mask, routed.experts, routed.row_of_assignment, routed.load, routed.totals
-    )
+    ctx.save_for_backward(logits, mask, *(getattr(routed, key) for key in RoutedSaved._fields[2:]))
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     d_logits = _route_backward(
-        *grads[: len(RoutedGrads._fields)], *ctx.saved_tensors, ctx.normalize_gates, ctx.backend
+        *grads[: len(RoutedGrads._fields)], *ctx.saved_tensors, *ctx.settings
     )
-    return d_logits, None, None, None
+    return d_logits, None, None, None, None
 
 
-_SCHEMA = "(Tensor logits, Tensor? mask, SymInt[] options, str backend) -> ({})".format(
-    ", ".join("Tensor" for _ in Routed._fields)
+_SCHEMA = (
+    "(Tensor logits, Tensor? mask, Tensor? bias, SymInt[] options, str backend)"
+    f" -> ({', '.join('Tensor' for _ in Routed._fields)})"
 )
 _route = register("route", _forward, _forward_fake, _setup, _backward, _SCHEMA)
 _route_backward = register("route_backward", _gradient, _gradient_fake)

@@ -1,4 +1,4 @@
-"""Logits to choices, slots and the row plan."""
+"""Choices to slots and the row plan, and the gradient of the logits."""
 
 import torch
 import torch.nn.functional as F
@@ -6,98 +6,121 @@ from torch import Tensor
 
 from capmoe.capacity import capacity_of
 from capmoe.options import RouteOptions
-from capmoe.records import Routed, RoutedGrads
+from capmoe.records import Routed, RoutedGrads, RoutedSaved
+from capmoe.reference.scores import Scored, choose, score, shares, top_k
 
 
-def _screen(logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits with unusable rows zeroed, and [T, 1] flags: usable, and real but not usable."""
-    finite = logits.amax(1, keepdim=True).isfinite()
-    real = torch.ones_like(finite) if mask is None else mask[:, None]
-    usable = real & finite
-    return logits.where(usable, 0.0), usable, real & ~finite
-
-
-def _rank(queues: Tensor, scores: Tensor, lengths: Tensor, by_position: int) -> Tensor:
-    """Each assignment's place in its queue. Stable sorts give a tie to the earlier token."""
-    places = torch.arange(len(queues), device=queues.device)
-    order = places if by_position else scores.argsort(descending=True, stable=True)
-    order = order[queues[order].argsort(stable=True)]
-    starts = lengths.cumsum(0) - lengths
-    return torch.empty_like(places).scatter_(0, order, places) - starts[queues]
-
-
-def route_forward(logits: Tensor, mask: Tensor | None, options: RouteOptions) -> Routed:
-    (num_tokens, num_experts), top_k = logits.shape, options.top_k
-    logits, usable, broken = _screen(logits, mask)
-    probs = logits.softmax(1).where(usable, 0.0)
-    best, experts = (part[:, :top_k] for part in logits.sort(dim=1, descending=True, stable=True))
-    scores = probs.gather(1, experts)
-
+def _queue(
+    experts: Tensor, asked: Tensor, scored: Scored, options: RouteOptions
+) -> tuple[Tensor, Tensor]:
+    """Each assignment's place in its expert's queue, and the queues' lengths."""
+    num_experts = scored.scores.shape[1]
     # Assignments that ask for nothing wait in an extra queue, which admits nobody.
-    asked = usable & (best > -torch.inf)
     queues = experts.where(asked, num_experts).flatten()
     lengths = queues.bincount(minlength=num_experts + 1)
-    load = lengths[:-1].clone()
-    ranks = _rank(queues, scores.flatten(), lengths, options.by_position).view(num_tokens, top_k)
+    # Stable sorts give a tie to the earlier token.
+    order = places = torch.arange(len(queues), device=queues.device)
+    if not options.by_position:
+        order = scored.scores.gather(1, experts).flatten().argsort(descending=True, stable=True)
+    order = order[queues[order].argsort(stable=True)]
+    starts = lengths.cumsum(0) - lengths
+    ranks = torch.empty_like(places).scatter_(0, order, places) - starts[queues]
+    return ranks.view_as(experts), lengths[:-1].clone()
 
+
+def _bids(
+    preferences: Tensor, experts: Tensor, waiting: Tensor, has_room: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The next expert for each waiting assignment, and whether there is one.
+
+    An expert that refused a token is full, so all that the token has tried are full or in its row.
+    """
+    tokens = waiting.any(1).nonzero().squeeze(1)
+    untried = preferences[tokens].where(has_room, -torch.inf)
+    untried.scatter_(1, experts[tokens], -torch.inf)
+    turns = (waiting[tokens].cumsum(1) - 1).clamp(min=0)
+    bids, bidding = experts.clone(), waiting.clone()
+    bids[tokens] = top_k(untried, experts.shape[1]).gather(1, turns)
+    bidding[tokens] &= untried.gather(1, bids[tokens]) > -torch.inf
+    return bids, bidding
+
+
+def route_forward(
+    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
+) -> Routed:
+    (num_tokens, num_experts), k = logits.shape, options.top_k
+    scored = score(logits, mask, options)
+    usable, broken = scored.usable, scored.broken
     num_real = usable.sum() + broken.sum()
     ratio = (options.factor_numerator, options.factor_denominator)
-    limit = capacity_of(num_real, num_experts, top_k, ratio, options.min_capacity)
-    kept = asked & (ranks < limit)
-    gates = scores / scores.sum(1, keepdim=True) if options.normalize_gates else scores
+    limit = capacity_of(num_real, num_experts, k, ratio, options.min_capacity)
 
-    offsets = F.pad(load.minimum(limit).cumsum(0), (1, 0))
-    rows = (offsets[experts] + ranks).where(kept, -1)
-    assignment_of_row = rows.new_full((options.max_rows(num_tokens, num_experts),), -1)
-    assignment_of_row[rows[kept]] = kept.flatten().nonzero().squeeze(1)
+    wishes, preferences = choose(scored, bias, options)
+    asked = usable & (scored.logits.gather(1, wishes) > -torch.inf)
+    ranks, load = _queue(wishes, asked, scored, options)
+    experts, slots, filled = wishes, ranks.where(asked & (ranks < limit), -1), load.minimum(limit)
+    for _ in range(options.reroute):
+        bids, bidding = _bids(preferences, experts, asked & (slots < 0), filled < limit)
+        ranks, newcomers = _queue(bids, bidding, scored, options)
+        ranks += filled[bids]
+        admitted = bidding & (ranks < limit)
+        experts, slots = bids.where(admitted, experts), ranks.where(admitted, slots)
+        filled = (filled + newcomers).minimum(limit)
+
+    kept, scores = slots >= 0, scored.scores.gather(1, experts)
+    gates = shares(scored, wishes, experts) if options.normalize_gates else scores
+    offsets = F.pad(filled.cumsum(0), (1, 0))
+    rows = (offsets[experts] + slots).where(kept, -1)
+    # The last place takes those without a row.
+    assignment_of_row = rows.new_full((options.max_rows(num_tokens, num_experts) + 1,), -1)
+    assignment_of_row[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
 
     divisor = num_real.clamp(min=1)
-    balance_loss = num_experts / top_k * ((probs.sum(0) / divisor) * load).sum() / divisor
-    z_loss = logits.logsumexp(1, keepdim=True).where(usable, 0.0).square().sum() / divisor
+    mean_probs = (scored.probs * usable).sum(0) / divisor
+    balance_loss = num_experts / k * (mean_probs * load).sum() / divisor
+    z_loss = scored.logits.logsumexp(1, keepdim=True).where(usable, 0.0).square().sum() / divisor
     return Routed(
-        scores=scores.masked_fill(broken, torch.nan),
-        gates=gates.where(kept, 0.0).masked_fill(broken, torch.nan),
+        scores=scores.where(usable, 0.0).masked_fill(broken, torch.nan),
+        gates=(gates * options.gate_scale).where(kept, 0.0).masked_fill(broken, torch.nan),
         balance_loss=balance_loss.masked_fill(broken.any(), torch.nan),
         z_loss=z_loss.masked_fill(broken.any(), torch.nan),
-        experts=experts.clone(memory_format=torch.contiguous_format),
-        slots=ranks.where(kept, -1),
+        experts=experts,
+        wishes=wishes if options.reroute else wishes.new_empty(0, k),
+        slots=slots,
         load=load,
         totals=torch.stack([num_real, usable.sum(), limit]),
         offsets=offsets.int(),
-        assignment_of_row=assignment_of_row.int(),
+        assignment_of_row=assignment_of_row[:-1].int(),
         row_of_assignment=rows.int(),
     )
 
 
-def route_backward(
-    grads: RoutedGrads,
-    logits: Tensor,
-    mask: Tensor | None,
-    experts: Tensor,
-    row_of_assignment: Tensor,
-    load: Tensor,
-    totals: Tensor,
-    normalize_gates: bool,
-) -> Tensor:
-    num_experts, top_k = logits.shape[1], experts.shape[1]
-    logits, usable, broken = _screen(logits, mask)
-    probs = logits.softmax(1)
-    scores = probs.gather(1, experts)
-    divisor = totals[0].clamp(min=1)
+def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
+    scored, experts = score(saved.logits, saved.mask, options), saved.experts
+    probs, divisor = scored.probs, saved.totals[0].clamp(min=1)
 
-    d_scores = torch.zeros_like(scores)
+    d_strengths, d_scores = torch.zeros_like(probs), grads.scores
     if grads.gates is not None:
-        d_scores = grads.gates.where(row_of_assignment >= 0, 0.0)
-        if normalize_gates:
-            total = scores.sum(1, keepdim=True)
-            d_scores = (d_scores - (d_scores * scores).sum(1, keepdim=True) / total) / total
-    if grads.scores is not None:
-        d_scores = d_scores + grads.scores
-    d_probs = torch.zeros_like(probs).scatter_(1, experts, d_scores)
+        d_gates = grads.gates.where(saved.row_of_assignment >= 0, 0.0) * options.gate_scale
+        if options.normalize_gates:
+            wishes = saved.wishes if options.reroute else experts
+            pulls = d_gates * shares(scored, wishes, experts)
+            pushes = shares(scored, wishes, wishes) * pulls.sum(1, keepdim=True)
+            d_strengths.scatter_(1, experts, pulls).scatter_add_(1, wishes, -pushes)
+        else:
+            d_scores = d_gates if d_scores is None else d_scores + d_gates
+    if d_scores is not None:
+        pulls = d_scores * scored.scores.gather(1, experts)
+        d_strengths.scatter_add_(1, experts, pulls)
+        if not options.sigmoid:
+            d_strengths -= probs * pulls.sum(1, keepdim=True)
     if grads.balance_loss is not None:
-        d_probs += grads.balance_loss * (num_experts / top_k) / divisor * load / divisor
+        weight = grads.balance_loss * (probs.shape[1] / options.top_k) / divisor
+        d_probs = weight * saved.load / divisor
+        d_strengths += probs * (d_probs - (probs * d_probs).sum(1, keepdim=True))
 
-    d_probs -= (probs * d_probs).sum(1, keepdim=True)
+    d_logits = d_strengths * (-scored.logits).sigmoid() if options.sigmoid else d_strengths
     if grads.z_loss is not None:
-        d_probs += grads.z_loss * 2 / divisor * logits.logsumexp(1, keepdim=True)
-    return (probs * d_probs).where(usable, 0.0).masked_fill(broken, torch.nan)
+        logsumexp = scored.logits.logsumexp(1, keepdim=True)
+        d_logits += grads.z_loss * 2 / divisor * logsumexp * scored.logits.softmax(1)
+    return d_logits.where(scored.usable, 0.0).masked_fill(scored.broken, torch.nan)

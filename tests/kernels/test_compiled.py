@@ -61,3 +61,9 @@ def test_the_other_defaults_fit(arch):
     ]
     for case, kernels in compile_steps(arch, *cases):
         assert kernels and all(kernel["fits"] for kernel in kernels), (case, kernels)
+
+
+def test_the_router_options_do_not_spill():
+    for _, kernels in compile_steps(90, "qwen3:bfloat16:swiglu::deepseek"):
+        assert {"bid", "admit"} <= {kernel["name"] for kernel in kernels}
+        assert all(kernel["fits"] and not kernel["spilled_bytes"] for kernel in kernels), kernels

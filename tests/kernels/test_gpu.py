@@ -7,6 +7,7 @@ import capmoe
 from capmoe.bench.shapes import GPU_SHAPES, SHAPES, make_layer, set_router
 from capmoe.bench.timing import saved_bytes
 from tests.ops.test_route_properties import check_routing, make_logits
+from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
 
 pytestmark = pytest.mark.gpu
@@ -42,8 +43,13 @@ def test_full_size_routing_equals_brute_force(kernels, tokens, experts, top_k, k
     check_routing(kernels, make_logits(kind, tokens, experts, 0), top_k, 1.0)
 
 
-def test_a_cuda_graph_replays_any_routing_without_a_host_sync():
-    layer = capmoe.MoE(256, 128, 8, 2, 1.0, z_weight=0.1, device=CUDA, dtype=BF16)
+def test_full_size_rerouting_equals_brute_force(kernels):
+    check_routing(kernels, make_logits("skewed", 16384, 64, 0), 4, 1.0, reroute=2)
+
+
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
+def test_a_cuda_graph_replays_any_routing_without_a_host_sync(options):
+    layer = capmoe.MoE(256, 128, 8, 2, 1.0, z_weight=0.1, device=CUDA, dtype=BF16, **options)
     x = torch.randn(2000, 256, device=CUDA, dtype=BF16)
     mask = torch.ones(2000, dtype=torch.int64, device=CUDA)
 
@@ -65,7 +71,7 @@ def test_a_cuda_graph_replays_any_routing_without_a_host_sync():
         mask.bernoulli_(0.8)
         graph.replay()
         assert_same_bits(replayed, run())
-    assert replayed[-1] > 0.5
+    assert replayed[-1] > (0.4 if options else 0.5)
 
 
 def test_compile_with_its_own_cuda_graphs():

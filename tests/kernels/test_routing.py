@@ -19,6 +19,13 @@ def test_every_number_of_merge_passes(kernels, monkeypatch, tokens, kind):
     check_routing(kernels, make_logits(kind, tokens, 5, tokens), 2, 1.5)
 
 
+def test_rerouting_over_several_programs_and_merge_passes(kernels, monkeypatch):
+    monkeypatch.setattr(tiles, "SORT_CHUNKS", (32,))
+    monkeypatch.setattr(tiles, "ROUTING_PROGRAMS", 2)
+    monkeypatch.setattr(tiles, "GROUP_BLOCK", 128)
+    check_routing(kernels, make_logits("collapsed", 700, 5, 0), 2, 1.0, reroute=3)
+
+
 def test_a_collapsed_router_with_the_real_blocks(kernels):
     check_routing(kernels, make_logits("collapsed", 9000, 2, 0), 1, 1.25)
 

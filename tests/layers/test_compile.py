@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import capmoe
-from tests.support.blocks import Stack, gradients
+from tests.support.blocks import EVERY_OPTION, Stack, gradients
 
 
 @pytest.fixture(autouse=True)
@@ -11,9 +11,13 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("reentrant", [None, False], ids=["plain", "checkpointed"])
-def test_one_graph_serves_every_size_and_routing(target, reentrant):
-    model = Stack(backend=target.backend)
+@pytest.mark.parametrize(
+    ("reentrant", "options"),
+    [(None, {}), (False, {}), (False, EVERY_OPTION)],
+    ids=["plain", "checkpointed", "every option"],
+)
+def test_one_graph_serves_every_size_and_routing(target, reentrant, options):
+    model = Stack(backend=target.backend, **options)
     model.reentrant = reentrant
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
@@ -72,8 +76,9 @@ def test_a_new_factor_takes_effect():
 def test_route_compiles():
     compiled = torch.compile(capmoe.route, backend="aot_eager", fullgraph=True, dynamic=True)
     logits = torch.randn(400, 8)
-    for factor in (1.1, 0.5):
-        assert torch.equal(compiled(logits, 2, factor).slots, capmoe.route(logits, 2, factor).slots)
+    for factor, options in ((1.1, {}), (0.5, {}), (1.0, {"reroute": 2, "gate_scale": 2.5})):
+        ours, expected = (route(logits, 2, factor, **options) for route in (compiled, capmoe.route))
+        assert torch.equal(ours.slots, expected.slots) and torch.equal(ours.gates, expected.gates)
 
 
 def test_autocast_compiles():

@@ -27,6 +27,8 @@ def moe(target):
         (70, (33, 17, 13, 1, 1.0), F32, {"activation": "relu", "bias": True}),
         (70, (24, 40, 3, 2, 1.0), F32, {"activation": "geglu", "normalize_gates": False}),
         (70, (24, 40, 3, 2, 1.0), F32, {"activation": "gelu", "priority": "position"}),
+        (70, (24, 40, 6, 2, 1.0), F32, {"reroute": 2}),
+        (70, (24, 40, 6, 2, 0.9), F32, {"reroute": 1, "score": "sigmoid", "gate_scale": 2.5}),
         (7, (136, 72, 13, 7, 1.25), BF16, {}),
         (70, (72, 40, 3, 2, 1.0), BF16, {"activation": "geglu"}),
         (300, (264, 136, 3, 2, 0.9), BF16, {}),

@@ -21,16 +21,21 @@ def test_router_logits(target, dtype):
     opcheck(ops.router_logits, (x, weight))
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_route(target, masked):
-    logits, options = leaf(9, 3), route_options(3, 2, (3, 4), 0, None, "score")
-    mask = torch.rand(9) > 0.3 if masked else None
-    opcheck(ops.route, (logits, mask, list(options), target.backend))
+def test_tally(target):
+    opcheck(ops.tally, (torch.arange(3), torch.arange(3)))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_route(target, plain):
+    logits, options = leaf(9, 3), route_options(3, 2, (3, 4), reroute=0 if plain else 1)
+    mask, bias = (None, None) if plain else (torch.rand(9) > 0.3, torch.rand(3))
+    settings = (list(options), target.backend)
+    opcheck(ops.route, (logits, mask, bias, *settings))
 
     routed = route_logits(logits.detach(), mask, options, target.backend)
     grads = (None, torch.randn(9, 2), torch.randn(()), None)
-    saved = (routed.experts, routed.row_of_assignment, routed.load, routed.totals)
-    opcheck(ops.route_backward, (*grads, logits.detach(), mask, *saved, True, target.backend))
+    saved = (routed.experts, routed.wishes, routed.row_of_assignment, routed.load, routed.totals)
+    opcheck(ops.route_backward, (*grads, logits.detach(), mask, *saved, *settings))
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -1,6 +1,7 @@
 """Routing against an independent brute force, and against Megatron-Core."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -25,6 +26,10 @@ def make_logits(kind, tokens, experts, seed):
         logits = logits.round()[(chance[:, 0] * min(tokens, 5)).long()]
     elif kind == "collapsed":
         logits[:, : experts // 3 + 1] += 20
+    elif kind == "skewed":
+        logits += 2 * logits[0]
+    elif kind == "repeated":
+        logits = logits[(chance[:, 0] * min(tokens, 5)).long()]
     elif kind == "huge":
         logits *= 100
     elif kind == "forbidden":
@@ -35,21 +40,43 @@ def make_logits(kind, tokens, experts, seed):
     return logits
 
 
-def check_routing(target, logits, top_k, factor, mask=None, min_capacity=0, priority="score"):
+def check_routing(
+    target, logits, top_k, factor, mask=None, min_capacity=0, priority="score", bias=None, **router
+):
     (tokens, experts), rows = logits.shape, logits.tolist()
     real = [True] * tokens if mask is None else mask.tolist()
-    options = route_options(experts, top_k, as_ratio(factor), min_capacity, None, priority)
-    routed = route_logits(logits.to(target.device), mask, options, target.backend)
+    options = route_options(
+        experts, top_k, as_ratio(factor), min_capacity, None, priority, **router
+    )
+    routed = route_logits(logits.to(target.device), mask, options, target.backend, bias)
 
     limit = oracle.capacity(sum(real), experts, top_k, factor, min_capacity)
-    slots, load = oracle.slots_and_load(rows, routed.scores.tolist(), real, top_k, limit, priority)
+    usable = [keep and oracle.is_usable(row) for keep, row in zip(real, rows, strict=True)]
+    biases = None if bias is None else bias.tolist()
+    rankings = [
+        ok and oracle.ranking(row, bias=biases, **router)
+        for ok, row in zip(usable, rows, strict=True)
+    ]
+    # The backend's own scores, since rounding may order near-ties either way.
+    scored = routed
+    if options.reroute:  # a bid may name any expert
+        every = route_options(
+            experts, experts, as_ratio(None), score=router.get("score", "softmax")
+        )
+        scored = route_logits(logits.to(target.device), mask, every, target.backend)
+    scores = [
+        dict(zip(*pair, strict=True))
+        for pair in zip(scored.experts.tolist(), scored.scores.tolist(), strict=True)
+    ]
+
+    def strength(token, expert):
+        return scores[token][expert] if priority == "score" else 0
+
+    chosen, slots, load = oracle.assign(rows, rankings, strength, top_k, limit, options.reroute)
+    assert routed.experts.tolist() == chosen
     assert routed.slots.tolist() == slots
     assert routed.load.tolist() == load
-    usable = [keep and oracle.is_usable(row) for keep, row in zip(real, rows, strict=True)]
     assert routed.totals.tolist() == [sum(real), sum(usable), limit]
-    chosen = routed.experts.tolist()
-    for row, ok, ids in zip(rows, usable, chosen, strict=True):
-        assert ids == (oracle.choices(row, top_k) if ok else list(range(top_k)))
 
     kept = sorted(
         (chosen[token][choice], slots[token][choice], token * top_k + choice)
@@ -63,7 +90,8 @@ def check_routing(target, logits, top_k, factor, mask=None, min_capacity=0, prio
     row_of = {assignment: row for row, assignment in enumerate(assignments)}
     expected = [row_of.get(assignment, -1) for assignment in range(tokens * top_k)]
     assert routed.row_of_assignment.flatten().tolist() == expected
-    assert routed.offsets.diff().tolist() == [min(count, limit) for count in load]
+    filled = Counter(expert for expert, _, _ in kept)
+    assert routed.offsets.diff().tolist() == [filled[expert] for expert in range(experts)]
     assert ((routed.gates == 0) | routed.gates.isnan())[routed.slots < 0].all()
 
 
@@ -87,21 +115,67 @@ def test_slots_equal_brute_force(
     check_routing(target, logits, size[1], factor, mask, min_capacity, priority)
 
 
+@pytest.mark.parametrize(
+    ("experts", "top_k", "biased", "router"),
+    [
+        (5, 1, False, {}),
+        (13, 3, False, {}),
+        (13, 3, True, {}),
+        (12, 2, False, {"num_groups": 4, "top_groups": 2}),
+        (6, 2, True, {"num_groups": 6, "top_groups": 3, "score": "sigmoid"}),
+        (30, 4, True, {"num_groups": 5, "top_groups": 2, "score": "sigmoid"}),
+    ],
+    ids=str,
+)
+@settings(max_examples=12)
+@given(
+    tokens=st.sampled_from([1, 7, 33, 150]),
+    kind=st.sampled_from(["plain", "skewed", "repeated", "forbidden", "broken"]),
+    factor=st.sampled_from([0.5, 1.0, 1.0, 1.1]),
+    reroute=st.sampled_from([0, 1, 2, 4]),
+    priority=st.sampled_from(["score", "score", "position"]),
+    padding=st.sampled_from([0, 0.3]),
+    seed=st.integers(0, 1000),
+)
+def test_rerouting_biases_and_groups_equal_brute_force(
+    target, experts, top_k, biased, router, tokens, kind, factor, reroute, priority, padding, seed
+):
+    torch.manual_seed(seed)
+    mask = torch.rand(tokens) >= padding if padding else None
+    bias = 0.2 * torch.randn(experts) if biased else None
+    logits = make_logits(kind, tokens, experts, seed)
+    check_routing(target, logits, top_k, factor, mask, 0, priority, bias, reroute=reroute, **router)
+
+
 def test_the_largest_sizes(target):
     check_routing(target, make_logits("plain", 40, 1024, 0), 32, 1.0)
 
 
-@pytest.mark.parametrize("top_k_and_experts", [(1, 5), (3, 13), (7, 60)], ids=str)
+@pytest.mark.parametrize(
+    ("top_k", "experts", "router"),
+    [
+        (1, 5, {}),
+        (3, 13, {}),
+        (7, 60, {}),
+        (3, 13, {"reroute": 2}),
+        (3, 13, {"score": "sigmoid", "gate_scale": 2.5}),
+        (2, 12, {"score": "sigmoid", "reroute": 1, "num_groups": 3, "top_groups": 2}),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("kind", ["plain", "forbidden"])
 @pytest.mark.parametrize("normalize", [False, True])
-def test_values_and_gradients_equal_autograd(target, top_k_and_experts, kind, normalize):
-    top_k, experts = top_k_and_experts
+def test_values_and_gradients_equal_autograd(target, top_k, experts, router, kind, normalize):
     logits = make_logits(kind, 150, experts, 0).to(target.device).requires_grad_()
     mask = torch.rand(150) > 0.2
-    ours = capmoe.route(
-        logits, top_k, 0.8, mask=mask, normalize_gates=normalize, backend=target.backend
+    options = {"mask": mask, "normalize_gates": normalize, "backend": target.backend, **router}
+    ours = capmoe.route(logits, top_k, 0.9, **options)
+    wishes = capmoe.route(logits, top_k, None, **options).experts
+    assert (ours.experts != wishes).any() == ("reroute" in router)
+    scoring = {key: router[key] for key in ("score", "gate_scale") if key in router}
+    exact = oracle.gates_and_losses(
+        logits.double(), mask, ours.experts, ours.slots, normalize, wishes, **scoring
     )
-    exact = oracle.gates_and_losses(logits.double(), mask, ours.experts, ours.slots, normalize)
     outputs = (ours.scores, ours.gates, ours.balance_loss, ours.z_loss)
     for output, expected in zip(outputs, exact, strict=True):
         torch.testing.assert_close(output.double(), expected, rtol=3e-6, atol=1e-9)

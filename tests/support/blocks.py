@@ -4,6 +4,17 @@ from torch.utils.checkpoint import checkpoint
 
 import capmoe
 
+EVERY_OPTION = {
+    "reroute": 1,
+    "score": "sigmoid",
+    "gate_scale": 2.5,
+    "choice_bias": True,
+    "num_groups": 4,
+    "top_groups": 3,
+    "shared_hidden": 6,
+    "shared_gate": True,
+}
+
 
 class Block(nn.Module):
     """A parent that passes no mask."""

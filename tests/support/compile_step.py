@@ -16,8 +16,13 @@ from capmoe.ops.routing import route_logits
 from capmoe.options import GATED_ACTIVATIONS, route_options
 from capmoe.records import ExpertWeights
 
+ROUTERS = {
+    "": {},
+    "deepseek": {"score": "sigmoid", "num_groups": 8, "top_groups": 4, "reroute": 1},
+}
 
-def training_step(shape, dtype="bfloat16", activation="swiglu", bias=""):
+
+def training_step(shape, dtype="bfloat16", activation="swiglu", bias="", router=""):
     """The layer's ops, less the router's matmul, which is cuBLAS's and would really run."""
     tokens, d, h, experts, top_k = parse_shape(shape)
     width = 2 * h if activation in GATED_ACTIVATIONS else h
@@ -28,9 +33,8 @@ def training_step(shape, dtype="bfloat16", activation="swiglu", bias=""):
     biases = [leaf(experts, width), leaf(experts, d)] if bias else [None, None]
     weights = ExpertWeights(leaf(experts, width, d), leaf(experts, d, h), *biases)
     x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
-    routed = route_logits(
-        logits, None, route_options(experts, top_k, (5, 4), 0, None, "score"), "triton"
-    )
+    options = route_options(experts, top_k, (5, 4), **ROUTERS[router])
+    routed = route_logits(logits, None, options, "triton", torch.empty(experts) if router else None)
     y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
     leaves = [x, logits, *(weight for weight in weights if weight is not None)]
     torch.autograd.grad([y, routed.balance_loss], leaves, [torch.empty_like(y), None])

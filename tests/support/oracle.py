@@ -18,37 +18,75 @@ def is_usable(row):
     return not any(math.isnan(v) or v == math.inf for v in row) and max(row) > -math.inf
 
 
-def choices(row, top_k):
-    return sorted(range(len(row)), key=lambda expert: (-row[expert], expert))[:top_k]
+def ranking(row, score="softmax", bias=None, num_groups=1, top_groups=1, **_):
+    """The experts that a token may use, best first."""
+    if score == "sigmoid":
+        merits = [math.exp(min(v, 0)) / (1 + math.exp(-abs(v))) for v in row]
+    else:
+        weights = [math.exp(v - max(row)) for v in row]
+        total = sum(weights)
+        merits = [weight / total for weight in weights]
+    for expert, value in enumerate(row):
+        merits[expert] += -math.inf if value == -math.inf else 0 if bias is None else bias[expert]
+    size = len(row) // num_groups
+
+    def group_merit(group):
+        members = merits[group * size : (group + 1) * size]
+        possible = sorted(merit for merit in members if merit > -math.inf)
+        return sum(possible[-2:]) if possible else -math.inf
+
+    groups = sorted(range(num_groups), key=lambda group: (-group_merit(group), group))[:top_groups]
+    values = row if bias is None else merits
+    allowed = [expert for expert in range(len(row)) if expert // size in groups]
+    return sorted(allowed, key=lambda expert: (-values[expert], expert))
 
 
-def slots_and_load(logits, scores, real, top_k, limit, priority):
-    """From lists, and the backend's own scores: rounding may order near-ties either way."""
-    queues = [[] for _ in logits[0]]
-    for token, row in enumerate(logits):
-        if real[token] and is_usable(row):
-            for choice, expert in enumerate(choices(row, top_k)):
-                if row[expert] > -math.inf:
-                    strength = scores[token][choice] if priority == "score" else 0
-                    queues[expert].append((-strength, token, choice))
-    slots = [[-1] * top_k for _ in logits]
-    for queue in queues:
-        for slot, (_, token, choice) in enumerate(sorted(queue)[:limit]):
-            slots[token][choice] = slot
-    return slots, [len(queue) for queue in queues]
+def assign(logits, rankings, strength, top_k, limit, reroute):
+    """Experts, slots and load, from lists. A token that asks for nothing has no ranking."""
+    experts = [ranked[:top_k] if ranked else list(range(top_k)) for ranked in rankings]
+    tried, slots = [set(row) for row in experts], [[-1] * top_k for _ in logits]
+    filled, load = [0] * len(logits[0]), [0] * len(logits[0])
+    waiting = [
+        (token, choice)
+        for token, ranked in enumerate(rankings)
+        for choice, expert in enumerate(experts[token])
+        if ranked and logits[token][expert] > -math.inf
+    ]
+    bids = [(token, choice, experts[token][choice]) for token, choice in waiting]
+    for _, _, expert in bids:
+        load[expert] += 1
+    for rounds_left in range(reroute, -1, -1):
+        for token, choice, expert in sorted(bids, key=lambda b: (-strength(b[0], b[2]), b[0])):
+            if filled[expert] < limit:
+                experts[token][choice], slots[token][choice] = expert, filled[expert]
+                filled[expert] += 1
+        bids = []
+        for token, choice in waiting if rounds_left else ():
+            for expert in rankings[token] if slots[token][choice] < 0 else ():
+                possible = logits[token][expert] > -math.inf
+                if possible and expert not in tried[token] and filled[expert] < limit:
+                    tried[token].add(expert)
+                    bids.append((token, choice, expert))
+                    break
+    return experts, slots, load
 
 
-def gates_and_losses(logits, real, experts, slots, normalize):
+def gates_and_losses(
+    logits, real, experts, slots, normalize, wishes=None, score="softmax", gate_scale=1.0
+):
     """Differentiable scores, gates, balance loss and z-loss, for given choices and slots."""
     num_experts, top_k = logits.shape[1], experts.shape[1]
+    wishes = experts if wishes is None else wishes
     logits = logits.where(real[:, None], 0.0)
-    scores = logits.softmax(1).gather(1, experts) * real[:, None]
-    gates = scores / (scores.sum(1, keepdim=True) + ~real[:, None]) if normalize else scores
-    asked = real[:, None] & (logits.gather(1, experts) > -math.inf)
-    load = experts[asked].bincount(minlength=num_experts).double()
-    mean_probs = logits[real].softmax(1).mean(0)
+    every = logits.softmax(1) if score == "softmax" else logits.sigmoid()
+    scores = every.gather(1, experts) * real[:, None]
+    gates = scores / every.gather(1, wishes).sum(1, keepdim=True) if normalize else scores
+    asked = real[:, None] & (logits.gather(1, wishes) > -math.inf)
+    load = wishes[asked].bincount(minlength=num_experts).double()
+    mean_probs = (every / every.sum(1, keepdim=True))[real].mean(0)
     balance = num_experts * (load / (real.sum() * top_k) * mean_probs).sum()
-    return scores, gates * (slots >= 0), balance, logits[real].logsumexp(1).square().mean()
+    z_loss = logits[real].logsumexp(1).square().mean()
+    return scores, gate_scale * gates * (slots >= 0), balance, z_loss
 
 
 ACTIVATIONS = {
@@ -70,8 +108,17 @@ def dense_layer(layer, x, mask, routing, d_out):
     real = torch.ones(len(x), dtype=torch.bool, device=x.device) if mask is None else mask
     x = x.where(real[:, None], 0.0)
     normalize = layer.top_k > 1 if layer.normalize_gates is None else layer.normalize_gates
+    logits = x @ router.T
+    wishes = logits.topk(layer.top_k).indices if layer.reroute else None
     _, gates, balance, z = gates_and_losses(
-        x @ router.T, real, routing.experts, routing.slots, normalize
+        logits,
+        real,
+        routing.experts,
+        routing.slots,
+        normalize,
+        wishes,
+        layer.score,
+        layer.gate_scale,
     )
     hidden = ACTIVATIONS[layer.experts.activation](torch.einsum("td,ehd->teh", x, up) + up_bias)
     outputs = torch.einsum("teh,edh->ted", hidden, down) + down_bias

@@ -1,0 +1,103 @@
+"""Rerouting, sigmoid scores, the choice bias and groups: small cases with known answers."""
+
+import math
+
+import pytest
+import torch
+
+import capmoe
+
+INF = math.inf
+
+
+@pytest.fixture
+def route(target):
+    def call(logits, top_k=1, factor=1.0, **options):
+        logits = logits if torch.is_tensor(logits) else torch.tensor(logits, dtype=torch.float32)
+        return capmoe.route(logits, top_k, factor, backend=target.backend, **options)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("rounds", "experts", "slots"),
+    [(0, [0, 0, 0], [0, -1, -1]), (1, [0, 0, 1], [0, -1, 0]), (2, [0, 2, 1], [0, 0, 0])],
+)
+def test_each_round_tries_one_more_expert(route, rounds, experts, slots):
+    routing = route([[9, 0, -1], [3, 1, 0], [2, 1, 0]], reroute=rounds)
+    assert routing.experts.flatten().tolist() == experts
+    assert routing.slots.flatten().tolist() == slots
+    assert routing.load.tolist() == [3, 0, 0]
+
+
+def test_a_full_expert_costs_no_round_and_loses_no_holder(route):
+    routing = route([[9, 0, 0], [5, 4.9, 0], [0, 0.1, 0]], reroute=1)
+    assert routing.experts.flatten().tolist() == [0, 2, 1]
+    assert routing.slots.flatten().tolist() == [0, 0, 0]
+
+
+def test_a_rerouted_gate_is_its_own_score_over_the_first_normaliser(route):
+    scores = torch.tensor([[0.5, 0.4, 0.06, 0.04], [0.4, 0.3, 0.1, 0.2]])
+    routing, plain = route(scores.log(), 2, reroute=1), route(scores.log(), 2)
+    assert routing.experts.tolist() == [[0, 1], [3, 2]]
+    torch.testing.assert_close(routing.scores[1], torch.tensor([0.2, 0.1]))
+    torch.testing.assert_close(routing.gates[1], torch.tensor([0.2, 0.1]) / 0.7)
+    assert routing.balance_loss == plain.balance_loss
+
+
+def test_rerouting_never_uses_a_forbidden_expert_or_another_group(route):
+    assert route([[1, -INF], [1, -INF]], reroute=1).slots.tolist() == [[0], [-1]]
+    routing = route([[3, 2, 0, 0]] * 4, reroute=3, num_groups=2, top_groups=1)
+    assert routing.slots.flatten().tolist() == [0, 0, -1, -1]
+
+
+def test_rerouting_in_position_order_warns(route):
+    with pytest.warns(UserWarning, match="not causal"):
+        route([[1, 0]], priority="position", reroute=1)
+    with pytest.warns(UserWarning, match="not causal"):
+        capmoe.MoE(4, 4, 2, priority="position", reroute=1)
+
+
+@pytest.mark.parametrize("shift", [-30.0, -200.0, -1e4])
+def test_sigmoid_gates_survive_very_negative_logits(route, shift):
+    logits = (torch.tensor([[0.0, 1, -1, -2]]) + shift).requires_grad_()
+    routing = route(logits, 2, None, score="sigmoid", gate_scale=2.5, num_groups=2, top_groups=1)
+    share = 1 / (1 + math.exp(-1))
+    assert routing.experts.tolist() == [[1, 0]]
+    torch.testing.assert_close(routing.gates, 2.5 * torch.tensor([[share, 1 - share]]))
+    assert routing.balance_loss.isfinite()
+    slope = 2.5 * share * (1 - share)
+    (grad,) = torch.autograd.grad(routing.gates[0, 0], logits)
+    torch.testing.assert_close(grad, torch.tensor([[-slope, slope, 0, 0]]))
+
+
+def test_a_saturated_sigmoid_still_chooses_by_logit(route):
+    assert route([[30, 50, 40]], 2, score="sigmoid").experts.tolist() == [[1, 2]]
+
+
+def test_the_sigmoid_balance_loss_is_1_at_uniform_routing(route):
+    assert route(torch.zeros(4, 16), 8, score="sigmoid").balance_loss.item() == pytest.approx(1)
+
+
+def test_the_bias_changes_the_choice_and_not_the_gate(route):
+    routing = route([[1, 0]], choice_bias=torch.tensor([0, 0.5]))
+    assert routing.experts.item() == 1
+    assert routing.gates.item() == routing.scores.item() == pytest.approx(0.2689, abs=1e-4)
+    assert route([[0, -INF]], choice_bias=torch.tensor([0, 9.0])).experts.item() == 0
+
+
+def test_a_bias_for_experts_whose_scores_underflow_gives_finite_gates(route):
+    logits = torch.tensor([[500.0, 0, 0]], requires_grad=True)
+    routing = route(logits, 2, None, choice_bias=torch.tensor([0, 2.0, 2.0]))
+    assert routing.gates.tolist() == [[0.5, 0.5]]
+    assert torch.autograd.grad(routing.gates[0, 0], logits)[0].tolist() == [[0, 0.25, -0.25]]
+
+
+def test_groups_are_judged_by_their_two_best(route):
+    logits = torch.tensor([[0.4, 0.01, 0.02, 0.3, 0.25, 0.02]]).log()
+    assert route(logits, 2, num_groups=2, top_groups=1).experts.tolist() == [[3, 4]]
+
+
+def test_a_bias_of_the_wrong_shape_is_named(route):
+    with pytest.raises(ValueError, match=r"choice_bias must have shape \(2,\).*got \(3,\)"):
+        route([[1, 0]], choice_bias=torch.zeros(3))
