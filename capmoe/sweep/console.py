@@ -10,7 +10,7 @@ from capmoe.sweep.engine import Sweep
 from capmoe.sweep.gate import Frontier, check_gate
 from capmoe.sweep.points import factor_text
 from capmoe.sweep.report import write_report
-from capmoe.sweep.task import Task
+from capmoe.sweep.task import Run, Task
 
 
 def run_sweep(
@@ -18,14 +18,14 @@ def run_sweep(
 ) -> None:
     check_gate(max_drop_rate, max_cost)
     sweep = Sweep.open(task, folder, task_code=task_code)
-    _finish_pending(sweep)
+    finish_runs(sweep, sweep.grid)
     frontier = Frontier(points=sweep.settings(), max_drop_rate=max_drop_rate, max_cost=max_cost)
     written = write_report(sweep, frontier)
     print(f"\n{frontier}\n\nWrote {', '.join(map(str, written))}")
 
 
-def _finish_pending(sweep: Sweep) -> None:
-    pending, total = sweep.pending, len(sweep.grid)
+def finish_runs(sweep: Sweep, runs: list[Run]) -> None:
+    pending, total = [run for run in runs if run not in sweep.results.records], len(runs)
     finished = total - len(pending)
     resumed = f", {finished} already finished" if finished else ""
     print(f"{sweep.task.name}: {total} runs{resumed}", file=sys.stderr)
@@ -60,6 +60,7 @@ def _finish_pending(sweep: Sweep) -> None:
             finished += 1
             loss = "" if record.point.loss is None else f", loss {record.point.loss:.4f}"
             console.print(
-                f"[{finished}/{total}] {name}: drops {record.point.drop_rate:.2%}{loss}, "
+                f"[{finished}/{total}] {name}: drops {record.point.drop_rate:.2%}, "
+                f"reroutes {record.point.reroute_rate:.2%}{loss}, "
                 f"trained in {record.train_seconds:.1f} s"
             )

@@ -11,7 +11,8 @@ from torch import nn
 
 from capmoe.layers.model import moe_layers, trial
 from capmoe.sweep import store
-from capmoe.sweep.measure import collect_batches, measure
+from capmoe.sweep.assess import assess
+from capmoe.sweep.measure import collect_batches
 from capmoe.sweep.points import Setting
 from capmoe.sweep.provenance import data_fingerprint, environment
 from capmoe.sweep.state import forked_rng
@@ -64,9 +65,8 @@ class Sweep:
                 torch.cuda.synchronize()
             train_seconds = time.perf_counter() - start
             _check_trained_at(model, run.capacity_factor)
-            point, _ = measure(model, self.held_out, run.capacity_factor, self.task.forward)
             record = Record(
-                point=point,
+                point=assess(model, self.held_out, run.capacity_factor, self.task.forward),
                 train_seconds=train_seconds,
                 environment=environment(model),
                 token_map=self._token_map(model, run),

@@ -36,7 +36,9 @@ def _thrift(point: Point) -> tuple[float, float]:
 def _summary(point: Point) -> str:
     seeds = len(seeds_of(point))
     worst = f" (worst of {seeds} seeds: {worst_drop_rate(point):.2%})" if seeds > 1 else ""
-    return f"{label(point)}, which drops {point.drop_rate:.2%}{worst} at cost {point.cost:.4g}"
+    rerouted = f" and reroutes {point.reroute_rate:.2%}" if point.reroute_rate > 0 else ""
+    rates = f"drops {point.drop_rate:.2%}{worst}{rerouted}"
+    return f"{label(point)}, which {rates} at cost {point.cost:.4g}"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -43,13 +43,24 @@ def collect_batches(batches: Iterable[Any], name: str) -> list[Any]:
 
 
 def measure(
-    model: nn.Module, batches: Sequence[Any], factor: float | None, forward: Forward | None
+    model: nn.Module,
+    batches: Sequence[Any],
+    factor: float | None,
+    forward: Forward | None,
+    *,
+    causal: bool = False,
+    observe: Callable[[str, torch.Size, Tensor], None] | None = None,
 ) -> tuple[Point, Calls]:
     """The point, and every layer call behind it. The model is left as it was found."""
     forward = forward or _call_model
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     seconds, weighted_loss, weights = [], 0.0, 0
-    with kept_buffers(model), forked_rng(), torch.no_grad(), trial(model, factor) as calls:
+    with (
+        kept_buffers(model),
+        forked_rng(),
+        torch.no_grad(),
+        trial(model, factor, causal=causal, observe=observe) as calls,
+    ):
         for batch in batches:
             first_call = len(calls)
             start = time.perf_counter()
@@ -117,6 +128,7 @@ def _count(name: str, calls: list[Stats]) -> LayerCounts:
         tokens=total("tokens"),
         assignments=total("assignments"),
         dropped=total("dropped"),
+        rerouted=total("rerouted"),
         dropped_tokens=total("dropped_tokens"),
         capacity=total("capacity"),
         load=tuple(loads.sum(0).tolist()),

@@ -25,6 +25,14 @@ VARIANT_MARKERS = "osD^v"
 # No red among them: it marks dropped tokens.
 EXPERT_COLOURS = ("#47a", "#6ce", "#283", "#cb4", "#a7c", "#999", "#328", "#8ca")
 RATE_TICKS = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
+POSITION_BINS = 64
+COST_LABEL = "cost (buffer FLOPs over those at factor 1.0)"
+LOSS_TITLES = {
+    "loss": "as trained",
+    "position_order_loss": "in position order",
+    "dropless_loss": "dropless",
+}
+POSITION_TITLES = {"dropped": "as trained", "position_order_dropped": "in position order"}
 STYLE = {
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "svg.fonttype": "none",
@@ -55,14 +63,18 @@ def render(figure: Figure, file_format: str) -> bytes:
 
 
 def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Setting]]) -> Figure:
-    figure, axes, legend = _against_cost(by_variant, "drop_rate", frontier.max_cost)
-    # A linear axis would squeeze the gate into its lowest pixels, and a log axis has no zero.
-    axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
-    rates = [s.drop_rate for row in by_variant.values() for p in row for s in p.seeds]
-    top = 1.15 * np.nanmax([*rates, 2 * frontier.max_drop_rate, 0.01])
-    axes.set_yticks([tick for tick in RATE_TICKS if tick <= top])
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:g}%"))
-    axes.set(ylim=(-top / 2000, top), ylabel="assignments dropped (square-root scale)")
+    figure, (axes,) = panels(1, height=3.9)
+    legend = _against_cost(axes, by_variant, "drop_rate", frontier.max_cost)
+    for index, (variant, settings) in enumerate(by_variant.items()):
+        limited = [s for s in settings if s.capacity_factor is not None and not diverged(s)]
+        if any(s.reroute_rate for s in limited):
+            costs, rerouted = [s.cost for s in limited], [s.reroute_rate for s in limited]
+            (line,) = axes.plot(costs, rerouted, "--", mfc="white", **variant_style(index))
+            legend.insert(-1, (line, f"{variant}: reroute rate"))
+    seeds = [s for row in by_variant.values() for setting in row for s in setting.seeds]
+    rates = [rate for seed in seeds for rate in (seed.drop_rate, seed.reroute_rate)]
+    rate_axis(axes, [*rates, 2 * frontier.max_drop_rate])
+    axes.set_xlabel(COST_LABEL)
 
     size = frontier.max_cost, frontier.max_drop_rate
     gate = Rectangle((0, 0), *size, facecolor=f"{GATE}22", edgecolor=GATE, zorder=0.8)
@@ -71,22 +83,57 @@ def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Setting]]) -
     if (best := frontier.best) is not None:
         (ring,) = axes.plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=GATE, mew=2)
         legend.append((ring, "cheapest that meets it"))
-    _add_legend(figure, legend)
+    add_legend(figure, legend)
     return figure
 
 
 def loss_plot(frontier: Frontier, by_variant: Mapping[str, list[Setting]]) -> Figure:
-    figure, axes, legend = _against_cost(by_variant, "loss", frontier.max_cost)
-    axes.set_ylabel("held-out loss")
-    limit = axes.axvline(frontier.max_cost, color=GATE, linewidth=1, linestyle="--")
-    _add_legend(figure, [*legend, (limit, "the gate's cost limit")])
+    figure, row = panels(len(LOSS_TITLES), height=3.6, share_y=True)
+    for axes, (quantity, title) in zip(row, LOSS_TITLES.items(), strict=True):
+        legend = _against_cost(axes, by_variant, quantity, frontier.max_cost)
+        limit = axes.axvline(frontier.max_cost, color=GATE, linewidth=1, linestyle="--")
+        axes.set_title(title)
+    row[0].set_ylabel("held-out loss")
+    row[1].set_xlabel("cost in training (buffer FLOPs over those at factor 1.0)")
+    add_legend(figure, [*legend, (limit, "the gate's cost limit")])
     return figure
+
+
+def position_plot(settings: Sequence[Setting]) -> Figure:
+    figure, row = panels(len(POSITION_TITLES), height=3.4, share_y=True)
+    highest, lines = [], {}
+    for axes, (quantity, title) in zip(row, POSITION_TITLES.items(), strict=True):
+        for index, setting in enumerate(settings):
+            if any(seed.by_position for seed in setting.seeds):
+                positions, rates = position_rates(setting, quantity)
+                (line,) = axes.plot(positions, rates, markersize=3, **variant_style(index))
+                lines[label(setting)] = line
+                highest.append(rates.max())
+        axes.set(title=title, xlabel="position in the sequence")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+        axes.grid()
+    rate_axis(row[0], highest)
+    add_legend(figure, [(line, name) for name, line in lines.items()])
+    return figure
+
+
+def position_rates(setting: Setting, quantity: str) -> tuple[np.ndarray, np.ndarray]:
+    """Positions and their drop rates over all seeds. Long sequences are pooled into bins."""
+    counts = [seed.by_position for seed in setting.seeds if seed.by_position]
+    positions = np.concatenate([np.arange(len(each.assignments)) for each in counts])
+    asked = np.concatenate([each.assignments for each in counts])
+    dropped = np.concatenate([getattr(each, quantity) for each in counts])
+    bins = positions // (positions.max() // POSITION_BINS + 1)
+    totals = np.bincount(bins, asked)
+    used = totals > 0  # elsewhere there was only padding
+    centres = np.bincount(bins, positions * asked)
+    return centres[used] / totals[used], np.bincount(bins, dropped)[used] / totals[used]
 
 
 def load_plot(point: Point) -> Figure:
     """A panel for each layer of one trained model."""
-    figure, panels = _panels(len(point.layers), height=2.5)
-    for axes, layer in zip(panels, point.layers, strict=True):
+    figure, grid = panels(len(point.layers), height=2.5)
+    for axes, layer in zip(grid, point.layers, strict=True):
         experts = np.arange(len(layer.load))
         mean, capacity = np.array(layer.load) / layer.calls, layer.capacity / layer.calls
         within = np.minimum(mean, capacity)
@@ -97,16 +144,16 @@ def load_plot(point: Point) -> Figure:
         axes.set(title=f"{layer.name or 'layer'}: C = {capacity:.6g}", xlabel="expert")
         axes.set_ylim(0, 1.08 * max(*layer.peak_load, capacity, 1))
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
-    for axes in panels[::PANELS_IN_ROW]:
+    for axes in grid[::PANELS_IN_ROW]:
         axes.set_ylabel("assignments a batch")
     mean_load = Rectangle((0, 0), 1, 1, color="#93b4e8")
-    _add_legend(figure, [(mean_load, "mean load"), (peak, "busiest batch"), (line, "capacity")])
+    add_legend(figure, [(mean_load, "mean load"), (peak, "busiest batch"), (line, "capacity")])
     return figure
 
 
 def map_plot(maps: Sequence[tuple[Setting, TokenMap]]) -> Figure:
-    figure, panels = _panels(len(maps), height=2.6)
-    for axes, (setting, tokens) in zip(panels, maps, strict=True):
+    figure, grid = panels(len(maps), height=2.6)
+    for axes, (setting, tokens) in zip(grid, maps, strict=True):
         x, y, dropped = np.array(tokens.x), np.array(tokens.y), np.array(tokens.dropped)
         colours = np.take(EXPERT_COLOURS, tokens.expert, mode="wrap")
         axes.scatter(x[~dropped], y[~dropped], c=colours[~dropped], s=11, linewidths=0)
@@ -118,16 +165,14 @@ def map_plot(maps: Sequence[tuple[Setting, TokenMap]]) -> Figure:
 
 
 def _against_cost(
-    by_variant: Mapping[str, list[Setting]], quantity: str, max_cost: float
-) -> tuple[Figure, Axes, list[tuple[Any, str]]]:
+    axes: Axes, by_variant: Mapping[str, list[Setting]], quantity: str, max_cost: float
+) -> list[tuple[Any, str]]:
     """A line for each variant, with a dot for each seed and a band from lowest to highest."""
-    figure = Figure(figsize=(WIDTH, 4.2), layout="constrained")
-    axes = figure.add_subplot()
     legend: list[tuple[Any, str]] = []
     costs = [max_cost, 1.0]
     for index, (variant, settings) in enumerate(by_variant.items()):
-        colour = VARIANT_COLOURS[index % len(VARIANT_COLOURS)]
-        marker = VARIANT_MARKERS[index % len(VARIANT_MARKERS)]
+        style = variant_style(index)
+        colour = style["color"]
         sound = [s for s in settings if not diverged(s) and getattr(s, quantity) is not None]
         limited = [s for s in sound if s.capacity_factor is not None]
         cost = [s.cost for s in limited]
@@ -136,31 +181,49 @@ def _against_cost(
         axes.fill_between(cost, low, high, color=colour, alpha=0.13, linewidth=0)
         axes.plot(cost, seeds, ".", color=colour, alpha=0.55, markersize=5)
         values = [getattr(s, quantity) for s in limited]
-        (line,) = axes.plot(cost, values, marker=marker, color=colour, markersize=6)
+        (line,) = axes.plot(cost, values, markersize=6, **style)
         legend.append((line, variant))
         costs += cost
         # Dropless costs E / k, far off the axis, so it is a level to compare with.
-        for dropless in sound[len(limited) :] if quantity == "loss" else ():
+        for dropless in sound[len(limited) :] if quantity in LOSS_TITLES else ():
             level = axes.axhline(getattr(dropless, quantity), color=colour, linestyle=":")
             legend.append((level, label(dropless)))
     margin = 0.05 * (max(costs) - min(costs)) + 0.01
     axes.set_xlim(min(costs) - margin, max(costs) + margin)
-    axes.set_xlabel("cost (buffer FLOPs over those at factor 1.0)")
     axes.grid()
     legend.append((Line2D([], [], color=INK, alpha=0.55, marker=".", linestyle=""), "one seed"))
-    return figure, axes, legend
+    return legend
 
 
-def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
+def variant_style(index: int) -> dict[str, Any]:
+    return {
+        "color": VARIANT_COLOURS[index % len(VARIANT_COLOURS)],
+        "marker": VARIANT_MARKERS[index % len(VARIANT_MARKERS)],
+    }
+
+
+def rate_axis(axes: Axes, rates: Sequence[float]) -> None:
+    # A linear axis would squeeze the gate into its lowest pixels, and a log axis has no zero.
+    axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
+    top = 1.15 * np.nanmax([*rates, 0.01])
+    axes.set_yticks([tick for tick in RATE_TICKS if tick <= top])
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:g}%"))
+    axes.set(ylim=(-top / 2000, top), ylabel="assignments dropped (square-root scale)")
+
+
+def panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, list[Axes]]:
     columns = min(count, PANELS_IN_ROW)
     rows = -(-count // columns)
     figure = Figure(figsize=(WIDTH, height * rows + 0.3), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    first = figure.add_subplot(rows, columns, 1)
+    shared = first if share_y else None
+    rest = [figure.add_subplot(rows, columns, i + 1, sharey=shared) for i in range(1, count)]
+    return figure, [first, *rest]
 
 
-def _add_legend(figure: Figure, entries: list[tuple[Any, str]]) -> None:
+def add_legend(figure: Figure, entries: list[tuple[Any, str]]) -> None:
     handles, names = zip(*entries, strict=True)
-    figure.legend(handles, names, loc="outside upper center", ncols=min(len(entries), 5))
+    figure.legend(handles, names, loc="outside upper center", ncols=min(len(entries), 4))
 
 
 def _signed_root(values: Any) -> Any:

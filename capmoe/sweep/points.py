@@ -5,6 +5,7 @@ float 1.2, and a setting that lies exactly on the gate is never lost to rounding
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -18,6 +19,7 @@ class LayerCounts:
     tokens: int
     assignments: int
     dropped: int
+    rerouted: int
     dropped_tokens: int
     capacity: int
     load: tuple[int, ...]
@@ -57,6 +59,11 @@ class Point:
         return self._ratio("dropped", "assignments")
 
     @property
+    def reroute_rate(self) -> float:
+        """The share of assignments that got a slot with another expert than they asked for."""
+        return self._ratio("rerouted", "assignments")
+
+    @property
     def token_drop_rate(self) -> float:
         return self._ratio("dropped_tokens", "tokens")
 
@@ -66,24 +73,49 @@ class Point:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PositionCounts:
+    """Counts for each position in the sequence, summed over layers and batches."""
+
+    assignments: tuple[int, ...]
+    dropped: tuple[int, ...]
+    position_order_dropped: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessed(Point):
+    """A model measured as it was trained, with its losses in position order and dropless."""
+
+    position_order_loss: float | None
+    dropless_loss: float | None
+    by_position: PositionCounts | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Setting(Point):
     """A variant trained at one capacity factor: the counts of all its seeds, pooled."""
 
     variant: str
-    seeds: tuple[Point, ...]
+    seeds: tuple[Assessed, ...]
 
     @classmethod
-    def pool(cls, variant: str, seeds: list[Point]) -> "Setting":
-        losses = [seed.loss for seed in seeds if seed.loss is not None]
+    def pool(cls, variant: str, seeds: list[Assessed]) -> "Setting":
         return cls(
             variant=variant,
             seeds=tuple(seeds),
             capacity_factor=seeds[0].capacity_factor,
             layers=tuple(layer for seed in seeds for layer in seed.layers),
             batches=seeds[0].batches,
-            loss=sum(losses) / len(losses) if losses else None,
+            loss=_mean(seed.loss for seed in seeds),
             seconds_per_batch=fmean(seed.seconds_per_batch for seed in seeds),
         )
+
+    @property
+    def position_order_loss(self) -> float | None:
+        return _mean(seed.position_order_loss for seed in self.seeds)
+
+    @property
+    def dropless_loss(self) -> float | None:
+        return _mean(seed.dropless_loss for seed in self.seeds)
 
     @property
     def loss_std(self) -> float | None:
@@ -93,6 +125,11 @@ class Setting(Point):
             return None
         # Not statistics.stdev, which raises on the NaN of a run that diverged.
         return math.dist(losses, [self.loss] * len(losses)) / math.sqrt(len(losses) - 1)
+
+
+def _mean(losses: Iterable[float | None]) -> float | None:
+    known = [loss for loss in losses if loss is not None]
+    return sum(known) / len(known) if known else None
 
 
 def seeds_of(point: Point) -> tuple[Point, ...]:

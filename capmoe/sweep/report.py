@@ -39,13 +39,19 @@ PAGE = """<!doctype html>
 NOTES = {
     "Drop rate against cost": "Each model was trained and measured at the same factor. A setting "
     "meets the gate when every one of its seeds lies in the green box.",
-    "Settings": "C is the slots of each expert. Drop counts assignments, and token drop counts "
-    "tokens that reached no expert. Cost is the FLOPs of full buffers and executed is those of the "
-    "filled slots, both over full buffers at factor 1.0. The time is a held-out forward pass.",
-    "Held-out loss": "The line is the mean over seeds, and the band spans them. A difference "
-    "inside the band may be luck.",
+    "Settings": "C is the slots of each expert. Drop counts assignments with no slot, reroute "
+    "those that got one with another expert, and token drop counts tokens that reached no expert. "
+    "Loss is as trained; in order and dropless are the same models' losses in position order and "
+    "with no limit. Cost is the FLOPs of full buffers and executed is those of the filled slots, "
+    "both over full buffers at factor 1.0. The time is a held-out forward pass.",
+    "Held-out loss": "The same models, measured three ways. Score order and rerouting let a later "
+    "token influence an earlier one; position order, with no rerouting, and dropless do not. The "
+    "line is the mean over seeds, and the band spans them. A difference inside it may be luck.",
+    "Drop rate by position": "One setting of each variant, over all layers and seeds. In position "
+    "order a batch fills the slots one sequence after another, so its last sequences bear the "
+    "drops, and their ends most of all.",
     "Load on each expert": "Each variant's worst seed, on held-out batches. Whatever a batch asks "
-    "above the line is dropped, so an expert can drop tokens although its mean lies below.",
+    "above the line is dropped or rerouted, so an expert can overflow though its mean lies below.",
     "Where tokens are dropped": "The first held-out batch on the first seed's model. A dot has "
     "its expert's colour, and a red cross is a token that reached no expert.",
 }
@@ -75,6 +81,7 @@ def _page(
         "Drop rate against cost": _image(plot, "Drop rate against cost, with the gate marked"),
         "Settings": _table(frontier),
         "Held-out loss": _loss(frontier, by_variant),
+        "Drop rate by position": _positions(frontier, by_variant),
         "Load on each expert": "".join(_loads(frontier, row) for row in by_variant.values()),
         "Where tokens are dropped": "".join(_maps(sweep, row) for row in by_variant.values()),
         "Task settings": _facts(sweep.results.settings),
@@ -117,10 +124,21 @@ def _loss(frontier: Frontier, by_variant: dict[str, list[Setting]]) -> str:
     return _image(plots.loss_plot(frontier, by_variant), "Held-out loss against cost")
 
 
-def _loads(frontier: Frontier, settings: list[Setting]) -> str:
+def _positions(frontier: Frontier, by_variant: dict[str, list[Setting]]) -> str:
+    shown = [_representative(frontier, settings) for settings in by_variant.values()]
+    if not any(seed.by_position for setting in shown for seed in setting.seeds):
+        return ""
+    return _image(plots.position_plot(shown), "Drop rate by position in the sequence")
+
+
+def _representative(frontier: Frontier, settings: list[Setting]) -> Setting:
     """One setting of a variant: its cheapest to meet the gate, or else its dearest within cost."""
     affordable = [setting for setting in settings if setting.cost <= frontier.max_cost]
-    shown = next(filter(frontier.meets_gate, settings), (affordable or settings[:1])[-1])
+    return next(filter(frontier.meets_gate, settings), (affordable or settings[:1])[-1])
+
+
+def _loads(frontier: Frontier, settings: list[Setting]) -> str:
+    shown = _representative(frontier, settings)
     # Experts trade places from seed to seed, so a mean over seeds would look falsely even.
     worst = max(shown.seeds, key=lambda seed: seed.drop_rate)
     title = f"{label(shown)}, seed {shown.seeds.index(worst)}"

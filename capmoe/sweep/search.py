@@ -1,5 +1,6 @@
 """`capmoe.frontier`: a trained model's drop rate against cost, and its cheapest good factor."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -18,8 +19,10 @@ from capmoe.sweep.state import forked_rng
 
 # The search counts factors in ticks, the finest decimal steps that a layer keeps exactly.
 TICKS = MAX_DENOMINATOR
-# Predictions land within a slot or two. Should they keep missing, bisection bounds the reruns.
+# Without rerouting, predictions land within a slot or two. Should they keep missing, bisection
+# bounds the reruns.
 MAX_PREDICTIONS = 6
+MAX_CLIMBS = 12
 
 
 def frontier(
@@ -103,10 +106,13 @@ class _Curve:
         return sum(each * self._capacity(*key, tick) for key, each in self._slot_flops.items())
 
     def _drop_rate(self, tick: int) -> float:
-        dropped = sum(
-            int((load - self._capacity(*key, tick)).clamp(min=0).sum())
-            for key, load in self._loads.items()
-        )
+        dropped = 0
+        for key, load in self._loads.items():
+            excess = load - self._capacity(*key, tick)
+            if self._layers[key[0]].reroute:
+                # First wishes say little here. At best, the overflow fills every free slot.
+                excess = excess.sum(1)
+            dropped += int(excess.clamp(min=0).sum())
         return dropped / max(self._assignments, 1)
 
 
@@ -124,26 +130,54 @@ def _search(
     curve = latest = _Curve(layers, calls)
     points: dict[int, Point] = {}
     too_low, enough = 0, curve.ticks.stop
+    missed = [too_low]
 
-    def rerun(tick: int) -> None:
+    def rerun(tick: int) -> tuple[int, float]:
+        """The last tick with the same buffers, and their drop rate."""
         nonlocal too_low, enough, latest
-        alike = curve.alike(tick)
+        alike = curve.alike(min(tick, curve.ticks[-1]))
         # Of factors that give the same buffers, the largest is safest at another batch size.
         tick = TICKS if TICKS in alike else alike[-1]
-        if tick in points:
-            return
-        point, calls = run(tick / TICKS)
-        points[tick], latest = point, _Curve(layers, calls)
-        if point.drop_rate <= max_drop_rate:
-            enough = min(enough, alike[0])
-        elif tick < enough:
-            too_low = max(too_low, alike[-1])
+        if tick not in points:
+            point, calls = run(tick / TICKS)
+            points[tick], latest = point, _Curve(layers, calls)
+            if point.drop_rate <= max_drop_rate:
+                enough = min(enough, alike[0])
+            else:
+                missed.append(alike[-1])
+            too_low = max(each for each in missed if each < enough)
+        return alike[-1], points[tick].drop_rate
 
+    reroutes = any(layer.reroute for layer in layers.values())
+    if reroutes and not diverged(dropless):
+        _climb(rerun, curve.cheapest(max_drop_rate), max_drop_rate)
     for landmark in sorted([TICKS, max(curve.dearest(max_cost), 1)]):
         rerun(landmark)
     latest = curve
+    predictions = 1 if reroutes else MAX_PREDICTIONS
     while too_low + 1 < enough and not diverged(dropless):
-        predict = len(points) < 2 + MAX_PREDICTIONS
-        guess = latest.cheapest(max_drop_rate) if predict else (too_low + enough) // 2
+        guess = latest.cheapest(max_drop_rate) if predictions > 0 else (too_low + enough) // 2
+        predictions -= 1
         rerun(min(max(guess, too_low + 1), enough - 1))
     return [points[tick] for tick in sorted(points)] + [dropless]
+
+
+def _climb(rerun: Callable[[int], tuple[int, float]], start: int, max_drop_rate: float) -> None:
+    """Reruns from a lower bound upwards, until a factor drops little enough.
+
+    With rerouting, drops are a sawtooth in the capacity: an expert that gains its first free slots
+    draws bids that it must refuse, which wastes a round. Bisection could end on any tooth. Each
+    tooth is roughly convex, so the line through the last two points stops short of its crossing.
+    """
+    tick, rate = rerun(start)
+    step, slope = 0.0, 0.0
+    for _ in range(MAX_CLIMBS):
+        if not rate > max_drop_rate:
+            return
+        excess = rate - max_drop_rate
+        # A new slot saves one assignment at best, which is a slope of 1 / TICKS.
+        step = max(excess * TICKS, min(excess / slope, 2 * step) if slope > 0 else 0)
+        last_tick, last_rate = tick, rate
+        tick, rate = rerun(tick + math.ceil(step))
+        step = tick - last_tick
+        slope = (last_rate - rate) / max(step, 1)

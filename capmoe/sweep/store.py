@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from capmoe.sweep.points import LayerCounts, Point
+from capmoe.sweep.points import Assessed, LayerCounts, PositionCounts
 from capmoe.sweep.task import Run
 
 FORMAT_VERSION = 1
@@ -16,6 +16,7 @@ CSV_FILE = "frontier.csv"
 PLOT_FILE = "frontier.png"
 REPORT_FILE = "report.html"
 OUTPUT_FILES = (RESULTS_FILE, CSV_FILE, PLOT_FILE, REPORT_FILE)
+LOSSES = ("loss", "position_order_loss", "dropless_loss")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class TokenMap:
 class Record:
     """A finished run. Each has its own environment, since a sweep can resume elsewhere."""
 
-    point: Point
+    point: Assessed
     train_seconds: float
     environment: dict[str, str]
     token_map: TokenMap | None
@@ -130,8 +131,9 @@ def _changes(old: Results, new: Results) -> list[str]:
 def _encode(run: Run, record: Record) -> dict[str, Any]:
     fields = asdict(record)
     point = fields.pop("point")
-    if point["loss"] is not None and not math.isfinite(point["loss"]):
-        point["loss"] = str(point["loss"])  # JSON has no NaN or infinity
+    for name in LOSSES:
+        if point[name] is not None and not math.isfinite(point[name]):
+            point[name] = str(point[name])  # JSON has no NaN or infinity
     return {"variant": run.variant, "seed": run.seed, **point, **fields}
 
 
@@ -140,12 +142,15 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
         LayerCounts(**layer | {name: tuple(layer[name]) for name in ("load", "peak_load")})
         for layer in run["layers"]
     )
-    point = Point(
+    losses = {name: None if run[name] is None else float(run[name]) for name in LOSSES}
+    positions = {name: tuple(counts) for name, counts in dict(run["by_position"] or {}).items()}
+    point = Assessed(
         capacity_factor=run["capacity_factor"],
         layers=tuple(layers),
         batches=run["batches"],
-        loss=None if run["loss"] is None else float(run["loss"]),
         seconds_per_batch=run["seconds_per_batch"],
+        by_position=PositionCounts(**positions) if positions else None,
+        **losses,
     )
     record = Record(
         point=point,

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from capmoe.sweep.points import Point, Setting, factor_text, worst_drop_rate
@@ -15,6 +15,7 @@ class Column(NamedTuple):
     name: str  # in the CSV
     heading: str  # for people; empty if the column is in the CSV alone
     show: Callable[[Any], str] = str
+    in_sweep_terminal: bool = True  # a sweep's table has too many columns for a terminal
 
 
 COLUMNS = (
@@ -23,12 +24,15 @@ COLUMNS = (
     Column("capacity", "C", "{:.6g}".format),
     Column("cost", "cost", "{:.3f}".format),
     Column("drop_rate", "drop", "{:.2%}".format),
-    Column("worst_drop_rate", "worst seed", "{:.2%}".format),
-    Column("token_drop_rate", "token drop", "{:.2%}".format),
+    Column("reroute_rate", "reroute", "{:.2%}".format),
+    Column("worst_drop_rate", "worst drop", "{:.2%}".format),
+    Column("token_drop_rate", "token drop", "{:.2%}".format, in_sweep_terminal=False),
     Column("loss", "loss", "{:.4f}".format),
     Column("loss_std", "std", "{:.4f}".format),
-    Column("executed_cost", "executed", "{:.3f}".format),
-    Column("seconds_per_batch", "ms/batch", lambda seconds: f"{1000 * seconds:.1f}"),
+    Column("position_order_loss", "in order", "{:.4f}".format),
+    Column("dropless_loss", "dropless", "{:.4f}".format),
+    Column("executed_cost", "executed", "{:.3f}".format, in_sweep_terminal=False),
+    Column("seconds_per_batch", "ms/batch", lambda s: f"{1000 * s:.1f}", in_sweep_terminal=False),
     Column("seeds", ""),
     Column("batches", ""),
     Column("meets_gate", ""),
@@ -46,10 +50,10 @@ def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
     return values
 
 
-def cells(frontier: "Frontier") -> list[list[str]]:
+def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
     """A row of headings, then a row for each point. Columns with nothing in them are left out."""
     rows = [_values(frontier, point) for point in frontier.points]
-    shown = [c for c in COLUMNS if c.heading and any(row[c.name] is not None for row in rows)]
+    shown = [c for c in columns if c.heading and any(row[c.name] is not None for row in rows)]
     best = frontier.best
     table = [[column.heading for column in shown] + ["gate"]]
     for point, row in zip(frontier.points, rows, strict=True):
@@ -59,7 +63,8 @@ def cells(frontier: "Frontier") -> list[list[str]]:
 
 
 def text_table(frontier: "Frontier") -> str:
-    table = cells(frontier)
+    is_sweep = any(isinstance(point, Setting) for point in frontier.points)
+    table = cells(frontier, [c for c in COLUMNS if c.in_sweep_terminal or not is_sweep])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = []
     for first, *rest in table:

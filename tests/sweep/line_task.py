@@ -13,7 +13,8 @@ def loss_of(model, x):
 
 
 def train(run):
-    model = nn.Sequential(capmoe.MoE(4, 4, 4, 1, run.capacity_factor))
+    reroute = int(run.variant == "rerouted")
+    model = nn.Sequential(capmoe.MoE(4, 4, 4, 1, run.capacity_factor, reroute=reroute))
     for _ in run.steps(2):
         gradients = torch.autograd.grad(loss_of(model, torch.randn(32, 4)), model.parameters())
         for parameter, gradient in zip(model.parameters(), gradients, strict=True):
@@ -33,6 +34,11 @@ def line_task(**changes):
         "settings": {"steps": 2, "shape": (4, 4)},
     }
     return Task(**fields | changes)
+
+
+def sequence_task():
+    held_out = torch.randn(3, 4, 8, 4, generator=torch.Generator().manual_seed(0)).unbind()
+    return line_task(held_out=held_out, variants=("plain", "rerouted"), factors=[1.0])
 
 
 def finished(task, folder):

@@ -13,7 +13,7 @@ from capmoe.sweep import Run, store
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.points import Setting
 from capmoe.sweep.provenance import code_fingerprint, data_fingerprint
-from tests.sweep.line_task import finished, line_task, train
+from tests.sweep.line_task import finished, line_task, sequence_task, train
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -46,6 +46,12 @@ def test_an_interrupted_sweep_resumes_to_the_same_results(tmp_path):
     resumed = finished(line_task(train=interrupted_once), tmp_path / "resumed")
     assert started == resumed.grid[:3] + resumed.grid[2:]
     assert outcomes(resumed) == outcomes(finished(line_task(), tmp_path / "straight"))
+
+
+def test_what_is_stored_is_what_was_measured(tmp_path):
+    sweep = finished(sequence_task(), tmp_path)
+    assert store.load(tmp_path) == sweep.results
+    assert all(setting.seeds[0].by_position for setting in sweep.settings())
 
 
 def test_an_interrupted_write_leaves_the_old_results_whole(tmp_path, monkeypatch):
@@ -114,12 +120,18 @@ def test_results_record_their_format_settings_versions_and_hardware(tmp_path):
 
 def test_format_version_1_opens_and_resumes(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    task = line_task(held_out=[torch.arange(128.0).view(32, 4) % 7 - 3], seeds=1, factors=[1, None])
+    task = line_task(
+        held_out=[torch.arange(128.0).view(4, 8, 4) % 7 - 3], seeds=1, factors=[1, None]
+    )
     sweep = Sweep.open(task, tmp_path)
     assert not sweep.pending
     limited, dropless = sweep.settings()
     assert (limited.capacity, limited.cost, dropless.cost, dropless.drop_rate) == (8, 1, 4, 0)
     assert limited.drop_rate == 8 / 32
+    assert limited.reroute_rate == 0
+    assert limited.seeds[0].by_position.assignments == (4,) * 8
+    assert sum(limited.seeds[0].by_position.dropped) == 8
+    assert len({limited.loss, limited.position_order_loss, limited.dropless_loss}) == 3
     assert len(sweep.results.records[sweep.grid[0]].token_map.x) == 32
     assert len(finished(replace(task, seeds=2), tmp_path).results.records) == 4
 
@@ -146,6 +158,7 @@ def test_a_diverged_run_is_stored_as_strict_json_and_misses_the_gate(tmp_path):
     json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
     (setting,) = Sweep.open(task, tmp_path).settings()
     assert math.isnan(setting.loss) and setting.drop_rate == 0
+    assert math.isnan(setting.position_order_loss) and math.isnan(setting.dropless_loss)
     assert Frontier(points=(setting,), max_cost=9).best is None
     assert store.load(tmp_path).task == "Line"
 

@@ -25,9 +25,9 @@ def tokens(*loads):
 class Stack(nn.Module):
     """Large expert outputs, so that a drop changes how the next layer routes."""
 
-    def __init__(self, experts=(4, 6, 4)):
+    def __init__(self, experts=(4, 6, 4), **options):
         super().__init__()
-        self.layers = nn.ModuleList(capmoe.MoE(8, 8, count) for count in experts)
+        self.layers = nn.ModuleList(capmoe.MoE(8, 8, count, **options) for count in experts)
 
     def forward(self, x, mask=None):
         for layer in self.layers:
@@ -89,6 +89,39 @@ def test_the_search_finds_what_trying_every_capacity_finds(seed, max_drop_rate):
     searched = capmoe.frontier(model, batches, **gate)
     assert searched.best.layers == every.best.layers
     assert len(searched.points) <= 10
+
+
+# With seeds 1, 2 and 4 the drop rate meets a limit, and misses it again at a larger capacity.
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("max_drop_rate", [0, 0.02, 0.3])
+def test_the_search_with_rerouting_finds_what_trying_every_capacity_finds(seed, max_drop_rate):
+    torch.manual_seed(seed)
+    # The offset makes the first wishes lopsided, so they overstate the drops by far.
+    model, batches = Stack((8, 8), reroute=1), [torch.randn(128, 8) + 1]
+    gate = {"max_drop_rate": max_drop_rate, "max_cost": 4}
+    every = capmoe.frontier(model, batches, factors=[n / 32 for n in range(16, 66)], **gate)
+    searched = capmoe.frontier(model, batches, **gate)
+    assert searched.best.layers == every.best.layers
+    assert searched.best.reroute_rate > 0
+    assert len(searched.points) <= 14
+
+
+def test_rerouting_that_fills_every_slot_is_predicted_at_once():
+    result = capmoe.frontier(steered(2, reroute=1), [tokens(2000, 0)])
+    assert (result.best.capacity, result.best.drop_rate) == (980, 0.02)
+    assert result.best.reroute_rate == 980 / 2000
+    assert [point.capacity for point in result.points] == [979, 980, 1000, 1200, 2000]
+
+
+def test_the_reroute_rate_is_beside_the_drop_rate_and_in_the_verdict_unless_zero():
+    batches = [tokens(6, 2)]
+    rerouted = capmoe.frontier(steered(2, reroute=1), batches, factors=[1])
+    assert "drops 0.00% and reroutes 25.00% at cost 1." in rerouted.verdict
+    plain = capmoe.frontier(steered(2), batches, factors=[1])
+    assert "drops 25.00% at cost 1." in plain.verdict
+    for result, rates in ((rerouted, ["0.00%", "25.00%"]), (plain, ["25.00%", "0.00%"])):
+        headings, row = (line.split()[3:5] for line in str(result).splitlines()[:2])
+        assert (headings, row) == (["drop", "reroute"], rates)
 
 
 def test_the_search_with_padding_and_a_minimum_capacity():

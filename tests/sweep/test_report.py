@@ -1,5 +1,6 @@
 import base64
 import csv
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -7,8 +8,10 @@ import pytest
 import torch
 
 from capmoe import Frontier
+from capmoe.sweep.plots import position_rates
+from capmoe.sweep.points import PositionCounts, Setting
 from capmoe.sweep.report import write_report
-from tests.sweep.line_task import finished, line_task
+from tests.sweep.line_task import finished, line_task, sequence_task
 
 MARKUP = '<script src="x">&amp;'
 VARIANTS = ("=1+1", MARKUP, r"_$\nocommand$, ü")
@@ -59,6 +62,37 @@ def test_the_csv_has_a_row_for_each_setting_at_full_precision(awkward):
     for row, setting in zip(rows, sweep.settings(), strict=True):
         for name in ("cost", "drop_rate", "token_drop_rate", "loss", "loss_std", "executed_cost"):
             assert float(row[name]) == getattr(setting, name)
+
+
+def test_rerouting_three_losses_and_positions_are_reported(tmp_path):
+    sweep, rows, page = report(sequence_task(), tmp_path)
+    terminal = str(Frontier(points=sweep.settings())).splitlines()
+    for row, line, setting in zip(rows, terminal[1:], sweep.settings(), strict=False):
+        assert float(row["reroute_rate"]) == setting.reroute_rate
+        assert (setting.reroute_rate > 0) == (setting.variant == "rerouted")
+        assert f"{setting.drop_rate:.2%}{setting.reroute_rate:.2%}" in page.text
+        for name in ("loss", "position_order_loss", "dropless_loss"):
+            mean = sum(getattr(seed, name) for seed in setting.seeds) / 2
+            assert float(row[name]) == mean
+            assert f"{mean:.4f}" in line and f"{mean:.4f}" in page.text
+    assert len(terminal[0]) <= 100
+    drops, loss, positions, *_ = page.figures
+    assert "rerouted: reroute rate" in drops and "plain: reroute rate" not in drops
+    assert all(way in loss for way in ("as trained", "in position order", "dropless"))
+    assert "position in the sequence" in positions and "rerouted, factor 1.0" in positions
+
+
+def test_positions_are_pooled_over_seeds_and_bins_as_ratios_of_sums(awkward):
+    seed = awkward[0].settings()[0].seeds[0]
+
+    def counts(assignments, dropped):
+        counts = PositionCounts(assignments=assignments, dropped=dropped, position_order_dropped=())
+        return replace(seed, by_position=counts)
+
+    # 128 positions make bins of two, and only padding reaches beyond the third.
+    long = counts((3, 1, 4) + (0,) * 125, (0, 1, 1) + (0,) * 125)
+    positions, rates = position_rates(Setting.pool("a", [long, counts((4,), (3,))]), "dropped")
+    assert (positions.tolist(), rates.tolist()) == ([1 / 8, 2], [4 / 8, 1 / 4])
 
 
 def test_names_stay_text(awkward):
