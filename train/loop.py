@@ -10,6 +10,9 @@ from torch import Tensor, nn
 import capmoe
 from train.model import next_byte_loss
 
+# Three times the usual rate, since these runs are short.
+CHOICE_BIAS_RATE = 3e-3
+
 
 def train(
     model: nn.Module, batches: Iterable[Tensor], *, steps: int, learning_rate: float
@@ -25,16 +28,21 @@ def train(
         betas=(0.9, 0.95),
         fused=True,
     )
+    biased = any(isinstance(m, capmoe.MoE) and m.choice_bias for m in model.modules())
     model.train()
     losses = []
     for step, windows in enumerate(batches):
+        pace = _schedule(step, steps)
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate * _schedule(step, steps)
+            group["lr"] = learning_rate * pace
         loss = next_byte_loss(model, windows)
         (loss + capmoe.aux_loss(model)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        if biased:
+            # The bias moves by a sign, so at a constant rate it would end wherever it last swung.
+            capmoe.update_choice_bias(model, CHOICE_BIAS_RATE * pace)
         losses.append(loss.detach())
     return torch.stack(losses)
 

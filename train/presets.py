@@ -23,7 +23,7 @@ PRESETS = {
         batch_size=32,
         steps=200,
         learning_rate=1e-2,
-        held_out_batches=64,
+        held_out_batches=32,
     ),
     # 32,768 tokens a batch. A run reads about as many bytes as the default text has, so it has
     # no chance to learn that text by heart.

@@ -1,80 +1,19 @@
 """`python -m train.sweep`: the capacity sweep of a language model on real text."""
 
 import argparse
-import hashlib
-import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from capmoe.cli import Parser, add_sweep_arguments, sweep_task
-from capmoe.sweep import Run, Task
 from capmoe.sweep.state import one_thread
 from capmoe.sweep.store import OUTPUT_FILES
 from train import data, loop
-from train.model import LanguageModel, next_byte_loss
-from train.presets import PRESETS, Preset
-
-# The options that each variant gives to its MoE layers.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "balanced": {"balance_weight": 0.05},
-    "unbalanced": {"balance_weight": 0.0},
-}
-FACTORS = (1.0, 1.125, 1.1875, 1.5)
-SEEDS = 2
-# With more passes over the text than this, held-out loss starts to measure memorising.
-MAX_EPOCHS = 4
-
-
-def language_task(text: bytes, preset: Preset, device: torch.device) -> Task:
-    context, batch_size, steps = preset.model.context, preset.batch_size, preset.steps
-    corpus = data.split(text, context=context, batch_size=batch_size)
-    epochs = steps * batch_size * context / len(corpus.train)
-    if epochs > MAX_EPOCHS:
-        print(
-            f"Each run reads the text {epochs:.0f} times and may memorise it; "
-            "give more --text or fewer --steps.",
-            file=sys.stderr,
-        )
-    train_text = corpus.train.to(device)
-    # Whole batches only: a short one would have another capacity.
-    count = min(preset.held_out_batches, len(corpus.held_out) // batch_size)
-    held_out = corpus.held_out[: count * batch_size].to(device).split(batch_size)
-
-    def train(run: Run) -> LanguageModel:
-        with device:
-            model = LanguageModel(
-                preset.model, capacity_factor=run.capacity_factor, **VARIANTS[run.variant]
-            )
-        batches = data.training_batches(
-            train_text, context=context, batch_size=batch_size, steps=steps, seed=run.seed
-        )
-        tracked = (batch for _, batch in zip(run.steps(steps), batches, strict=True))
-        loop.train(model, tracked, steps=steps, learning_rate=preset.learning_rate)
-        return model
-
-    sizes = asdict(preset)
-    return Task(
-        name="Byte-level language model",
-        train=train,
-        held_out=held_out,
-        forward=next_byte_loss,
-        variants=tuple(VARIANTS),
-        factors=FACTORS,
-        seeds=SEEDS,
-        settings={
-            **sizes.pop("model"),
-            **sizes,
-            "balance_weight": VARIANTS["balanced"]["balance_weight"],
-            "device": device.type,
-            "text_bytes": len(text),
-            "text_sha256": hashlib.sha256(text).hexdigest(),
-        },
-    )
+from train.presets import PRESETS
+from train.task import DEFAULT_VARIANTS, VARIANTS, language_task
 
 
 def _sweep(args: argparse.Namespace) -> None:
@@ -90,8 +29,9 @@ def _sweep(args: argparse.Namespace) -> None:
     # The sweep's own output may lie in a --text folder, and must not change the text on resuming.
     outputs = [args.out / name for name in OUTPUT_FILES]
     text = data.read_text(args.text, ignore=outputs) if args.text else data.default_text()
+    args.variants = [*(args.variants or DEFAULT_VARIANTS), *args.added_variants]
     with loop.deterministic(), one_thread() if size == "small" else nullcontext():
-        sweep_task(language_task(text, preset, device), args)
+        sweep_task(replace(language_task(text, preset, device), variants=tuple(VARIANTS)), args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -113,7 +53,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--preset", choices=PRESETS, help="model and batch size (default: large on cuda)")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     add("--steps", type=int, metavar="N", help="training steps in each run (default: the preset's)")
-    parser.set_defaults(command=_sweep)
+    for flag, variant, what in (
+        ("--choice-bias", "biased", "also balances by a bias on the choice"),
+        ("--position-order", "position", "fills slots in token order"),
+    ):
+        summary = f"add the variant '{variant}', which {what}"
+        add(flag, dest="added_variants", action="append_const", const=variant, help=summary)
+    parser.set_defaults(command=_sweep, added_variants=[])
     return parser.run(argv)
 
 

@@ -7,7 +7,8 @@ import torch
 
 from train import data
 from train.presets import PRESETS
-from train.sweep import language_task, main
+from train.sweep import main
+from train.task import language_task
 
 QUICK = "--device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
 
@@ -31,6 +32,37 @@ def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
     (tmp_path / "book.txt").write_bytes(text.replace(b"the", b"eht"))
     assert main(argv) == 2
     assert "text_sha256 was" in capsys.readouterr().err
+
+
+def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
+    (tmp_path / "book.txt").write_bytes(data.default_text()[:30_000])
+    argv = ["--device", "cpu", "--steps", "3", "--seeds", "1", "--factors", "1", "--text"]
+    argv += [str(tmp_path / "book.txt"), "--out", str(tmp_path)]
+
+    def rows(*flags):
+        assert main([*argv, *flags]) == 0
+        lines = (tmp_path / "frontier.csv").read_text().splitlines()
+        return {row["variant"]: row for row in csv.DictReader(lines)}
+
+    default = rows()
+    assert list(default) == ["unbalanced", "balanced", "rerouted"]
+    rate = float(default["rerouted"]["reroute_rate"])
+    assert rate > 0 and f"reroutes {rate:.2%}, loss" in capsys.readouterr().err
+
+    every = rows("--choice-bias", "--position-order")
+    assert list(every) == [*default, "biased", "position"]
+    assert "5 runs, 3 already finished" in capsys.readouterr().err
+    assert len({row["loss"] for row in every.values()}) == 5
+    causal = [name for name, row in every.items() if row["loss"] == row["position_order_loss"]]
+    assert causal == ["position"]
+    assert list(rows("--variants", "biased")) == ["biased"]
+
+
+def test_the_rerouted_variant_meets_the_tighter_gate_on_held_out_text(tmp_path):
+    argv = "--device cpu --steps 60 --seeds 1 --variants rerouted --factors 1.03125"
+    assert main([*argv.split(), "--max-cost", "1.05", "--out", str(tmp_path)]) == 0
+    (row,) = csv.DictReader((tmp_path / "frontier.csv").read_text().splitlines())
+    assert row["meets_gate"] == "True"
 
 
 def test_it_warns_when_a_run_could_memorise_the_text(capsys):
