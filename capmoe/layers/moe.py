@@ -1,6 +1,7 @@
 """The mixture-of-experts layer."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
@@ -20,6 +21,7 @@ from capmoe.ops.routing import route_logits
 from capmoe.ops.tally import in_backward
 from capmoe.options import (
     BACKENDS,
+    GATED_ACTIVATIONS,
     Activation,
     Backend,
     Priority,
@@ -29,7 +31,7 @@ from capmoe.options import (
     route_options,
     warn_if_not_causal,
 )
-from capmoe.records import Routing
+from capmoe.records import Routed, Routing
 
 # Eval mode warns when buffers are this small and even a fair router would drop this much.
 TINY_CAPACITY = 16
@@ -122,6 +124,9 @@ class MoE(nn.Module):
         self.shared_expert_gate = (
             nn.Linear(d_model, 1, False, device, dtype) if shared_gate else None
         )
+        self._flops_per_row = (6 if activation in GATED_ACTIVATIONS else 4) * d_model * d_hidden
+        # Set when the experts are elsewhere: (experts, tokens, routed, capacity, backend) to y.
+        self._exchange: Callable[[Any, Tensor, Routed, int, str], Tensor] | None = None
         self._latest: LatestPass | None = None
         self._masks = MaskSupply()
         self._warned = False
@@ -191,7 +196,8 @@ class MoE(nn.Module):
         if not self.training and not torch.compiler.is_compiling():
             self._warn_if_tiny(tokens.shape[0], capacity)
 
-        mask = self._masks.current() if mask is None else mask
+        if mask is None and (supplied := self._masks.current()) is not None:
+            mask = supplied.to(x.device)  # a model's layers may be on several devices
         if mask is not None:
             mask = checks.flat_mask(mask, "x", x)
             # Selected, not multiplied: NaN in padding must not reach the router's weight gradient.
@@ -200,23 +206,28 @@ class MoE(nn.Module):
 
         bias = self.gate.e_score_correction_bias
         routed = route_logits(self.gate(tokens), mask, options, backend, bias)
-        y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend)
-        if self.shared_expert is not None:
-            shared = self.shared_expert(tokens)
-            if self.shared_expert_gate is not None:
-                shared = shared * self.shared_expert_gate(tokens).sigmoid()
+        if self._exchange is None:
+            y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend)
+        else:
+            y = self._exchange(self.experts, tokens.to(dtype), routed, capacity, backend)
+        if (shared := self._shared(tokens)) is not None:
             y = y + (shared if mask is None else shared.where(mask[:, None], 0.0))
         y = y.view(x.shape)
 
         if self.training and bias is not None:
             self.gate.count(routed.load)
         if not in_backward():
-            up, down = self.experts.weights[:2]
-            flops_per_row = 2 * self.d_model * (up.shape[1] + down.shape[2])
             # Compiled code does not look at the previous pass, or it would be guarded on it.
             previous = None if torch.compiler.is_compiling() else self._latest
-            self._record(LatestPass(routed, options, flops_per_row, self.training, previous))
+            self._record(LatestPass(routed, options, self._flops_per_row, self.training, previous))
         return (y, routed.public(capacity)) if return_routing else y
+
+    def _shared(self, tokens: Tensor) -> Tensor | None:
+        if self.shared_expert is None:
+            return None
+        y = self.shared_expert(tokens)
+        gate = self.shared_expert_gate
+        return y if gate is None else y * gate(tokens).sigmoid()
 
     def _record(self, latest: LatestPass) -> None:
         if torch.compiler.is_compiling():

@@ -35,6 +35,10 @@ class Router(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
         if self.e_score_correction_bias is not None:
             nn.init.zeros_(self.e_score_correction_bias)
+        self.reset_demand()
+
+    def reset_demand(self) -> None:
+        if self.e_score_correction_bias is not None:
             # The load since the last update. As a buffer, DDP would overwrite it with rank 0's.
             self.demand = torch.zeros_like(self.e_score_correction_bias, dtype=torch.int64)
 
@@ -48,11 +52,12 @@ class Router(nn.Module):
     def follow_bias(self) -> None:
         """FSDP and `load_state_dict(assign=True)` move buffers without telling their module."""
         bias = self.e_score_correction_bias
-        if bias is not None and self.demand.device != bias.device:
-            lost = self.demand.is_meta
-            self.demand = (
-                torch.zeros_like(bias, dtype=torch.int64) if lost else self.demand.to(bias.device)
-            )
+        if bias is None or self.demand.device == bias.device:
+            return
+        if self.demand.is_meta:
+            self.reset_demand()
+        else:
+            self.demand = self.demand.to(bias.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """The bias follows the device but stays fp32: in bf16, its small steps would be lost."""
