@@ -122,6 +122,10 @@ class ExpertWeights(NamedTuple):
     up_bias: Tensor | None  # [E, 2h] or [E, h]
     down_bias: Tensor | None  # [E, d]
 
+    def to(self, dtype: torch.dtype) -> "ExpertWeights":
+        biases = [bias if bias is None else bias.to(dtype) for bias in self[2:]]
+        return ExpertWeights(self.up.to(dtype), self.down.to(dtype), *biases)
+
 
 class ExpertNeeds(NamedTuple):
     """Which gradients of the expert stage are wanted, in the order that they are returned."""

@@ -1,13 +1,18 @@
 """Every stage in Triton, with the signatures of `capmoe.reference`."""
 
+from capmoe.kernels.combine import combine as combine_rows
 from capmoe.kernels.device import check_runs_on
 from capmoe.kernels.experts import experts_backward, experts_forward
+from capmoe.kernels.linear import grouped_linear, linear_weight_grads
 from capmoe.kernels.routing import route_backward, route_forward
 
 __all__ = [
     "check_runs_on",
+    "combine_rows",
     "experts_backward",
     "experts_forward",
+    "grouped_linear",
+    "linear_weight_grads",
     "route_backward",
     "route_forward",
 ]

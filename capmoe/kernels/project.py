@@ -56,11 +56,18 @@ def project_kernel(
 
 
 def project(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RowPlan, transpose: bool, tile: Tile
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    plan: RowPlan,
+    transpose: bool,
+    tile: Tile,
+    *,
+    zero_unused: bool = False,
 ) -> Tensor:
     """[R, n] to [R, d], by a weight [E, n, d], or [E, d, n] with `transpose`."""
     d = weight.shape[1 if transpose else 2]
-    out = rows.new_empty(rows.shape[0], d)
+    out = (rows.new_zeros if zero_unused else rows.new_empty)(rows.shape[0], d)
     block = (tile.n, tile.k) if transpose else (tile.k, tile.n)
     project_kernel[row_grid(plan, cdiv(d, tile.n), tile)](
         packed(rows, tile.tma_loads, tile.m, tile.k), stacked(weight, tile.tma_loads, 1, *block),

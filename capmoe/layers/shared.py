@@ -16,6 +16,11 @@ _NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def activate(activation: str, pre: Tensor, up: Tensor | None = None) -> Tensor:
+    opened = _NONLINEARITIES[activation](pre)
+    return opened if up is None else opened * up
+
+
 class SharedExpert(nn.Module):
     def __init__(
         self,
@@ -40,7 +45,5 @@ class SharedExpert(nn.Module):
                 projection.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        nonlinearity = _NONLINEARITIES[self.activation]
-        if self.gate_proj is None:
-            return self.down_proj(nonlinearity(self.up_proj(x)))
-        return self.down_proj(nonlinearity(self.gate_proj(x)) * self.up_proj(x))
+        pre = [part(x) for part in (self.gate_proj, self.up_proj) if part is not None]
+        return self.down_proj(activate(self.activation, *pre))

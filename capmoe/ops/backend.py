@@ -28,7 +28,7 @@ def resolve(backend: str, tensor: Tensor) -> str:
 
 
 def run_stage(backend: str, stage: str, tensor: Tensor, *args: Any) -> Any:
-    """Call one of the four stage functions, which both backends have, on the tensor's device."""
+    """Call a stage function, which both backends have, on the tensor's device."""
     if backend == "torch":
         with without_autocast(tensor.device):
             return getattr(reference, stage)(*args)

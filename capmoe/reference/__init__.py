@@ -1,6 +1,15 @@
 """Every stage in plain PyTorch: the CPU backend, and the oracle of the kernels."""
 
 from capmoe.reference.experts import experts_backward, experts_forward
+from capmoe.reference.linear import combine_rows, grouped_linear, linear_weight_grads
 from capmoe.reference.routing import route_backward, route_forward
 
-__all__ = ["experts_backward", "experts_forward", "route_backward", "route_forward"]
+__all__ = [
+    "combine_rows",
+    "experts_backward",
+    "experts_forward",
+    "grouped_linear",
+    "linear_weight_grads",
+    "route_backward",
+    "route_forward",
+]

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
 from capmoe.ops.routing import route_logits
+from capmoe.ops.rows import plan_rows
 from capmoe.options import route_options
 from tests.support.compare import assert_same_bits, step
 
@@ -53,6 +54,19 @@ def test_experts(target, bias):
     opcheck(
         ops.experts_backward, (y, saved, *inputs, *routed.plan, "swiglu", needs, target.backend)
     )
+
+
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_separate_steps(target, inputs_first):
+    plan, backend = plan_rows(torch.tensor([[0, 1], [1, 2], [2, 0]]), 2), target.backend
+    opcheck(ops.spread, (leaf(3, 4), *plan, backend))
+    opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan, backend))
+    weight = leaf(2, 4, 5) if inputs_first else leaf(2, 5, 4)
+    opcheck(
+        ops.grouped_linear, (leaf(6, 4), weight, leaf(2, 5), plan.offsets, inputs_first, backend)
+    )
+    rows = (torch.randn(6, 5), torch.randn(6, 4))
+    opcheck(ops.linear_weight_grads, (*rows, plan.offsets, inputs_first, [True, True], backend))
 
 
 def test_a_dispatch_mode_sees_the_ops_and_gets_the_same_bits(target):

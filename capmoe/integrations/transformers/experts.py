@@ -1,0 +1,96 @@
+"""A transformers experts module on capmoe's kernels.
+
+The usual layout with a known activation runs fused. Any other runs its matmuls on the kernels and
+the module's own `_apply_gate` between them, so that no activation is ever guessed.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import GELUActivation, SiLUActivation
+from transformers.integrations.moe import _default_apply_gate
+
+from capmoe import checks
+from capmoe.ops.backend import resolve
+from capmoe.ops.experts import run_experts
+from capmoe.ops.logits import autocast_dtype
+from capmoe.ops.rows import combine, grouped_linear, plan_rows, spread
+from capmoe.records import ExpertWeights, RowPlan
+
+
+def known_activation(function: Any, gated: bool) -> str | None:
+    """capmoe's name for exactly this function, if it has one."""
+    if type(function) in (SiLUActivation, nn.SiLU) or function is F.silu:
+        return "swiglu" if gated else None
+    if type(function) is GELUActivation or (
+        type(function) is nn.GELU and function.approximate == "none"
+    ):
+        return "geglu" if gated else "gelu"
+    return "relu" if type(function) is nn.ReLU and not gated else None
+
+
+def _has_default_gate(experts: Any) -> bool:
+    return type(experts)._apply_gate is _default_apply_gate and "_apply_gate" not in vars(experts)
+
+
+def fused_activation(experts: Any) -> str | None:
+    """The activation that the fused kernels would use, or None if they cannot serve the module."""
+    usual_gate = not experts.has_gate or (experts.is_concatenated and _has_default_gate(experts))
+    if not usual_gate or experts.is_transposed or getattr(experts, "has_post_expert_norm", False):
+        return None
+    return known_activation(experts.act_fn, experts.has_gate)
+
+
+def weights_of(experts: Any) -> ExpertWeights:
+    """In the module's own layout."""
+    up = "gate_up_proj" if experts.has_gate else "up_proj"
+    names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if experts.has_bias else [])]
+    found: list[Any] = [getattr(experts, name, None) for name in names]
+    for name, weight in zip(names, found, strict=True):
+        if not isinstance(weight, Tensor) or weight.dtype not in checks.FLOAT_DTYPES:
+            raise TypeError(
+                f"capmoe cannot compute {type(experts).__name__} exactly: its {name} must be a "
+                f"tensor of 16-, 32- or 64-bit floats, got {getattr(weight, 'dtype', type(weight))}"
+            )
+    return (
+        ExpertWeights(*found) if experts.has_bias else ExpertWeights(found[0], found[1], None, None)
+    )
+
+
+def _activate(experts: Any, pre: Tensor) -> Tensor:
+    if not experts.has_gate:
+        return experts.act_fn(pre)
+    if _has_default_gate(experts) and not experts.is_concatenated:
+        return experts.act_fn(pre[:, 0::2]) * pre[:, 1::2]
+    return experts._apply_gate(pre)
+
+
+def run_planned(experts: Any, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
+    weights, activation = weights_of(experts), fused_activation(experts)
+    if activation is not None:
+        return run_experts(x, gates, weights.to(x.dtype), plan, activation, backend)
+    layout = (plan, experts.is_transposed, backend)
+    pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
+    hidden = _activate(experts, pre).to(x.dtype)
+    rows = grouped_linear(hidden, weights.down, weights.down_bias, *layout)
+    if getattr(experts, "has_post_expert_norm", False):
+        places = torch.arange(len(rows), dtype=torch.int32, device=x.device)
+        owners = torch.searchsorted(plan.offsets[1:-1], places, right=True)
+        rows = experts._apply_post_expert_norm(rows, owners).to(x.dtype)
+    return combine(rows, gates, plan, backend)
+
+
+def experts_forward(
+    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """For transformers' ExpertsInterface, which passes no logits and no mask: so it is dropless."""
+    down = weights_of(experts).down
+    num_experts = checks.check_int("num_experts", down.shape[0], 1, checks.MAX_EXPERTS)
+    checks.check_assignments(*top_k_index.shape)
+    autocast = None if down.dtype == torch.float64 else autocast_dtype(hidden_states.device)
+    x = hidden_states.to(autocast or down.dtype)
+    gates = top_k_weights.to(torch.promote_types(x.dtype, torch.float32))
+    y = run_planned(experts, x, gates, plan_rows(top_k_index, num_experts), resolve("auto", x))
+    return y.to(hidden_states.dtype)

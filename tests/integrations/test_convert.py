@@ -1,0 +1,278 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import capmoe
+from tests.support.compare import assert_near, assert_same_bits
+from tests.support.tiny_models import FAMILIES, results, text_batch, tiny_model, transformers
+
+# isort: split
+from capmoe.integrations.transformers import convert
+
+# Relative error in norm between two fp32 runs of a whole model.
+TOLERANCE = 1e-4
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def layers_of(model):
+    return [module for module in model.modules() if isinstance(module, capmoe.MoE)]
+
+
+@each_family
+def test_dropless_equals_the_original(target, family):
+    model = tiny_model(family)
+    converted = convert(copy.deepcopy(model), backend=target.backend)
+    batch = text_batch(padded=True)
+    assert_near(results(converted, batch), results(model, batch), TOLERANCE)
+    assert capmoe.stats(converted).tokens == 2 * batch["attention_mask"].sum()
+
+
+def test_an_activation_that_is_not_fused_is_still_exact():
+    model = tiny_model("Qwen3Moe", hidden_act="gelu_pytorch_tanh", initializer_range=0.5)
+    expected = results(model, text_batch())
+    assert_near(results(convert(model), text_batch()), expected, 1e-5)
+
+
+def test_mixtral_keeps_its_jitter():
+    model, logits = tiny_model("Mixtral", router_jitter_noise=0.3), []
+    for each in (model, convert(copy.deepcopy(model))):
+        torch.manual_seed(1)
+        logits.append(each(**text_batch()).logits)
+    assert_near(logits[:1], logits[1:], TOLERANCE)
+
+
+@each_family
+def test_the_parameters_stay_and_plain_transformers_loads_them(family, tmp_path):
+    model = tiny_model(family).eval()
+    keys, parameters = list(model.state_dict()), [id(p) for p in model.parameters()]
+    convert(model, 1.0)
+    assert list(model.state_dict()) == keys
+    assert [id(p) for p in model.parameters()] == parameters
+    assert not any(module.training for module in model.modules())
+    model.save_pretrained(tmp_path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not layers_of(plain)
+    assert_same_bits(plain.state_dict().values(), model.state_dict().values())
+    model.load_state_dict(plain.state_dict())
+
+
+@each_family
+@pytest.mark.parametrize("recorded_before", [False, True])
+def test_router_logits_and_transformers_own_auxiliary_loss(family, recorded_before):
+    model, batch = tiny_model(family), text_batch(padded=True)
+    converted = copy.deepcopy(model)
+    expected = model(**batch, output_router_logits=True)
+    if getattr(expected, "router_logits", None) is None:
+        pytest.skip("this transformers records none for this model")
+    if recorded_before:
+        converted(**batch, output_router_logits=True)
+    output = convert(converted)(**batch, output_router_logits=True)
+    real = batch["attention_mask"].flatten().bool()
+    ours, theirs = ([each[real] for each in out.router_logits] for out in (output, expected))
+    assert len(ours) == 2
+    assert_near([output.loss, *ours], [expected.loss, *theirs], TOLERANCE)
+
+
+@pytest.mark.parametrize("form", ["integers", "floats", "positional", "embeddings", "4-D"])
+def test_padding_takes_no_slot(form):
+    model, ids = convert(tiny_model("Qwen3Moe"), 0.5).model, text_batch()["input_ids"][:1]
+    alone, dropped = model(ids[:, :8]).last_hidden_state, capmoe.stats(model).dropped
+    mask = (torch.arange(12) < 8)[None]
+    square = torch.zeros(1, 1, 12, 12).masked_fill(~(torch.ones(12, 12).tril().bool() & mask), -1e9)
+    padded = {
+        "integers": lambda: model(ids, attention_mask=mask.long()),
+        "floats": lambda: model(ids, attention_mask=mask.float()),
+        "positional": lambda: model(ids, mask),
+        "embeddings": lambda: model(inputs_embeds=model.embed_tokens(ids), attention_mask=mask),
+        "4-D": lambda: model(ids, attention_mask=square),
+    }[form]().last_hidden_state
+    assert capmoe.stats(model).dropped == dropped > 0
+    assert_near([padded[:, :8]], [alone], TOLERANCE)
+
+
+def test_a_mask_lasts_one_call_even_if_it_fails():
+    model, batch = convert(tiny_model("Olmoe")), text_batch(padded=True)
+    with pytest.raises(IndexError):
+        model(batch["input_ids"] + 99, batch["attention_mask"])
+    model(batch["input_ids"])
+    assert capmoe.stats(model).tokens == 2 * 24
+    with capmoe.padding_mask(model, batch["attention_mask"]):
+        model(batch["input_ids"])
+    assert capmoe.stats(model).tokens == 2 * 17
+
+
+@each_family
+def test_gradient_checkpointing_changes_nothing(family):
+    model, batch, grads = convert(tiny_model(family), 0.75), text_batch(padded=True), []
+    for _ in range(2):
+        model.zero_grad()
+        (model(**batch, use_cache=False).loss + capmoe.aux_loss(model)).backward()
+        grads.append([parameter.grad for parameter in model.parameters()])
+        model.gradient_checkpointing_enable()
+    assert_near(*grads, 1e-6)
+
+
+@each_family
+@pytest.mark.filterwarnings("ignore:.*even a fair router")
+def test_generation_is_dropless_unless_asked(family):
+    model, batch = tiny_model(family), text_batch(padded=True)
+
+    def generate(**options):
+        prompt = (batch["input_ids"][:, :8],)
+        mask = batch["attention_mask"][:, :8]
+        return model.generate(*prompt, attention_mask=mask, max_new_tokens=6, **options)
+
+    expected = generate()
+    convert(model, 0.25)
+    assert torch.equal(generate(), expected)
+    model.eval()
+    assert torch.equal(generate(use_cache=False), expected)
+    model(**batch)
+    assert capmoe.stats(model).dropped > 0
+    convert(model, 0.25, eval_capacity_factor=0.25)
+    assert not torch.equal(generate(), expected)
+
+
+def test_generation_with_a_static_cache():
+    model, batch = tiny_model("Mixtral").eval(), text_batch(padded=True)
+    inputs = {key: batch[key][:, :8] for key in ("input_ids", "attention_mask")}
+    expected = model.generate(**inputs, max_new_tokens=4)
+    ours = convert(model, 0.25).generate(**inputs, max_new_tokens=4, cache_implementation="static")
+    assert torch.equal(ours, expected)
+
+
+def test_converting_again_replaces_the_settings():
+    model = convert(tiny_model("GptOss"), 0.5, reroute=1)
+    layers = layers_of(model)
+    convert(model, capacity_factor=2.0, z_weight=0.1)
+    assert layers_of(model) == layers
+    assert [(m.capacity_factor, m.reroute, m.z_weight) for m in layers] == [(2.0, 0, 0.1)] * 2
+    assert len(model.model._forward_pre_hooks) == 1
+    assert "capacity_factor=2.0" in repr(model)
+
+
+@each_family
+def test_aux_loss_and_frontier(family):
+    model, batch = convert(tiny_model(family), 1.0), text_batch(padded=True)
+    model(**batch)
+    capmoe.aux_loss(model).backward()
+    assert all(layer.gate.weight.grad.any() for layer in layers_of(model))
+    low, dropless = capmoe.frontier(model, [batch], factors=[0.5, None]).points
+    assert low.drop_rate > 0.4 and dropless.drop_rate == 0
+    assert dropless.loss == pytest.approx(tiny_model(family)(**batch).loss.item(), rel=1e-4)
+
+
+def test_deepseek_keeps_its_bias_in_fp32_and_can_update_it():
+    model = convert(tiny_model("DeepseekV3")).bfloat16()
+    bias = layers_of(model)[0].gate.e_score_correction_bias
+    before = bias.clone()
+    model(**text_batch())
+    capmoe.update_choice_bias(model)
+    assert bias.dtype == torch.float32
+    assert (bias - before).abs().max().item() == pytest.approx(1e-3, rel=1e-3)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_its_own_layers(clone):
+    model, batch = convert(tiny_model("DeepseekV3"), 0.75), text_batch(padded=True)
+    twin = clone(model)
+    twin.generate(batch["input_ids"], max_new_tokens=1)
+    ours = results(twin, batch)
+    assert all(layer.stats is None for layer in layers_of(model))
+    assert_same_bits(ours, results(model, batch))
+
+
+@pytest.mark.parametrize("family", ["Qwen2Moe", "GptOss"])
+def test_it_compiles_whole(family):
+    torch.compiler.reset()
+    model, batch = convert(tiny_model(family), 0.75), text_batch(padded=True)
+    expected = results(model, batch, use_cache=False)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_near(results(compiled, batch, use_cache=False), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["Qwen2Moe", "GptOss"])
+def test_autocast(family):
+    model, batch = convert(tiny_model(family, initializer_range=0.05)), text_batch()
+    expected = results(model, batch)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(results(model, batch)[1:2], expected[1:2], 1e-2)
+
+
+def test_trainer(tmp_path):
+    pytest.importorskip("accelerate")
+    model, batch = convert(tiny_model("Qwen3Moe"), 1.0), text_batch(padded=True)
+    rows = [{key: value[row] for key, value in batch.items()} for row in (0, 1)] * 2
+
+    class BalancedTrainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
+            if model.training:
+                loss = loss + capmoe.aux_loss(model) / self.args.gradient_accumulation_steps
+            return (loss, outputs) if return_outputs else loss
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=8, learning_rate=1e-2, per_device_train_batch_size=2, use_cpu=True,
+        gradient_accumulation_steps=2, gradient_checkpointing=True, save_steps=8, report_to=[],
+        disable_tqdm=True,
+    )  # fmt: skip
+    trainer = BalancedTrainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < 0.8 * before
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-8")
+    assert_same_bits(plain.parameters(), model.parameters())
+
+
+def test_a_device_map_is_served_unless_it_offloads():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, batch = tiny_model("GptOss"), text_batch()
+    expected = results(model, batch)
+    hooks.attach_align_device_hook(model, execution_device="cpu")
+    assert_near(results(convert(model), batch), expected, TOLERANCE)
+    model = tiny_model("GptOss")
+    hooks.attach_align_device_hook(model, execution_device="cpu", offload=True)
+    with pytest.raises(ValueError, match="offloaded"):
+        convert(model)
+
+
+def break_block(model):
+    block = model.model.layers[1].mlp
+    block.__class__ = type("Custom", (type(block),), {})
+
+
+def quantize(model):
+    weight = model.model.layers[1].mlp.experts.down_proj
+    weight.data = weight.data.to(torch.float8_e4m3fn)
+
+
+def wrap(model):
+    block = model.model.layers[1].mlp
+    block.experts = nn.Sequential(block.experts)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (break_block, {}, r"cannot convert model.layers.1.mlp, a .*Custom: the supported"),
+        (quantize, {}, "layers.1.mlp: .*OlmoeExperts.*down_proj.*float8_e4m3fn"),
+        (wrap, {}, "layers.1.mlp: its Sequential is not the model's plain module"),
+        (id, {"capacity_factor": 0}, "capacity_factor must be positive"),
+        (id, {"priority": "first"}, "priority must be one of"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_changes_nothing(change, options, message):
+    model = tiny_model("Olmoe")
+    change(model)
+    before = repr(model)
+    with pytest.raises((ValueError, TypeError), match=message):
+        convert(model, **options)
+    assert repr(model) == before and "generate" not in vars(model)
+
+
+def test_a_dense_model_is_refused():
+    with pytest.raises(ValueError, match="LlamaForCausalLM has no MoE layer"):
+        convert(tiny_model("Llama"))
