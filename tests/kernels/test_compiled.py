@@ -63,7 +63,12 @@ def test_the_other_defaults_fit(arch):
         assert kernels and all(kernel["fits"] for kernel in kernels), (case, kernels)
 
 
-def test_the_router_options_do_not_spill():
-    for _, kernels in compile_steps(90, "qwen3:bfloat16:swiglu::deepseek"):
-        assert {"bid", "admit"} <= {kernel["name"] for kernel in kernels}
+@pytest.mark.parametrize(
+    ("case", "names"),
+    [("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}), ("unfused", {"project", "bias_grad"})],
+    ids=["router options", "unfused experts"],
+)
+def test_the_other_paths_do_not_spill(case, names):
+    for _, kernels in compile_steps(90, case):
+        assert names <= {kernel["name"] for kernel in kernels}
         assert all(kernel["fits"] and not kernel["spilled_bytes"] for kernel in kernels), kernels

@@ -11,6 +11,7 @@ import torch
 
 from capmoe.bench.dry_run import compile_only
 from capmoe.bench.shapes import parse_shape
+from capmoe.ops import rows
 from capmoe.ops.experts import run_experts
 from capmoe.ops.routing import route_logits
 from capmoe.options import GATED_ACTIVATIONS, route_options
@@ -38,6 +39,19 @@ def training_step(shape, dtype="bfloat16", activation="swiglu", bias="", router=
     y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
     leaves = [x, logits, *(weight for weight in weights if weight is not None)]
     torch.autograd.grad([y, routed.balance_loss], leaves, [torch.empty_like(y), None])
+
+
+def unfused_step():
+    """The experts of gpt-oss, with their weights transposed and an activation of their own."""
+    tokens, d, experts, top_k = 1024, 2880, 8, 4
+    shapes = ((tokens, d), (experts, d, 2 * d), (experts, 2 * d), (experts, d, d), (experts, d))
+    x, *weights = (torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes)
+    plan = rows.plan_rows(torch.zeros(tokens, top_k, dtype=torch.int64), experts)
+    y = rows.spread(x, plan, "triton")
+    for weight, bias in (weights[:2], weights[2:]):
+        y = rows.grouped_linear(y[:, :d], weight, bias, plan, True, "triton")
+    y = rows.combine(y, torch.ones(tokens, top_k), plan, "triton")
+    torch.autograd.grad(y, [x, *weights], torch.empty_like(y))
 
 
 def describe(kernel):
@@ -68,7 +82,7 @@ def describe(kernel):
 if __name__ == "__main__":
     launches, results = compile_only(int(sys.argv[1])), {}
     for case in sys.argv[2:]:
-        training_step(*case.split(":"))
+        unfused_step() if case == "unfused" else training_step(*case.split(":"))
         results[case] = [describe(kernel) for kernel in launches]
         launches.clear()
     print(json.dumps(results))

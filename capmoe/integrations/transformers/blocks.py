@@ -42,7 +42,8 @@ def _derive(ours: type, theirs: type) -> Any:
 
 
 def _become(module: Any, ours: type) -> None:
-    module.__class__ = _derive(ours, type(module))
+    theirs: type = type(module)
+    module.__class__ = _derive(ours, theirs)
     if hasattr(module, "_old_forward"):  # what a device map's hook calls
         module._old_forward = type(module).forward.__get__(module)
 
@@ -85,7 +86,7 @@ class MixtralBlock(ConvertedBlock):
         super().__init__(block)
         self.jitter_noise = block.jitter_noise
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.training and self.jitter_noise > 0:
             x = x * torch.empty_like(x).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
         return super().forward(x, *args, **kwargs)

@@ -25,7 +25,7 @@ def wire(model: nn.Module) -> None:
         if layers and _is_decoder(module):
             if not hasattr(module, "_capmoe_padding"):
                 module._capmoe_padding = _Padding(module)  # type: ignore[assignment]
-            module._capmoe_padding.layers = layers  # type: ignore[union-attr, assignment]
+            module._capmoe_padding.layers = layers  # type: ignore[union-attr]
 
 
 def _is_decoder(module: nn.Module) -> bool:
