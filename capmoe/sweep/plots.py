@@ -208,7 +208,7 @@ def rate_axis(axes: Axes, rates: Sequence[float]) -> None:
     top = 1.15 * np.nanmax([*rates, 0.01])
     axes.set_yticks([tick for tick in RATE_TICKS if tick <= top])
     axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:g}%"))
-    axes.set(ylim=(-top / 2000, top), ylabel="assignments dropped (square-root scale)")
+    axes.set(ylim=(-top / 2000, top), ylabel="drop rate (square-root scale)")
 
 
 def panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, list[Axes]]:
@@ -223,7 +223,8 @@ def panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, li
 
 def add_legend(figure: Figure, entries: list[tuple[Any, str]]) -> None:
     handles, names = zip(*entries, strict=True)
-    figure.legend(handles, names, loc="outside upper center", ncols=min(len(entries), 4))
+    columns = len(entries) if len(entries) <= 5 else 4
+    figure.legend(handles, names, loc="outside upper center", ncols=columns)
 
 
 def _signed_root(values: Any) -> Any:

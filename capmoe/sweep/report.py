@@ -48,8 +48,8 @@ NOTES = {
     "token influence an earlier one; position order, with no rerouting, and dropless do not. The "
     "line is the mean over seeds, and the band spans them. A difference inside it may be luck.",
     "Drop rate by position": "One setting of each variant, over all layers and seeds. In position "
-    "order a batch fills the slots one sequence after another, so its last sequences bear the "
-    "drops, and their ends most of all.",
+    "order a batch fills the slots one sequence after another, so the drops fall on its last "
+    "sequences more than on late positions.",
     "Load on each expert": "Each variant's worst seed, on held-out batches. Whatever a batch asks "
     "above the line is dropped or rerouted, so an expert can overflow though its mean lies below.",
     "Where tokens are dropped": "The first held-out batch on the first seed's model. A dot has "
