@@ -1,5 +1,7 @@
 """The experts' parameters, named and laid out as in transformers 5."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -52,9 +54,9 @@ class Experts(nn.Module):
         up, down, up_bias, down_bias = self.weights
         for weight, bias in ((up, up_bias), (down, down_bias)):
             bound = weight.shape[-1] ** -0.5
-            nn.init.uniform_(weight, -bound, bound)
+            _draw(weight, bound)
             if bias is not None:
-                nn.init.uniform_(bias, -bound, bound)
+                _draw(bias, bound)
 
     def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
         # The cast is autocast's; without it, the dtypes already agree.
@@ -63,3 +65,32 @@ class Experts(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(p.shape)}" for name, p in self.named_parameters())
+
+
+def _draw(weight: Tensor, bound: float) -> None:
+    if hasattr(weight, "device_mesh") and not weight.is_meta:  # a DTensor, which is slow to import
+        _draw_shard(weight, bound)
+    else:
+        nn.init.uniform_(weight, -bound, bound)
+
+
+@torch.no_grad()
+def _draw_shard(weight: Any, bound: float) -> None:
+    """Ranks with one seed would fill their shards alike, so each draws all and keeps its own."""
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements, local = weight.device_mesh, weight.placements, weight.to_local()
+
+    def own_part(whole: Tensor) -> Tensor:
+        return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+
+    if any(getattr(placement, "dim", 0) for placement in placements):  # not whole experts
+        local.copy_(own_part(local.new_empty(weight.shape).uniform_(-bound, bound)))
+    else:  # one at a time, since all of them may not fit
+        own = dict(zip(own_part(torch.arange(len(weight))).tolist(), local, strict=True))
+        unwanted = local.new_empty(weight.shape[1:])
+        for expert in range(len(weight)):
+            own.get(expert, unwanted).uniform_(-bound, bound)
+    for dim, placement in enumerate(placements):
+        if placement.is_replicate():  # replicas must agree, whatever their seeds
+            torch.distributed.broadcast(local, group=mesh.get_group(dim), group_src=0)

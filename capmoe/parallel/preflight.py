@@ -1,0 +1,134 @@
+"""The checks before sharding. If one fails on any rank, every rank raises."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from capmoe.checks import MAX_ASSIGNMENTS, check_int
+from capmoe.layers.model import moe_layers
+from capmoe.layers.moe import MoE
+from capmoe.parallel.exchange import Exchange
+
+
+def check_on_all_ranks(
+    model: nn.Module, mesh: DeviceMesh, dim: str | int | None, max_tokens: int | None
+) -> int:
+    """The index of the mesh dimension."""
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"mesh must hold this rank, {dist.get_rank()}, got {mesh.mesh.tolist()}")
+    try:
+        facts = _checked_facts(model, mesh, dim, max_tokens)
+    except (TypeError, ValueError) as error:
+        _gather(str(error), mesh)
+        raise
+    by_rank = _gather(facts, mesh)
+    for rank, theirs in by_rank.items():
+        if isinstance(theirs, str):
+            raise ValueError(f"on rank {rank}, {theirs}")
+    (first, expected), *others = by_rank.items()
+    for rank, theirs in others:
+        for what in {**expected, **theirs}:
+            if expected.get(what) != theirs.get(what):
+                raise ValueError(
+                    f"{what} must be the same on all ranks, got {expected.get(what)} on rank "
+                    f"{first} and {theirs.get(what)} on rank {rank}"
+                )
+    return facts["dim"]
+
+
+def _gather(value: object, mesh: DeviceMesh) -> dict[int, Any]:
+    known = {dist.get_rank(): value}
+    for dim in range(mesh.ndim):
+        parts: list[Any] = [None] * mesh.size(dim)
+        dist.all_gather_object(parts, known, mesh.get_group(dim))
+        known = {rank: each for part in parts for rank, each in part.items()}
+    return known
+
+
+def _checked_facts(
+    model: nn.Module, mesh: DeviceMesh, dim: str | int | None, max_tokens: int | None
+) -> dict[str, Any]:
+    """All that the ranks must agree on, by name."""
+    layers, index = moe_layers(model), _dim_index(mesh, dim)
+    if max_tokens is not None:
+        max_tokens = check_int("max_tokens", max_tokens, 1, MAX_ASSIGNMENTS)
+    facts: dict[str, Any] = {"dim": index, "max_tokens": max_tokens, "the MoE layers": [*layers]}
+    for name, layer in layers.items():
+        where = f"layer {name!r}" if name else "the layer"
+        if not isinstance(layer._exchange, Exchange):
+            _check_not_wrapped(model, layer)
+            _check_experts(where, layer, mesh.size(index))
+        elif (layer._exchange.mesh, layer._exchange.dim) != (mesh, index):
+            raise ValueError(
+                f"{where} is already sharded over dimension {layer._exchange.dim} of "
+                f"{layer._exchange.mesh}: move to another mesh through a checkpoint"
+            )
+        for key, weight in layer.experts.named_parameters():
+            state = (
+                f"{weight.dtype} {list(weight.shape)}",
+                "trained" if weight.requires_grad else "frozen",
+                *["on meta"] * weight.is_meta,
+            )
+            facts[f"experts.{key} of {where}"] = ", ".join(state)
+        if max_tokens is not None:  # these decide the size of a message
+            for option in ("top_k", "capacity_factor", "eval_capacity_factor", "min_capacity"):
+                facts[f"{option} of {where}"] = getattr(layer, option)
+    return facts
+
+
+def _dim_index(mesh: DeviceMesh, dim: str | int | None) -> int:
+    names = mesh.mesh_dim_names or ()
+    if dim is None and mesh.ndim == 1:
+        return 0
+    if dim in names:
+        return names.index(dim)
+    if type(dim) is int and 0 <= dim < mesh.ndim:
+        return dim
+    allowed = ", ".join(map(repr, (*names, *range(mesh.ndim))))
+    raise ValueError(f"dim must be the mesh dimension for experts, one of {allowed}, got {dim!r}")
+
+
+def _check_not_wrapped(model: nn.Module, layer: MoE) -> None:
+    for module in model.modules():
+        wraps = isinstance(module, DistributedDataParallel | FSDPModule)
+        if wraps and any(inner is layer.experts for inner in module.modules()):
+            raise ValueError(
+                "expert_parallel must come before DistributedDataParallel and fully_shard, "
+                f"but the experts are inside a {type(module).__name__}"
+            )
+
+
+def _check_experts(where: str, layer: MoE, ranks: int) -> None:
+    experts, count = layer.experts, layer.num_experts
+    if count % ranks:
+        raise ValueError(
+            f"num_experts must be divisible by the mesh dimension's {ranks} ranks, "
+            f"but {where} has {count}"
+        )
+    unsupported = f"the experts of {where} ({type(experts).__name__}) cannot be sharded"
+    weights = dict(experts.named_parameters())
+    if not weights:
+        raise ValueError(f"{unsupported}: they have no parameters")
+    if "forward" in vars(experts):
+        raise ValueError(f"{unsupported}: something has replaced their forward method")
+    for name, weight in weights.items():
+        if isinstance(weight, DTensor):
+            raise ValueError(
+                f"{unsupported}: {name} is a DTensor already; expert_parallel must come before "
+                "fully_shard"
+            )
+        if "." in name or weight.shape[:1] != (count,):
+            raise ValueError(
+                f"{unsupported}: each parameter must be the module's own and start with a "
+                f"dimension of {count} experts, got {name} {list(weight.shape)}"
+            )
+    for name, buffer in experts.named_buffers():
+        if buffer.shape[:1] == (count,):
+            raise ValueError(f"{unsupported}: the buffer {name} has a value for each expert")

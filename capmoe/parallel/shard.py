@@ -1,0 +1,78 @@
+"""Sharding the experts of a model's MoE layers over a mesh dimension."""
+
+from collections.abc import KeysView
+from typing import TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from capmoe.layers.model import moe_layers
+from capmoe.parallel.exchange import Exchange
+from capmoe.parallel.local import LocalForward
+from capmoe.parallel.preflight import check_on_all_ranks
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def expert_parallel(
+    model: Model, mesh: DeviceMesh, *, dim: str | int | None = None, max_tokens: int | None = None
+) -> Model:
+    """Shard the experts of every MoE layer in `model`, in place, and return it.
+
+    Every rank of the mesh calls this, before DDP or `fully_shard` and before the optimizer is
+    made. The values are those of the mesh's first rank. A later call may change `max_tokens`.
+
+    Args:
+        model: A module that holds MoE layers, or one layer.
+        mesh: The ranks that train these layers. The experts' gradients are averaged over all.
+        dim: The dimension, by name or index, that the experts are divided over. Along the others
+            they are replicated. A 1-D mesh needs none.
+        max_tokens: The most tokens, padding included, that a rank gives a layer in one call. It
+            fixes the size of the messages. Without it, the ranks agree on a size in each call,
+            which takes a host sync.
+    """
+    index = check_on_all_ranks(model, mesh, dim, max_tokens)
+    placements = [Shard(0) if each == index else Replicate() for each in range(mesh.ndim)]
+    # Found first, since layers may share experts; by id, so that each whole tensor is freed early.
+    layers = moe_layers(model).values()
+    whole = {layer.experts for layer in layers if layer._exchange is None}
+    shards: dict[int, nn.Parameter] = {}
+    for layer in layers:
+        exchange = Exchange(layer, mesh, index, max_tokens)
+        experts = layer.experts
+        if experts in whole:
+            whole.remove(experts)
+            for name, weight in list(experts.named_parameters(remove_duplicate=False)):
+                if id(weight) not in shards:
+                    shard = distribute_tensor(weight.detach().contiguous(), mesh, placements)
+                    shards[id(weight)] = nn.Parameter(shard, weight.requires_grad)
+                experts.register_parameter(name, shards[id(weight)])
+            experts.forward = LocalForward(experts, mesh, exchange.replica_dims)  # type: ignore[method-assign, assignment]
+        layer._exchange = exchange
+    _hide_from_ddp(model)
+    return model
+
+
+def expert_parameters(model: nn.Module) -> KeysView[nn.Parameter]:
+    """The parameters that `expert_parallel` has sharded, as a set that keeps the model's order.
+
+    They are `fully_shard`'s `ignored_params`, and need an optimizer group of their own under DDP.
+    """
+    layers = [layer for layer in moe_layers(model).values() if layer._exchange is not None]
+    if not layers:
+        raise ValueError("model must have been through expert_parallel, but no layer is sharded")
+    return dict.fromkeys(p for layer in layers for p in layer.experts.parameters()).keys()
+
+
+def _hide_from_ddp(model: nn.Module) -> None:
+    """DDP would give every rank the first one's experts, and average unrelated gradients."""
+    sharded = expert_parameters(model)
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded]
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    # The wrapper of torch.compile(model) passes on this list, but puts a prefix on the names.
+    ignored += [f"_orig_mod.{name}" for name in names]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, list(dict.fromkeys(ignored))
+    )

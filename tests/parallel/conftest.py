@@ -1,0 +1,16 @@
+import pytest
+
+from tests.parallel.ranks import World
+
+
+@pytest.fixture(scope="session")
+def world_of(tmp_path_factory):
+    worlds = {size: World(size, tmp_path_factory.mktemp("ranks")) for size in (2, 4)}
+    yield worlds.__getitem__
+    for world in worlds.values():
+        world.stop()
+
+
+@pytest.fixture
+def world(request, world_of):
+    return world_of(request.param)

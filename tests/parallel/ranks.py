@@ -1,0 +1,109 @@
+"""Runs a test's body on every rank of a gloo group of real processes, which tests share."""
+
+import datetime
+import importlib
+import inspect
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+TIMEOUT = 120
+# Imported once, in the process that the ranks are forked from.
+PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
+
+
+def on_ranks(*sizes):
+    """The test runs once for each world size. Its arguments are pickled to the ranks."""
+
+    def decorate(body):
+        def test(world, **arguments):
+            world.run(body.__module__, body.__name__, arguments)
+
+        first = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature(
+            [first, *inspect.signature(body).parameters.values()]
+        )
+        test.body = body
+        worlds = [pytest.param(n, marks=pytest.mark.xdist_group(f"{n}-ranks")) for n in sizes]
+        return pytest.mark.parametrize("world", worlds, indirect=True)(test)
+
+    return decorate
+
+
+class World:
+    def __init__(self, size, folder):
+        self.size, self.folder, self.starts = size, folder, 0
+        self.processes, self.pipes = [], []
+
+    def run(self, module, name, arguments, timeout=TIMEOUT):
+        if not self.processes:
+            self._start()
+        try:
+            for pipe in self.pipes:
+                pipe.send((module, name, arguments))
+            waiting, deadline = set(self.pipes), time.monotonic() + timeout
+            while waiting:
+                ready = wait(waiting, deadline - time.monotonic())
+                if not ready:
+                    ranks = sorted(map(self.pipes.index, waiting))
+                    pytest.fail(f"ranks {ranks} hang", pytrace=False)
+                for pipe in ready:
+                    waiting.remove(pipe)
+                    if failure := pipe.recv():
+                        pytest.fail(f"rank {self.pipes.index(pipe)}: {failure}", pytrace=False)
+        except BaseException:
+            self.stop()  # the others may be in a collective, so the next test gets new ranks
+            raise
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        self.starts += 1
+        store = self.folder / f"store-{self.starts}"
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, self.size, store, theirs), daemon=True
+            )
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+
+def _serve(rank, size, store, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, TORCHINDUCTOR_COMPILE_THREADS="1")
+    torch.set_num_threads(1)
+    # Fills `torch.empty` with NaN, so that a read of unwritten memory shows.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    dist.init_process_group(
+        "gloo",
+        init_method=store.as_uri(),
+        rank=rank,
+        world_size=size,
+        timeout=datetime.timedelta(seconds=TIMEOUT),
+    )
+    while True:
+        module, name, arguments = pipe.recv()
+        try:
+            torch.manual_seed(0)
+            getattr(importlib.import_module(module), name).body(**arguments)
+            dist.barrier()  # a rank that has left a collective unanswered fails here
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        else:
+            pipe.send(None)

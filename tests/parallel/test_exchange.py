@@ -1,0 +1,256 @@
+"""Sharded experts give one process's outputs and gradients."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import capmoe
+from capmoe.ops.experts import run_experts
+from capmoe.parallel import expert_parallel, expert_parameters
+from capmoe.records import ExpertWeights
+from tests.parallel.ranks import on_ranks
+from tests.parallel.twins import (
+    EXACT,
+    D,
+    Net,
+    assert_same_step,
+    average_plain_gradients,
+    backward,
+    batches,
+    gradients,
+    line,
+    mine,
+    moe,
+    pair,
+)
+from tests.support.blocks import EVERY_OPTION
+from tests.support.compare import TOLERANCE, assert_near, assert_same_bits
+
+both_sizings = pytest.mark.parametrize("max_tokens", [None, 12])
+
+
+def sharded(model, max_tokens=None):
+    model, twin = pair(model)
+    assert expert_parallel(model, line(), max_tokens=max_tokens) is model
+    return model, twin
+
+
+@on_ranks(2, 4)
+def test_each_rank_holds_its_own_experts_alone():
+    layer, twin = sharded(moe(bias=True))
+    assert list(layer.state_dict()) == list(twin.state_dict())
+    assert not isinstance(layer.gate.weight, DTensor)
+    assert list(map(id, expert_parameters(layer))) == list(map(id, layer.experts.parameters()))
+    for ours, theirs in zip(layer.experts.parameters(), twin.experts.parameters(), strict=True):
+        assert ours.placements == (Shard(0),)
+        assert torch.equal(ours.to_local(), mine(theirs.chunk(dist.get_world_size())))
+        assert ours.to_local().untyped_storage().nbytes() == theirs.nbytes // dist.get_world_size()
+
+
+@both_sizings
+@on_ranks(2, 4)
+def test_gradients_do_not_scale_with_the_world(max_tokens):
+    layer, twin = sharded(moe(capacity_factor=None), max_tokens)
+    x = torch.randn(12, D, dtype=torch.float64)
+    layer(x.chunk(dist.get_world_size())[dist.get_rank()]).square().mean().backward()
+    average_plain_gradients(layer)
+    twin(x).square().mean().backward()
+    assert_near(gradients(layer), gradients(twin), EXACT)
+
+
+@both_sizings
+@pytest.mark.parametrize("factor", [0.5, 1.25, None])
+@on_ranks(2, 4)
+def test_uneven_and_empty_batches(factor, max_tokens):
+    layer, twin = sharded(moe(capacity_factor=factor), max_tokens)
+    for sizes in [(8, 12, 1, 7), (8, 0, 0, 3), (0, 0, 0, 0)]:
+        assert_same_step(layer, twin, batches(sizes))
+
+
+@both_sizings
+@on_ranks(2, 4)
+def test_every_option(max_tokens):
+    for options in [
+        EVERY_OPTION,
+        {"num_experts": dist.get_world_size(), "top_k": 2},
+        {"top_k": 1, "activation": "relu", "bias": True},
+        {"num_experts": 12, "top_k": 7, "priority": "position", "min_capacity": 9},
+    ]:
+        assert_same_step(*sharded(Net(**options), max_tokens), batches())
+
+
+@both_sizings
+@on_ranks(2, 4)
+def test_rerouting(max_tokens):
+    layer, twin = sharded(moe(reroute=2), max_tokens)
+    assert_same_step(layer, twin, batches((12, 12, 8, 12)))
+    assert layer.stats.rerouted > 0
+
+
+@both_sizings
+@on_ranks(2, 4)
+def test_padding_reaches_nothing(max_tokens):
+    layer, twin = sharded(moe(reroute=1, bias=True, shared_hidden=3), max_tokens)
+    xs = batches((12, 8, 4, 5))
+    masks = [torch.arange(len(x)) % 3 > 0 for x in xs]
+    masks[1][:] = False
+    xs = [x.where(mask[:, None], torch.nan) for x, mask in zip(xs, masks, strict=True)]
+    assert_same_step(layer, twin, xs, masks)
+
+
+@both_sizings
+@on_ranks(2)
+def test_a_nan_token_disturbs_no_other(max_tokens):
+    layer, twin = sharded(moe(), max_tokens)
+    xs = batches()
+    xs[0][0] = torch.nan
+    (y, d_x), expected = backward(layer, mine(xs)), backward(twin, mine(xs))
+    torch.testing.assert_close([y, d_x], expected, rtol=EXACT, atol=EXACT, equal_nan=True)
+    assert y.isnan().any(1).sum() == (dist.get_rank() == 0)
+    assert all(gradient.isfinite().all() for gradient in gradients(layer.experts))
+
+
+@both_sizings
+@on_ranks(2, 4)
+def test_ranks_whose_experts_are_idle_get_zero_gradients(max_tokens):
+    layer = moe(top_k=1, capacity_factor=None)
+    with torch.no_grad():
+        layer.gate.weight[0] = 10
+    layer, twin = sharded(layer, max_tokens)
+    assert_same_step(layer, twin, [x.abs() for x in batches()])
+    assert layer.experts.down_proj.grad.to_local().any() == (dist.get_rank() == 0)
+
+
+@on_ranks(2)
+def test_the_factor_can_change_between_calls():
+    layer, twin = sharded(moe(eval_capacity_factor=None), 12)
+    for factor, training in [(0.5, True), (2.0, True), (0.5, False)]:
+        for each in (layer, twin):
+            each.train(training).capacity_factor = factor
+        assert_same_step(layer, twin, batches())
+    with torch.inference_mode():
+        x = mine(batches())
+        assert_near([layer(x)], [twin(x)], EXACT)
+
+
+@both_sizings
+@on_ranks(2)
+def test_checkpoint_recomputation(max_tokens):
+    xs = batches()
+    masks = [torch.arange(len(x)) % 4 > 0 for x in xs]
+    assert_same_step(*sharded(Net(checkpointed=True), max_tokens), xs, masks)
+
+
+@on_ranks(2)
+def test_frozen_shared_and_copied_experts():
+    model = Net(depth=4)
+    first, second, third, fourth = (block.mlp for block in model.blocks)
+    first.experts.requires_grad_(False)
+    third.experts = second.experts
+    fourth.experts.down_proj = second.experts.down_proj
+    model, twin = sharded(model, 12)
+    assert len(expert_parameters(model)) == 5
+    assert_same_step(copy.deepcopy(model), twin, batches())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert_same_step(model, twin, batches())
+
+
+class TransposedExperts(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.first = nn.Parameter(experts.gate_up_proj.detach().mT)
+        self.down_proj = nn.Parameter(experts.down_proj.detach().mT)
+
+    @property
+    def weights(self):
+        return ExpertWeights(self.first.mT, self.down_proj.mT, None, None)
+
+    def forward(self, x, gates, plan, backend):
+        return run_experts(x, gates, self.weights, plan, "swiglu", backend)
+
+
+@on_ranks(2)
+def test_experts_of_another_class_and_layout():
+    layer, twin = pair(moe())
+    layer.experts = TransposedExperts(layer.experts)
+    expert_parallel(layer, line())
+    x = mine(batches())
+    assert_near(backward(layer, x), backward(twin, x), EXACT)
+
+
+@on_ranks(2)
+def test_autocast_and_the_same_bits_twice():
+    layer, twin = sharded(moe(top_k=8, dtype=torch.float32), 300)
+    xs = batches((300, 290), torch.float32)
+    runs = []
+    for _ in range(2):
+        layer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            runs.append([*backward(layer, mine(xs)), *gradients(layer)])
+    assert_same_bits(*runs)
+    assert runs[0][0].dtype == torch.bfloat16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same_step(layer, twin, xs, tolerance=TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.interpreter
+@on_ranks(2)
+def test_the_triton_backend():
+    pytest.importorskip("triton")
+    import tests.conftest  # installs the interpreter
+
+    layer, twin = sharded(moe(4, bias=True, reroute=1, dtype=torch.float32), 12)
+    layer.backend = "triton"
+    xs = batches((12, 0), torch.float32)
+    assert_same_step(layer, twin, xs, tolerance=TOLERANCE[torch.float32])
+    assert "up_kernel" in {launch.kernel for launch in tests.conftest.strict_interpreter.LAUNCHES}
+
+
+class Calls(TorchDispatchMode):
+    """The ops as a GPU would be asked for them: what capmoe's own ops do inside is not seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+    def named(self, *words):
+        return [args for op, args in self.calls if any(word in op.name() for word in words)]
+
+
+@pytest.mark.parametrize("factor", [1.25, None])
+@on_ranks(2, 4)
+def test_a_fixed_size_step_is_four_all_to_alls_of_the_documented_size(factor):
+    layer, _ = sharded(moe(top_k=3, capacity_factor=factor), 12)
+    x = mine(batches())
+    with Calls() as seen:
+        backward(layer, x)
+    ranks = dist.get_world_size()
+    local = 8 // ranks
+    rows = min(local * capmoe.expert_capacity(12, 8, factor, 3), 12 * min(3, local))
+    rows += math.ceil(4 * (local + 1) / D)
+    sent = [args[0].nbytes for args in seen.named("all_to_all")]
+    assert sent == [ranks * rows * D * x.element_size()] * 4
+    assert not seen.named("all_reduce", "allreduce", "all_gather", "allgather", "broadcast")
+    assert not seen.named("_local_scalar_dense", "nonzero", "masked_select")
+    assert not seen.named("index_add", "scatter_add", "index_put")
+
+
+@on_ranks(2)
+def test_spare_rows_are_not_computed():
+    layer, _ = sharded(moe(), 100)
+    with Calls() as seen:
+        layer(mine(batches()))
+    (arguments,) = seen.named("capmoe::experts")
+    computed, stats = arguments[6][-1].long(), capmoe.parallel.sum_stats(layer.stats)
+    dist.all_reduce(computed)
+    assert computed == stats.assignments - stats.dropped < len(arguments[0])
