@@ -59,9 +59,8 @@ class Experts(nn.Module):
                 _draw(bias, bound)
 
     def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
-        # The cast is autocast's; without it, the dtypes already agree.
-        weights = ExpertWeights(*(w if w is None else w.to(x.dtype) for w in self.weights))  # type: ignore[arg-type]
-        return run_experts(x, gates, weights, plan, self.activation, backend)
+        # The cast is autocast's, or the one that FSDP does not make for parameters it ignores.
+        return run_experts(x, gates, self.weights.to(x.dtype), plan, self.activation, backend)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(p.shape)}" for name, p in self.named_parameters())

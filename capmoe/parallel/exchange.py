@@ -65,7 +65,7 @@ class Exchange:
             )
         places = messages.outbound_places(routed.plan, layout)
         headers = messages.make_headers(routed.plan, layout)
-        received = self._all_to_all(packing.pack(tokens, headers, places))
+        received = self._all_to_all(packing.pack(tokens, headers, places, backend))
 
         counts, num_tokens = messages.read_headers(received, layout)
         if self.max_tokens is not None:
@@ -73,7 +73,7 @@ class Exchange:
         # The gates stay with the sender, in fp32, so the experts are given ones.
         ones = routed.gates.new_ones(received.shape[0], 1)
         outputs = experts(received, ones, messages.inbound_plan(counts, layout), backend)
-        return packing.combine(self._all_to_all(outputs), routed.gates, places)
+        return packing.combine(self._all_to_all(outputs), routed.gates, places, backend)
 
     def _most(self, num_tokens: Tensor) -> Tensor:
         """Replicas must hear of too many tokens too, or they would wait for this one's gradient."""

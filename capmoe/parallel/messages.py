@@ -39,8 +39,8 @@ class Layout(NamedTuple):
 class Places(NamedTuple):
     """The sender's map between its assignments and the rows of its messages, end to end."""
 
-    assignment_of_row: Tensor  # [P * M]: 0 for a row that holds none, and that no expert reads
-    row_of_assignment: Tensor  # [T, k]: 0 without a slot, a header row, which comes back as zeros
+    assignment_of_row: Tensor  # [P * M] int32: -1 for a header or spare row
+    row_of_assignment: Tensor  # [T, k] int32: -1 without a slot
 
 
 def outbound_places(plan: RowPlan, layout: Layout) -> Places:
@@ -48,14 +48,15 @@ def outbound_places(plan: RowPlan, layout: Layout) -> Places:
     starts, ends = bounds[:-1], bounds[1:]
 
     rows = starts[:, None] + torch.arange(layout.token_rows, device=bounds.device)
-    assignments = F.pad(plan.assignment_of_row, (1, 0))[(rows + 1).where(rows < ends[:, None], 0)]
+    padded = F.pad(plan.assignment_of_row, (1, 0), value=-1)
+    assignments = padded[(rows + 1).where(rows < ends[:, None], 0)]
 
     own_rows = plan.row_of_assignment.long()
     ranks = torch.searchsorted(ends.contiguous(), own_rows, right=True)
     places = ranks * layout.rows + layout.header_rows + own_rows - starts[ranks]
     return Places(
-        assignment_of_row=F.pad(assignments, (layout.header_rows, 0)).flatten(),
-        row_of_assignment=places.where(own_rows >= 0, 0),
+        assignment_of_row=F.pad(assignments, (layout.header_rows, 0), value=-1).flatten(),
+        row_of_assignment=places.where(own_rows >= 0, -1).int(),
     )
 
 

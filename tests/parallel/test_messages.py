@@ -34,7 +34,7 @@ def test_each_expert_is_given_its_tokens_and_nothing_else(
     sent = []
     for x, routed in zip(xs, routes, strict=True):
         places = messages.outbound_places(routed.plan, layout)
-        sent.append(packing.pack(x, messages.make_headers(routed.plan, layout), places))
+        sent.append(packing.pack(x, messages.make_headers(routed.plan, layout), places, "torch"))
         kept = routed.slots >= 0
         assert torch.equal(sent[-1][places.row_of_assignment[kept]], x[kept.nonzero()[:, 0]])
 
