@@ -1,6 +1,7 @@
 """The `capmoe` command. Each subcommand has a function that adds its arguments, and one to run."""
 
 import argparse
+import importlib.util
 import sys
 import traceback
 from collections.abc import Sequence
@@ -149,6 +150,23 @@ def _bench(args: argparse.Namespace) -> None:
     (run_tune if args.tune else run_bench)(shapes, settings, args.out)
 
 
+def _add_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="GGUF, safetensors, or their folder"
+    )
+    parser.set_defaults(command=_inspect)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    print(_storage("capmoe.storage").ExpertFile(args.file))
+
+
+def _storage(module: str) -> Any:
+    if missing := [name for name in ("gguf", "numba") if not importlib.util.find_spec(name)]:
+        raise ValueError(f"this needs {' and '.join(missing)}: install capmoe's storage extra")
+    return importlib.import_module(module)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="capmoe", description="Mixture-of-experts layers with a capacity limit.")
     parser.add_argument("--version", action="version", version=installed_version("capmoe"))
@@ -156,6 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, add_arguments, summary in (
         ("sweep", _add_sweep, "train over capacity factors and find the cheapest good one"),
         ("bench", _add_bench, "time the layer beside its baselines, or tune its kernels"),
+        ("inspect", _add_inspect, "show the types and sizes of a file's experts"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser.run(argv)

@@ -1,6 +1,6 @@
 """Upcycle some layers of a pretrained model, fine-tune them, print the frontier, and generate.
 
-python examples/upcycle.py [--model NAME] [--text FILE] [--steps N]
+python examples/upcycle.py [--model NAME] [--text FILE] [--steps N] [--export FILE]
 """
 
 import argparse
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="UTF-8 text (default: Python's help topics)")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--export", type=Path, help="then serve the experts from this GGUF file")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -64,7 +65,19 @@ def main() -> None:
 
     print(f"\n{capmoe.frontier(model.eval(), held_out)}\n")
     prompt = tokenizer(PROMPT, return_tensors="pt").to(device)
-    print(tokenizer.decode(model.generate(**prompt, max_new_tokens=40, do_sample=False)[0]))
+
+    def generate() -> str:
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=40, do_sample=False)[0])
+
+    print(generate())
+    if args.export:
+        from capmoe.storage import ExpertFile, export
+
+        print(f"\nHeld-out loss, in memory: {held_out_loss():.4f}")
+        export(model, args.export)
+        file = ExpertFile(args.export)
+        file.attach(model)
+        print(f"Held-out loss, mapped:    {held_out_loss():.4f}\n\n{generate()}\n\n{file.report()}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ fi
 
 tests() {
   "$python" -m pytest -q -n auto --maxprocesses 12 --dist loadgroup ${TINY:+-k same_bits} \
-    --ignore tests/kernels/test_compiled.py tests/kernels tests/layers tests/ops
+    --ignore tests/kernels/test_compiled.py tests/kernels tests/layers tests/ops tests/storage tests/integrations/test_experts_interface.py
 }
 
 bench() {

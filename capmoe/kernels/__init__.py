@@ -4,6 +4,7 @@ from capmoe.kernels.combine import combine as combine_rows
 from capmoe.kernels.device import check_runs_on
 from capmoe.kernels.experts import experts_backward, experts_forward
 from capmoe.kernels.linear import grouped_linear, linear_weight_grads
+from capmoe.kernels.quantized import multiply_quantized
 from capmoe.kernels.routing import route_backward, route_forward
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "experts_forward",
     "grouped_linear",
     "linear_weight_grads",
+    "multiply_quantized",
     "route_backward",
     "route_forward",
 ]

@@ -18,6 +18,9 @@ MERGE_WARPS = 8
 GATE_GRAD_BLOCK = 256
 BIAS_ROWS = 64
 BIAS_COLUMNS = 64
+# Up to here each row of x reads a quantized matrix by itself, in many small programs.
+MATVEC_ROWS = 4
+MATVEC_BLOCK = (8, 256)
 
 
 def token_block(block_experts: int, block_choices: int) -> int:
@@ -39,6 +42,13 @@ def sort_warps(chunk: int) -> int:
 def combine_block(block_d: int) -> tuple[int, int]:
     columns = min(block_d, 512)
     return min(1024 // columns, 64), columns
+
+
+def quantized_tile(rows: int, element_bytes: int) -> Tile:
+    """Tall in x, since each tile unpacks its weights again."""
+    if element_bytes == 4:
+        return Tile(32, 64, 32, 4, 2)
+    return Tile(128, 128, 64, 8, 3) if rows > 32 else Tile(32, 64, 64, 4, 3)
 
 
 def tma(

@@ -72,3 +72,10 @@ def test_the_other_paths_do_not_spill(case, names):
     for _, kernels in compile_steps(90, case):
         assert names <= {kernel["name"] for kernel in kernels}
         assert all(kernel["fits"] and not kernel["spilled_bytes"] for kernel in kernels), kernels
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_quantized_products(arch):
+    for _, kernels in compile_steps(arch, "quantized"):
+        assert [kernel["matrix_unit"] for kernel in kernels] == [None, MATRIX_UNITS[arch]] * 4
+        assert all(kernel["fits"] and not kernel["spilled_bytes"] for kernel in kernels), kernels

@@ -11,6 +11,7 @@ import torch
 
 from capmoe.bench.dry_run import compile_only
 from capmoe.bench.shapes import parse_shape
+from capmoe.kernels import multiply_quantized
 from capmoe.ops import rows
 from capmoe.ops.experts import run_experts
 from capmoe.ops.routing import route_logits
@@ -54,6 +55,18 @@ def unfused_step():
     torch.autograd.grad(y, [x, *weights], torch.empty_like(y))
 
 
+def quantized_products():
+    for kind, block, size in (
+        ("Q4_K", 256, 144),
+        ("Q6_K", 256, 210),
+        ("Q5_0", 32, 22),
+        ("Q8_0", 32, 34),
+    ):
+        packed = torch.empty(768, 2048 // block * size, dtype=torch.uint8)
+        for count in (1, 512):
+            multiply_quantized(torch.empty(count, 2048, dtype=torch.bfloat16), packed, kind)
+
+
 def describe(kernel):
     # The main loop's rings of buffers; one that is a single tile deep does not count as a ring.
     buffers = re.findall(r"local_alloc.*memdesc<([2-9])(?:x\d+){2,}xbf16", kernel.ttgir)
@@ -82,7 +95,8 @@ def describe(kernel):
 if __name__ == "__main__":
     launches, results = compile_only(int(sys.argv[1])), {}
     for case in sys.argv[2:]:
-        unfused_step() if case == "unfused" else training_step(*case.split(":"))
+        others = {"unfused": unfused_step, "quantized": quantized_products}
+        others[case]() if case in others else training_step(*case.split(":"))
         results[case] = [describe(kernel) for kernel in launches]
         launches.clear()
     print(json.dumps(results))

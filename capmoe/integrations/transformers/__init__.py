@@ -4,8 +4,9 @@ from transformers.integrations.moe import ExpertsInterface
 
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.experts import experts_forward as _experts_forward
+from capmoe.integrations.transformers.mapped import load_mapped
 from capmoe.integrations.transformers.upcycling import upcycle
 
 ExpertsInterface.register("capmoe", _experts_forward)
 
-__all__ = ["convert", "upcycle"]
+__all__ = ["convert", "load_mapped", "upcycle"]

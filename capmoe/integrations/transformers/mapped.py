@@ -1,0 +1,79 @@
+"""`load_mapped`: a pretrained model whose experts stay in their file."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from capmoe.integrations.transformers.conversion import convert
+
+if TYPE_CHECKING:
+    from capmoe.storage.tensors import Stored
+
+
+def load_mapped(
+    name_or_path: str | os.PathLike[str],
+    experts: str | os.PathLike[str] | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
+    hints: bool = True,
+    predict: bool = False,
+) -> Any:
+    """A causal language model for inference, with all but its experts loaded on `device`.
+
+    The experts are mapped from the checkpoint's own safetensors, or from the GGUF file `experts`.
+    `model.expert_file` is the `capmoe.storage.ExpertFile`, which also takes `hints` and `predict`.
+    """
+    from capmoe.storage import ExpertFile  # these need the storage extra
+    from capmoe.storage.catalog import checkpoint_tensors
+
+    folder = Path(name_or_path)
+    if not folder.exists():
+        folder = Path(
+            snapshot_download(str(name_or_path), allow_patterns=["*.json", "model*.safetensors"])
+        )
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{folder} must be a checkpoint's folder, but it has no config.json")
+    config = AutoConfig.from_pretrained(folder)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(
+            f"{folder} must be an unquantized checkpoint, but its config says otherwise"
+        )
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype)
+    convert(model).eval()
+    for name, parameter in model.named_parameters():
+        if any(kept in name for kept in model._keep_in_fp32_modules_strict or ()):
+            parameter.data = parameter.data.float()
+
+    model.expert_file = ExpertFile(experts or folder, hints=hints, predict=predict)
+    model.expert_file.attach(model, device=device)
+    _load_the_rest(model, checkpoint_tensors(folder), folder, device)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model.requires_grad_(False)
+
+
+def _load_the_rest(
+    model: Any, tensors: dict[str, "Stored"], folder: Path, device: torch.device | str
+) -> None:
+    state = {}
+    tied = model.all_tied_weights_keys
+    for name, empty in model.state_dict().items():
+        if not empty.is_meta or (name in tied and name not in tensors):
+            continue
+        if name not in tensors:
+            raise ValueError(f"{folder}: {name} is missing")
+        state[name] = tensors[name].checked(*empty.shape).load().to(device, empty.dtype)
+    model.load_state_dict(state, strict=False, assign=True)
+    for target, source in tied.items():
+        if target not in state:
+            owner, _, attribute = target.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
+    # Its frequencies are computed, not saved.
+    rotary = model.model.rotary_emb
+    model.model.rotary_emb = type(rotary)(model.config).to(device).eval()

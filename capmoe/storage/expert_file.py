@@ -1,0 +1,173 @@
+"""`ExpertFile`: an open file of experts, and the layers that are served from it."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from capmoe.checks import check_option
+from capmoe.layers.moe import MoE
+from capmoe.options import GATED_ACTIVATIONS
+from capmoe.storage.catalog import StoredLayer, read_catalog
+from capmoe.storage.modules import MappedExperts, MappedLinear
+from capmoe.storage.pager import CacheReport, Pager
+from capmoe.storage.parts import numbered_layers, shared_expert, small_tensors
+from capmoe.storage.summary import summarize
+
+
+class ExpertFile:
+    """Maps a GGUF file, a safetensors file or a checkpoint's folder, and reads no expert.
+
+    With `hints`, exactly the chosen experts are read, all at once; without, the kernel reads ahead
+    as it likes. `predict` also hints the experts that the next layer is likely to choose.
+    Printing it shows what it holds, and how much of that is in memory.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, hints: bool = True, predict: bool = False
+    ) -> None:
+        check_option("hints", hints, (True, False))
+        check_option("predict", predict, (True, False))
+        self.path, self._predict = Path(path), predict
+        self._catalog = read_catalog(self.path)
+        self._pager = Pager(str(self.path), hints)
+        for file in self._catalog.files:
+            file.set_readahead(not hints)
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The numbers of the MoE layers."""
+        return tuple(self._catalog.layers)
+
+    def layer(
+        self,
+        number: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> MoE:
+        """One layer by itself, dropless and in eval mode. `options` override the file's."""
+        stored = self._stored(number)
+        options = {"capacity_factor": None} | stored.options | options
+        if unknown := [k for k in ("top_k", "activation", "normalize_gates") if k not in options]:
+            raise ValueError(
+                f"{self.path} does not say how layer {number} routes: pass {', '.join(unknown)}, "
+                "and any other option of MoE that it needs"
+            )
+        layer = MoE(
+            *stored.sizes,
+            bias="experts.down_proj_bias" in stored.small,
+            choice_bias="gate.e_score_correction_bias" in stored.small,
+            shared_hidden=stored.shared["up"].shape[0] if stored.shared else None,
+            shared_gate="shared_expert_gate.weight" in stored.small,
+            device="meta",
+            dtype=dtype,
+            **options,
+        )
+        layer.gate.float()  # as in the file, whatever the experts compute in
+        self._check(number, "the layer", layer)
+        self._serve(stored, layer, device)
+        return layer.eval()
+
+    def attach(self, model: nn.Module, *, device: torch.device | str | None = None) -> None:
+        """Give the model's MoE layers this file's experts and routers, and free their own.
+
+        The model may be on the meta device. `device` is then where those layers will compute.
+        """
+        layers = numbered_layers(model)
+        for number, (name, layer) in layers.items():
+            self._check(number, name or "the layer", layer)
+        for number, (_, layer) in layers.items():
+            self._serve(self._stored(number), layer, device)
+        if self._predict:
+            for (_, layer), (_, following) in itertools.pairwise(layers.values()):
+                if layer.d_model == following.d_model:
+                    layer.experts.following = [following]  # type: ignore[assignment]
+
+    def report(self, *, reset: bool = False) -> CacheReport:
+        """How the page cache has served since the file was opened, or since the last `reset`."""
+        report = self._pager.report()
+        if reset:
+            self._pager.reset()
+        return report
+
+    def __str__(self) -> str:
+        return summarize(self.path, self._catalog)
+
+    def _stored(self, number: int) -> StoredLayer:
+        if number not in self._catalog.layers:
+            raise ValueError(
+                f"{self.path} has the experts of layers {list(self.layers)}: those of layer "
+                f"{number} (blk.{number}.ffn_up_exps.weight) are missing"
+            )
+        return self._catalog.layers[number]
+
+    def _check(self, number: int, name: str, layer: MoE) -> None:
+        stored, shared = self._stored(number), shared_expert(layer)
+        stored.routed[0]["down"].checked(layer.d_model, layer.d_hidden)
+        stored.small["gate.weight"].checked(layer.num_experts, layer.d_model)
+        experts: Any = layer.experts
+        biases = (getattr(experts, key, None) for key in ("down_proj_bias", "down_bias"))
+        needed = {
+            "gate projection": experts.activation in GATED_ACTIVATIONS,
+            "shared expert": shared is not None,
+            "experts.down_proj_bias": any(bias is not None for bias in biases),
+            **dict.fromkeys(small_tensors(layer), True),
+        }
+        held = {"gate projection": "gate" in stored.routed[0], "shared expert": bool(stored.shared)}
+        for part in (
+            *needed,
+            "gate.bias",
+            "gate.e_score_correction_bias",
+            "shared_expert_gate.weight",
+        ):
+            if needed.get(part, False) != held.get(part, part in stored.small):
+                has, lacks = (name, "the file") if needed.get(part) else ("the file", name)
+                raise ValueError(
+                    f"{self.path}, layer {number}: {has} has a {part}, and {lacks} has none"
+                )
+        if shared is not None:
+            stored.shared["up"].checked(shared.up_proj.out_features, layer.d_model)
+        if (
+            activation := stored.options.get("activation", experts.activation)
+        ) != experts.activation:
+            raise stored.routed[0]["up"].refuse(
+                f"is for {activation}, and {name} uses {experts.activation}"
+            )
+
+    def _serve(self, stored: StoredLayer, layer: MoE, device: torch.device | str | None) -> None:
+        old = layer.experts.down_proj
+        device = device or (torch.get_default_device() if old.is_meta else old.device)
+        like = torch.empty(0, dtype=old.dtype, device=device)
+        small = {name: tensor.load() for name, tensor in stored.small.items()}
+        for name, tensor in small_tensors(layer).items():
+            owner, _, attribute = name.rpartition(".")
+            value = small[name].to(device, tensor.dtype).view(tensor.shape)
+            value = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
+            setattr(layer.get_submodule(owner), attribute, value)
+        layer.gate.follow_bias()
+
+        experts = MappedExperts(
+            stored.routed, _routed_biases(small), layer.experts.activation, self._pager, like
+        )
+        layer.experts = experts.train(layer.training)  # type: ignore[assignment]
+        for kind, matrix in stored.shared.items():
+            bias = small.get(f"shared_expert.{kind}_proj.bias")
+            linear = MappedLinear(
+                matrix, bias if bias is None else bias.to(like), self._pager, layer.backend
+            )
+            setattr(shared_expert(layer), f"{kind}_proj", linear.train(layer.training))
+
+
+def _routed_biases(small: dict[str, Tensor]) -> dict[str, Tensor]:
+    prefix, suffix = "experts.", "_proj_bias"
+    biases = {
+        name[len(prefix) : -len(suffix)]: small[name] for name in small if name.endswith(suffix)
+    }
+    if "gate_up" in biases:
+        biases["gate"], biases["up"] = biases.pop("gate_up").chunk(2, 1)
+    return biases

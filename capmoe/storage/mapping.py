@@ -1,0 +1,87 @@
+"""A read-only mapping of a file, and what the kernel can be told or asked about its pages."""
+
+import ctypes
+import mmap
+import os
+import warnings
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PAGE = mmap.PAGESIZE
+# Unlike mmap.madvise, a call through ctypes releases the GIL.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+# One WILLNEED silently reads no more than the device's readahead window, which is at least this.
+HINT_BYTES = 128 * 1024
+
+
+class MappedFile:
+    """Starts with readahead off, so that touching a header reads none of its neighbours."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        self.size = status.st_size
+        if not self.size:
+            raise ValueError(f"{path} is empty")
+        self.memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        self.set_readahead(False)
+        with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
+            self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
+        # To anyone else, Linux says that every page is resident.
+        self.shows_residency = os.geteuid() in (0, status.st_uid) or os.access(path, os.W_OK)
+
+    def set_readahead(self, on: bool) -> None:
+        self.memory.madvise(mmap.MADV_NORMAL if on else mmap.MADV_RANDOM)
+
+    def __deepcopy__(self, memo: object) -> "MappedFile":
+        return self
+
+
+class Span(NamedTuple):
+    file: MappedFile
+    start: int
+    size: int
+
+    def view(self) -> Tensor:
+        return self.file.bytes[self.start : self.start + self.size]
+
+    def check_present(self, name: str) -> None:
+        """Touching a page past the end of the file would be a bus error."""
+        if (size := os.fstat(self.file.descriptor).st_size) < self.start + self.size:
+            raise ValueError(
+                f"{self.file.path} is truncated: {name} ends at byte "
+                f"{self.start + self.size:,}, and the file has {size:,}"
+            )
+
+    def _pages(self) -> tuple[int, int]:
+        lead = self.start % PAGE
+        return self.file.bytes.data_ptr() + self.start - lead, lead + self.size
+
+    def hint(self) -> None:
+        """Starts reading, and does not wait for the data."""
+        address, size = self._pages()
+        for done in range(0, size, HINT_BYTES):
+            _libc.madvise(address + done, min(HINT_BYTES, size - done), mmap.MADV_WILLNEED)
+
+    def resident_bytes(self) -> int | None:
+        if not self.file.shows_residency:
+            return None
+        address, size = self._pages()
+        flags = np.empty(-(-size // PAGE), np.uint8)
+        if _libc.mincore(address, size, flags.ctypes.data):
+            raise OSError(ctypes.get_errno(), "mincore failed", str(self.file.path))
+        return self.size * int(np.count_nonzero(flags & 1)) // max(len(flags), 1)
+
+    def evict(self) -> None:
+        """For measurements, on Linux: unmaps the pages, then drops them from the page cache."""
+        _libc.madvise(*self._pages(), mmap.MADV_DONTNEED)
+        os.posix_fadvise(self.file.descriptor, self.start, self.size, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,139 @@
+"""The modules that stand in an `MoE` for its routed experts and its shared expert's projections."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from capmoe.layers.shared import activate
+from capmoe.ops.backend import resolve, run_stage
+from capmoe.ops.logits import autocast_dtype, without_autocast
+from capmoe.ops.routing import route_logits
+from capmoe.records import RowPlan
+from capmoe.storage import cpu
+from capmoe.storage.formats import FLOATS
+from capmoe.storage.pager import Pager
+from capmoe.storage.tensors import Stored
+
+
+def multiply(x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str) -> Tensor:
+    """x times the transpose of `matrix`, whose `rows` are on the device of x."""
+    if matrix.kind in FLOATS:
+        return F.linear(x, rows.to(x.dtype), bias if bias is None else bias.to(x.dtype))
+    if x.dtype == torch.float64 or (backend == "torch" and not x.is_cpu):
+        raise matrix.refuse(
+            f"is {matrix.type_name}, which needs 16- or 32-bit floats on a CPU or on the Triton "
+            f"backend, got {x.dtype} on {x.device} with backend={backend!r}"
+        )
+    if backend == "torch":
+        y = cpu.multiply(x, rows, matrix.kind)
+    else:
+        y = run_stage(backend, "multiply_quantized", x, x.contiguous(), rows, matrix.type_name)
+    return y if bias is None else y.add_(bias)
+
+
+def _refuse_gradients(matrix: Stored, *inputs: Tensor) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        raise RuntimeError(
+            f"{matrix.span.file.path}: {matrix.name} is mapped for inference and has no "
+            "gradients; call the model under torch.no_grad()"
+        )
+
+
+class MappedExperts(nn.Module):
+    down_proj: Tensor
+
+    def __init__(
+        self,
+        experts: list[dict[str, Stored]],
+        biases: dict[str, Tensor],
+        activation: str,
+        pager: Pager,
+        like: Tensor,
+    ) -> None:
+        super().__init__()
+        self.stored, self.activation, self.pager = experts, activation, pager
+        self.spans = [[matrix.span for matrix in expert.values()] for expert in experts]
+        # Empty: the layer reads its device and dtype here, and `.to` changes them.
+        self.register_buffer("down_proj", like.new_empty(0), persistent=False)
+        for kind in experts[0]:
+            bias = biases[kind].to(like) if kind in biases else None
+            self.register_buffer(f"{kind}_bias", bias, persistent=False)
+        # The next MoE layer, if its experts are to be guessed; in a list, as it is no submodule.
+        self.following: list[Any] = []
+
+    def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
+        _refuse_gradients(self.stored[0]["up"], x, gates)
+        bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, the one host sync
+        chosen = {at: slice(start, end) for at, (start, end) in enumerate(bounds) if end > start}
+        for expert in chosen:
+            for matrix in self.stored[expert].values():
+                matrix.span.check_present(matrix.name)
+        admitted = self.pager.admit([self.spans[expert] for expert in chosen])
+        for layer in self.following:
+            self._guess_for(layer, x)
+
+        tokens = plan.assignment_of_row.long() // gates.shape[1]
+        row_gates = gates.flatten()[plan.assignment_of_row, None]
+        # Zero, or NaN for a token whose gates are NaN.
+        out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
+        with without_autocast(x.device):
+            for (expert, rows), _ in zip(chosen.items(), admitted, strict=True):
+                own = tokens[rows]  # distinct, so that adding them has no order to vary
+                y = self._expert(expert, x.index_select(0, own), gates.dtype, backend)
+                out.index_add_(0, own, y.to(gates.dtype).mul_(row_gates[rows]))
+        return out.to(x.dtype)
+
+    def _expert(self, expert: int, x: Tensor, wide: torch.dtype, backend: str) -> Tensor:
+        def project(kind: str, inputs: Tensor) -> Tensor:
+            matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]
+            bias = None if biases is None else biases[expert]
+            return multiply(inputs, matrix.rows().to(x.device), matrix, bias, backend)
+
+        pre = [project(kind, x).to(wide) for kind in self.stored[expert] if kind != "down"]
+        return project("down", activate(self.activation, *pre).to(x.dtype))
+
+    def _guess_for(self, layer: Any, x: Tensor) -> None:
+        """The residual stream changes slowly, so the next router can be asked about this input."""
+        x = x.to(layer.gate.weight.device)
+        backend, bias = resolve(layer.backend, x), layer.gate.e_score_correction_bias
+        # Not through `__call__`, whose hooks would record these logits as the layer's.
+        load = route_logits(layer.gate.forward(x), None, layer._route_options(), backend, bias).load
+        likely = load.nonzero().flatten().tolist()
+        self.pager.guess([span for expert in likely for span in layer.experts.spans[expert]])
+
+    def extra_repr(self) -> str:
+        kinds = ", ".join(f"{kind}={each.type_name}" for kind, each in self.stored[0].items())
+        return f"{len(self.stored)} experts, {kinds}"
+
+
+class MappedLinear(nn.Module):
+    """A shared expert's projection. Every token needs it, so a GPU keeps its copy."""
+
+    bias: Tensor | None
+
+    def __init__(self, matrix: Stored, bias: Tensor | None, pager: Pager, backend: str) -> None:
+        super().__init__()
+        self.matrix, self.pager, self.backend = matrix, pager, backend
+        self.register_buffer("bias", bias, persistent=False)
+        self.out_features, self.in_features = matrix.shape
+        self._copy: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        _refuse_gradients(self.matrix, x)
+        rows = self._copy
+        if rows is None or rows.device != x.device:
+            self.matrix.span.check_present(self.matrix.name)
+            next(self.pager.admit([[self.matrix.span]], count=False))
+            rows = self.matrix.rows().to(x.device)
+            self._copy = None if x.is_cpu else rows
+        x = x.to(autocast_dtype(x.device) or x.dtype)
+        with without_autocast(x.device):
+            tokens = x.reshape(-1, x.shape[-1])
+            y = multiply(tokens, rows, self.matrix, self.bias, resolve(self.backend, x))
+        return y.view(*x.shape[:-1], len(rows))
+
+    def extra_repr(self) -> str:
+        return f"{self.matrix.type_name} {list(self.matrix.shape)}"

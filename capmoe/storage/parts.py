@@ -1,0 +1,52 @@
+"""The parts of an MoE layer in memory, be it capmoe's own or a converted one."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from capmoe.layers.model import moe_layers
+from capmoe.layers.moe import MoE
+from capmoe.options import ACTIVATIONS
+from capmoe.storage.names import PROJECTIONS, number_layers
+
+
+def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:
+    """Each layer and its name, by its number in a file."""
+    layers = moe_layers(model)
+    for name, layer in layers.items():
+        if layer.experts.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"cannot store {name or 'the layer'}: its {type(layer.experts).__name__} has a "
+                f"layout or an activation of its own, not one of {', '.join(ACTIVATIONS)}"
+            )
+        if layer._exchange is not None:
+            raise ValueError(f"cannot store {name or 'the layer'}: its experts are on other ranks")
+    return {number: (name, layers[name]) for name, number in number_layers(layers).items()}
+
+
+def shared_expert(layer: MoE) -> Any:
+    return layer.shared_expert or getattr(layer, "shared_experts", None)
+
+
+def small_tensors(layer: MoE) -> dict[str, Tensor]:
+    """The routers, which stay in memory, by their names in the layer."""
+    found = {
+        "gate.weight": layer.gate.weight,
+        "gate.e_score_correction_bias": layer.gate.e_score_correction_bias,
+        "shared_expert_gate.weight": getattr(layer.shared_expert_gate, "weight", None),
+    }
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def expert_tensors(layer: MoE) -> dict[str, Tensor]:
+    """The experts' weights and biases, with the gate and the up projection apart."""
+    found: dict[str, Tensor] = {}
+    for name, tensor in layer.experts.named_parameters(recurse=False):
+        if name.startswith("gate_up"):
+            for kind, half in zip(PROJECTIONS, tensor.chunk(2, 1), strict=False):
+                found[f"experts.{name.replace('gate_up', kind)}"] = half
+        else:
+            found[f"experts.{name}"] = tensor
+    if (shared := shared_expert(layer)) is not None:
+        found |= dict(shared.named_parameters("shared_expert"))
+    return found

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import stored  # noqa: F401, as it skips without the storage extra
+from tests.support.compare import assert_near
+from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
+
+# isort: split
+from capmoe.integrations.transformers import convert, load_mapped, upcycle
+from capmoe.storage import ExpertFile, export
+
+
+def generate(model):
+    inputs = {
+        key: value[:, :8] for key, value in text_batch(padded=True).items() if key != "labels"
+    }
+    return model.generate(**inputs, max_new_tokens=10).tolist()
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "GptOss"])
+@pytest.mark.parametrize("original_format", [True, False], ids=["an expert a tensor", "stacked"])
+def test_it_generates_the_same_tokens(tmp_path, family, original_format):
+    model = tiny_model(family, tie_word_embeddings=original_format).eval()
+    model.save_pretrained(tmp_path, save_original_format=original_format, max_shard_size="20KB")
+    mapped = load_mapped(tmp_path, predict=True)
+    assert generate(mapped) == generate(model)
+    assert_near([mapped(**text_batch()).logits], [model(**text_batch()).logits], 1e-5)
+    assert not any("expert" in name and "_gate" not in name for name in mapped.state_dict())
+    assert mapped.expert_file.report().needed_bytes > 0
+
+
+def test_quantized_experts_beside_a_16_bit_checkpoint(tmp_path):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+    model = tiny_model("Qwen2Moe", initializer_range=0.05, **sizes).bfloat16().eval()
+    model.save_pretrained(tmp_path)
+    export(convert(model), tmp_path / "experts.gguf", routed="Q8_0")
+    for experts in (None, tmp_path / "experts.gguf"):
+        logits = load_mapped(tmp_path, experts)(**text_batch()).logits
+        assert logits.dtype == torch.bfloat16
+        assert_near([logits], [model(**text_batch()).logits], 0.02)
+
+
+def test_an_upcycled_model_is_served_from_its_export(tmp_path):
+    model = upcycle(tiny_model("Llama").eval(), 4, layers=[1])
+    model.model.layers[1].mlp.experts.down_proj.data.normal_()
+    expected = generate(model)
+    export(model, tmp_path / "experts.gguf", routed="F32")
+    again = upcycle(tiny_model("Llama").eval(), 4, layers=[1])
+    ExpertFile(tmp_path / "experts.gguf").attach(again)
+    assert generate(again) == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["model.norm.weight", "model.layers.1.mlp.experts.4.up_proj.weight"]
+)
+def test_a_missing_tensor_is_named(tmp_path, name):
+    tiny_model("Olmoe").save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(
+        {k: v.clone() for k, v in tensors.items() if k != name}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        load_mapped(tmp_path)
+
+
+def test_an_activation_of_its_own_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp: .*GptOssExperts .* of its own"):
+        export(convert(tiny_model("GptOss")), tmp_path / "experts.gguf")

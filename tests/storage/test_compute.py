@@ -1,0 +1,113 @@
+"""The quantizer and the quantized products, against `gguf`."""
+
+import pytest
+import torch
+
+from tests.support.compare import TOLERANCE, assert_near
+from tests.support.stored import Type, dequantize, gguf, random_blocks
+
+# isort: split
+from capmoe.ops.backend import run_stage
+from capmoe.storage import cpu, quantize
+
+GGML_ERROR = 0.0714
+
+
+def error(weights):
+    return ((dequantize(quantize(weights), "Q4_K") - weights).norm() / weights.norm()).item()
+
+
+@pytest.mark.parametrize("std", [1.0, 0.02])
+def test_q4_k_is_within_2_percent_of_ggml(std):
+    torch.manual_seed(0)
+    assert error(std * torch.randn(256, 1024)) == pytest.approx(GGML_ERROR, rel=0.02)
+
+
+def test_q4_k_on_awkward_rows():
+    torch.manual_seed(0)
+    noise = torch.randn(4, 256)
+    assert not dequantize(quantize(0 * noise), "Q4_K").any()
+    assert max(error(0 * noise + 3), error(0 * noise - 3)) < 2e-3
+    assert error(noise.abs() + 5) < 0.04
+    assert error(noise.index_fill(1, torch.tensor([7]), 1000)) < 0.02
+    assert error(noise * 1e-4) < 0.09
+
+
+def test_any_tensor_of_rows():
+    weights = torch.randn(512, 3, 2, requires_grad=True).permute(2, 1, 0).bfloat16()
+    packed = quantize(weights, "Q4_K")
+    assert (packed.shape, packed.dtype) == ((2, 3, 288), torch.uint8)
+    assert torch.equal(packed[1, 2], quantize(weights[1, 2].float()))
+    assert quantize(weights[:0]).shape == (0, 3, 288)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "columns", "used"), [("Q4_K", 96, "Q5_0"), ("Q4_K", 50, "F16"), ("Q8_0", 50, "F16")]
+)
+def test_other_rows_fall_back_and_say_so(wanted, columns, used):
+    weights = torch.randn(3, columns)
+    with pytest.warns(UserWarning, match=f"rows of {columns} .* stored as {used}"):
+        packed = quantize(weights, wanted)
+    assert packed.numpy().tobytes() == gguf.quantize(weights.numpy(), Type[used]).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "message"),
+    [
+        (float("nan"), "Q4_K", "must be finite.*got nan"),
+        (1e5, "F16", "at most 6.55e.04 in magnitude"),
+        (1.0, "Q6_K", "qtype must be one of 'Q4_K'.*got 'Q6_K'"),
+    ],
+)
+def test_what_cannot_be_stored_is_refused(value, kind, message):
+    with pytest.raises(ValueError, match=message):
+        quantize(torch.full((1, 256), value), kind)
+
+
+def multiply(target, x, packed, kind):
+    packed = torch.as_tensor(packed)
+    if target.backend == "torch":
+        return cpu.multiply(x, packed, Type[kind])
+    return run_stage("triton", "multiply_quantized", x, x, packed, kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "columns"), [("Q4_K", 512), ("Q6_K", 512), ("Q5_0", 288), ("Q8_0", 288)]
+)
+@pytest.mark.parametrize(
+    ("count", "dtype"),
+    [(1, torch.float32), (3, torch.float16), (37, torch.float32), (70, torch.bfloat16)],
+    ids=str,
+)
+def test_products_equal_those_of_the_dequantized_weights(
+    target, monkeypatch, kind, columns, count, dtype
+):
+    monkeypatch.setattr(cpu, "PANEL_WEIGHTS", 1)
+    packed, x = random_blocks(kind, 70, columns), torch.randn(count, columns, dtype=dtype)
+    y = multiply(target, x, packed, kind)
+    assert y.dtype == dtype
+    assert_near(
+        [y.cpu()], [x.cpu().double() @ dequantize(packed, kind).double().T], TOLERANCE[dtype]
+    )
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q5_0", "Q8_0"])
+def test_every_weight_is_unpacked_exactly(target, kind):
+    packed = random_blocks(kind, 5, 256)
+    assert torch.equal(
+        multiply(target, torch.eye(256), packed, kind).T.cpu(), dequantize(packed, kind)
+    )
+
+
+def test_the_threads_are_torchs_and_do_not_change_the_bits():
+    packed, x, before = (
+        torch.from_numpy(random_blocks("Q4_K", 64, 512)),
+        torch.randn(1, 512),
+        torch.get_num_threads(),
+    )
+    results = []
+    for threads in (1, 2, before):
+        torch.set_num_threads(threads)
+        results.append(cpu.multiply(x, packed, Type.Q4_K))
+        assert torch.get_num_threads() == threads
+    assert torch.equal(results[0], results[1])

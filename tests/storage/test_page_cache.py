@@ -1,0 +1,163 @@
+"""What is read and kept, counted in bytes."""
+
+import gc
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import capmoe
+from tests.support import stored  # noqa: F401, as it skips without the storage extra
+
+# isort: split
+from capmoe.storage import ExpertFile, export, pager
+from capmoe.storage.mapping import Span
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts with Linux's /proc")
+E, D, H = 16, 256, 512
+EXPERT_BYTES = 3 * D * H * 4
+
+
+def evict(file):
+    for mapped in file._catalog.files:
+        Span(mapped, 0, mapped.size).evict()
+
+
+def resident(file, number):
+    """The experts that have any page in memory, and their bytes there."""
+    sizes = [
+        sum(matrix.span.resident_bytes() for matrix in expert.values())
+        for expert in file._catalog.layers[number].routed
+    ]
+    return {expert: size for expert, size in enumerate(sizes) if size}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Two layers in which the token `asking(a, b)` chooses experts a and b."""
+    model = nn.Sequential(*(capmoe.MoE(D, H, E) for _ in range(2)))
+    for layer in model:
+        layer.gate.weight.data = torch.eye(E, D)
+    path = tmp_path_factory.mktemp("pool") / "experts.gguf"
+    export(model, path, routed="F32")
+    return path
+
+
+@pytest.fixture
+def cold(written):
+    gc.collect()  # pages that an earlier test still has mapped cannot be dropped
+    file = ExpertFile(written)
+    evict(file)
+    if resident(file, 0) or pager.device_bytes() is None:
+        pytest.skip("needs a temporary folder on a disk, and counts of its reads")
+    return written
+
+
+def asking(*experts):
+    return torch.eye(D)[list(experts)].sum(0, keepdim=True)
+
+
+def test_opening_reads_no_expert(cold):
+    file = ExpertFile(cold)
+    file.layer(0), file.layer(1)
+    assert "resident now: 0 bytes" in str(file)
+    assert resident(file, 0) == resident(file, 1) == {}
+
+
+def test_a_pass_reads_only_the_chosen_and_only_once(cold):
+    file = ExpertFile(cold)
+    layer = file.layer(0)
+    layer(asking(0, 1))  # loads whatever code a pass needs
+    evict(file)
+    file.report(reset=True)
+    layer(asking(3, 9))
+    assert resident(file, 0) == {3: EXPERT_BYTES, 9: EXPERT_BYTES} and not resident(file, 1)
+    report = file.report()
+    assert (report.hit_rate, report.needed_bytes) == (0, 2 * EXPERT_BYTES)
+    assert 2 * EXPERT_BYTES <= report.device_bytes < 2.5 * EXPERT_BYTES
+    layer(asking(3, 4))
+    assert file.report().hit_rate == 0.25
+    assert "hit rate: 25.0%" in str(file.report())
+
+
+def test_one_hint_loads_a_span_larger_than_any_readahead_window(cold):
+    mapped = ExpertFile(cold)._catalog.files[0]
+    span = Span(mapped, 2**20, 24 * 2**20)
+    before = pager.device_bytes()
+    span.hint()
+    assert pager.device_bytes() - before >= span.size
+
+
+def test_the_next_layers_experts_are_guessed(cold):
+    file = ExpertFile(cold, predict=True)
+    model = nn.Sequential(*(capmoe.MoE(D, H, E, 2, None, device="meta") for _ in range(2)))
+    file.attach(model)
+    model[0](asking(3, 9))
+    file._pager._guess.result()
+    assert file.report().device_bytes >= 4 * EXPERT_BYTES
+    model[1](asking(3, 9))
+    assert set(resident(file, 1)) == {3, 9}
+
+
+def test_a_guess_that_stalls_holds_up_nothing(cold, monkeypatch):
+    file, release, calls = ExpertFile(cold), threading.Event(), []
+    monkeypatch.setattr(pager, "_hint", lambda spans: calls.append(release.wait(60)))
+    for _ in range(3):
+        file._pager.guess([])
+    assert not calls
+    release.set()
+    file._pager._guess.result()
+    assert calls == [True]
+
+
+def test_without_hints_the_results_are_the_same(cold):
+    x = torch.randn(5, D)
+    assert torch.equal(ExpertFile(cold, hints=False).layer(0)(x), ExpertFile(cold).layer(0)(x))
+
+
+def test_the_process_does_not_grow_with_the_pool(written):
+    def own_bytes():
+        return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+
+    ExpertFile(written).layer(0)(asking(0, 1))
+    before, file = own_bytes(), ExpertFile(written)
+    for layer in (layers := [file.layer(0), file.layer(1)]):
+        for first in range(0, E, 2):
+            layer(asking(first, first + 1))
+    assert file.report().needed_bytes == len(layers) * E * EXPERT_BYTES
+    assert own_bytes() - before < 3 * EXPERT_BYTES
+
+
+def test_thrashing_warns_once_and_first_reads_do_not(cold, monkeypatch, recwarn):
+    monkeypatch.setattr(pager, "WINDOW", 4)
+    file = ExpertFile(cold)
+    layer = file.layer(0)
+    for first in (0, 2, 4, 6, 0, 2):
+        layer(asking(first, first + 1))
+    assert not file.report().thrashing and not recwarn.list
+    for _ in range(4):
+        evict(file)
+        layer(asking(0, 1))
+    assert ["thrashing" in str(warning.message) for warning in recwarn] == [True]
+    assert file.report().thrashing
+
+
+def test_a_missing_counter_is_said_to_be_missing(written, monkeypatch):
+    monkeypatch.setattr(pager, "Path", lambda path: written.with_name("absent"))
+    file = ExpertFile(written)
+    file._catalog.files[0].shows_residency = False
+    file.layer(0)(asking(0, 1))
+    report = file.report()
+    assert (report.hit_rate, report.device_bytes, report.reclaim_ratio) == (None, None, None)
+    assert str(report).count("not available on this platform") == 3
+
+
+@pytest.mark.parametrize(("scanned", "freed", "shown"), [(0, 0, "0/0"), (30, 20, "ratio: 1.50")])
+def test_the_reclaim_ratio(written, monkeypatch, scanned, freed, shown):
+    monkeypatch.setattr(pager, "reclaimed_pages", lambda: [100, 100])
+    file = ExpertFile(written)
+    monkeypatch.setattr(pager, "reclaimed_pages", lambda: [100 + scanned, 100 + freed])
+    assert shown in str(file.report())

@@ -1,0 +1,70 @@
+"""Files of experts for tests, and what `gguf` itself reads from them."""
+
+import numpy as np
+import pytest
+import torch
+
+import capmoe
+
+gguf = pytest.importorskip("gguf")
+pytest.importorskip("numba")
+Type = gguf.GGMLQuantizationType
+SCALE_BYTES = {"Q4_K": (0, 4), "Q6_K": (208, 210), "Q5_0": (0, 2), "Q8_0": (0, 2)}
+
+
+def random_blocks(kind, *shape):
+    """Packed rows in which every bit is random, but for modest fp16 factors of either sign."""
+    rng, (block, size) = np.random.default_rng(sum(shape)), gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = rng.integers(0, 256, (np.prod(shape) // block, size), np.uint8)
+    start, end = SCALE_BYTES[kind]
+    factors = rng.normal(0, 2e-4, (len(blocks), (end - start) // 2)).astype(np.float16)
+    blocks[:, start:end] = factors.view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def dequantize(packed, kind):
+    return torch.from_numpy(gguf.dequantize(np.asarray(packed), Type[kind]).copy())
+
+
+def write_gguf(path, architecture, tensors, **settings):
+    """`tensors` maps names to an array, or to (packed rows, type)."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in settings.items():
+        add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+        add(f"{architecture}.{key}", value)
+    writer.add_array("tokenizer.ggml.tokens", ["a", "b"])
+    for name, tensor in tensors.items():
+        array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, array, raw_dtype=kind and Type[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def dequantized_layer(path, number, top_k, **options):
+    """An ordinary layer with the weights that `gguf` reads from the file."""
+    prefix = f"blk.{number}.ffn_"
+    found = {
+        tensor.name.removeprefix(prefix).removesuffix(".weight"): dequantize(
+            tensor.data, tensor.tensor_type.name
+        )
+        for tensor in gguf.GGUFReader(path).tensors
+        if tensor.name.startswith(prefix)
+    }
+    state = {
+        "gate.weight": found["gate_inp"],
+        "experts.gate_up_proj": torch.cat([found["gate_exps"], found["up_exps"]], 1),
+        "experts.down_proj": found["down_exps"],
+    }
+    if "up_shexp" in found:
+        options["shared_hidden"] = len(found["up_shexp"])
+        for kind in ("gate", "up", "down"):
+            state[f"shared_expert.{kind}_proj.weight"] = found[f"{kind}_shexp"]
+    if "gate_inp_shexp" in found:
+        options["shared_gate"] = True
+        state["shared_expert_gate.weight"] = found["gate_inp_shexp"].view(1, -1)
+    experts, d, h = found["down_exps"].shape
+    layer = capmoe.MoE(d, h, experts, top_k, None, **options)
+    layer.load_state_dict(state)
+    return layer.requires_grad_(False)
