@@ -5,17 +5,20 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 import traceback
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-TIMEOUT = 120
+TIMEOUT = 180
 # Imported once, in the process that the ranks are forked from.
 PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
 
@@ -36,6 +39,25 @@ def on_ranks(*sizes):
         return pytest.mark.parametrize("world", worlds, indirect=True)(test)
 
     return decorate
+
+
+def torchrun(size, *arguments):
+    """What the ranks print."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with subprocess.Popen(
+        [*command, *map(str, arguments)],
+        cwd=ROOT,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK},
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as launcher:
+        try:
+            printed, _ = launcher.communicate(timeout=TIMEOUT)
+        finally:
+            launcher.terminate()  # unlike kill, this lets it end its ranks
+    assert launcher.returncode == 0
+    return printed
 
 
 class World:
