@@ -1,0 +1,114 @@
+"""`python -m train.study`: the longer runs behind docs/capacity.md."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import capmoe
+from capmoe.cli import Parser
+from capmoe.sweep import Run, store
+from capmoe.sweep.console import finish_runs
+from capmoe.sweep.engine import Sweep
+from capmoe.sweep.points import Setting
+from capmoe.sweep.state import one_thread
+from train import data, loop
+from train.model import next_byte_loss
+from train.presets import PRESETS
+from train.study_report import summarise
+from train.task import language_task
+
+STEPS = 600
+SEEDS = 6
+HELD_OUT_BATCHES = 64
+# Variant and factor. The first is the control.
+SETTINGS = (
+    ("balanced", None),
+    ("balanced", 1.0),
+    ("balanced", 1.1875),
+    ("rerouted", 1.0),
+    ("biased", 1.1875),
+    ("position", 1.1875),
+)
+# These models are also measured at other batch sizes, on the same held-out text at each.
+RESIZED = (("balanced", 1.1875), ("biased", 1.1875), ("rerouted", 1.0))
+RESIZED_SEQUENCES = (4, 32, 256)
+RESIZED_FACTORS = (1.0, 1.0625, 1.125, 1.25, 1.5)
+RESIZED_TEXT = 1024  # sequences
+BATCH_SIZES_FILE = "batch_sizes.json"
+
+
+def _runs(seed: int) -> list[Run]:
+    return [Run(variant=name, capacity_factor=factor, seed=seed) for name, factor in SETTINGS]
+
+
+def _at_other_batch_sizes(model: nn.Module, windows: Tensor) -> list[dict[str, Any]]:
+    rows = []
+    for sequences in RESIZED_SEQUENCES:
+        batches = windows.split(sequences)
+        found = capmoe.frontier(model, batches, factors=RESIZED_FACTORS, forward=next_byte_loss)
+        for point in found.points:
+            names = ("capacity_factor", "cost", "drop_rate", "reroute_rate", "loss")
+            tokens = sequences * (windows.shape[1] - 1)
+            rows.append({"tokens": tokens, **{name: getattr(point, name) for name in names}})
+    return rows
+
+
+def _study(args: argparse.Namespace) -> None:
+    if args.seeds < 2 or args.steps < 1:
+        raise ValueError(
+            f"--seeds must be at least 2 and --steps at least 1, got {args.seeds} and {args.steps}"
+        )
+    preset = replace(PRESETS["small"], steps=args.steps, held_out_batches=HELD_OUT_BATCHES)
+    task = language_task(data.default_text(), preset, torch.device("cpu"))
+    windows = torch.cat(list(task.held_out))[:RESIZED_TEXT]
+    path = args.out / BATCH_SIZES_FILE
+
+    def train(run: Run) -> nn.Module:
+        model = task.train(run)
+        # Models are not kept, so this is saved before the sweep marks the run as finished.
+        if (run.variant, run.capacity_factor) in RESIZED:
+            key = {"variant": run.variant, "seed": run.seed}
+            rows = json.loads(path.read_bytes()) if path.exists() else []
+            rows = [row for row in rows if not key.items() <= row.items()]
+            rows += [key | row for row in _at_other_batch_sizes(model, windows)]
+            store.write_atomically(path, json.dumps(rows).encode() + b"\n")
+        return model
+
+    sweep = Sweep.open(replace(task, name="Capacity study", train=train), args.out)
+    with loop.deterministic(), one_thread():
+        finish_runs(sweep, [run for seed in range(args.seeds) for run in _runs(seed)])
+    print(report(args.out, args.seeds, plots_folder=args.out))
+
+
+def report(folder: Path, seeds: int, plots_folder: Path) -> str:
+    """The tables of a finished study."""
+    records = store.load(folder).records
+    settings = [
+        Setting.pool(runs[0].variant, [records[run].point for run in runs])
+        for runs in zip(*map(_runs, range(seeds)), strict=True)
+    ]
+    rows = json.loads((folder / BATCH_SIZES_FILE).read_bytes())
+    return summarise(settings, [row for row in rows if row["seed"] < seeds], plots_folder)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        prog="python -m train.study",
+        description="Compare capacity settings with a dropless control, over several seeds.",
+    )
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="where results go, and resume from")
+    add("--seeds", type=int, default=SEEDS, metavar="N", help="default: %(default)s")
+    add("--steps", type=int, default=STEPS, metavar="N", help="default: %(default)s")
+    parser.set_defaults(command=_study)
+    return parser.run(argv)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

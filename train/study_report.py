@@ -1,0 +1,139 @@
+"""The study's tables, in Markdown, and its plots."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from capmoe.sweep import plots, store
+from capmoe.sweep.gate import MAX_DROP_RATE
+from capmoe.sweep.points import Setting, factor_text, label, worst_drop_rate
+
+# The measurements of each seed, by variant, tokens in a batch and factor.
+Resized = dict[tuple[str, int, float], list[dict[str, Any]]]
+
+
+def summarise(settings: Sequence[Setting], rows: Iterable[dict[str, Any]], folder: Path) -> str:
+    """Writes the plots, and returns the tables. The first setting is the control."""
+    resized: Resized = defaultdict(list)
+    for row in rows:
+        resized[row["variant"], row["tokens"], row["capacity_factor"]].append(row)
+    with plots.plot_style():
+        figures = {"study-loss": _loss_plot(settings), "study-batch-size": _size_plot(resized)}
+        for name, figure in figures.items():
+            store.write_atomically(folder / f"{name}.png", plots.render(figure, "png"))
+    return "\n\n".join([_rate_table(settings), _loss_table(settings), _size_table(resized)])
+
+
+def excess_loss(setting: Setting, control: Setting, way: str) -> list[float]:
+    """Each seed's loss over its control's, which had the same initial weights and batches."""
+    pairs = zip(setting.seeds, control.seeds, strict=True)
+    return [getattr(seed, way) - base.loss for seed, base in pairs]
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    return stdev(values) / math.sqrt(len(values))
+
+
+def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (headings, *rows)]
+    lines.insert(1, "|---|" + "--:|" * (len(headings) - 1))
+    return "\n".join(lines)
+
+
+def _rate_table(settings: Sequence[Setting]) -> str:
+    rows = [
+        [
+            label(s),
+            f"{s.cost:.3f}",
+            *(f"{rate:.2%}" for rate in (s.drop_rate, s.reroute_rate, worst_drop_rate(s))),
+            f"{s.loss:.3f} ± {s.loss_std:.3f}",
+        ]
+        for s in settings
+    ]
+    return _markdown(["Setting", "Cost", "Drop", "Reroute", "Worst drop", "Loss ± std"], rows)
+
+
+def _loss_table(settings: Sequence[Setting]) -> str:
+    control, *others = settings
+    rows = []
+    for setting in others:
+        ways = [excess_loss(setting, control, way) for way in plots.LOSS_TITLES]
+        rows.append(
+            [label(setting), *(f"{fmean(w):+.3f} ± {_standard_error(w):.3f}" for w in ways)]
+        )
+    return _markdown(["Setting", *map(str.capitalize, plots.LOSS_TITLES.values())], rows)
+
+
+def _axes_of(resized: Resized) -> list[list[Any]]:
+    """The variants, batch sizes and factors."""
+    return [sorted(set(values)) for values in zip(*resized, strict=True)]
+
+
+def _size_table(resized: Resized) -> str:
+    def cell(seeds: list[dict[str, Any]]) -> str:
+        drop, reroute = (fmean(s[name] for s in seeds) for name in ("drop_rate", "reroute_rate"))
+        return f"{drop:.2%} ({reroute:.1%})" if reroute else f"{drop:.2%}"
+
+    variants, sizes, factors = _axes_of(resized)
+    rows = [
+        [variant, f"{size:,}", *(cell(resized[variant, size, factor]) for factor in factors)]
+        for variant in variants
+        for size in sizes
+    ]
+    return _markdown(["Model", "Tokens", *map(factor_text, factors)], rows)
+
+
+def _loss_plot(settings: Sequence[Setting]) -> Figure:
+    control, *others = settings
+    figure, row = plots.panels(len(plots.LOSS_TITLES), height=2.8, share_y=True)
+    for axes, (way, title) in zip(row, plots.LOSS_TITLES.items(), strict=True):
+        for place, setting in enumerate(others):
+            excess = excess_loss(setting, control, way)
+            (dots,) = axes.plot(
+                excess, [place] * len(excess), "o", color=plots.INK, alpha=0.3, ms=4
+            )
+            error = 2 * _standard_error(excess)
+            mean = axes.errorbar(
+                fmean(excess), place, xerr=error, capsize=4, **plots.variant_style(0)
+            )
+        zero = axes.axvline(0, color=plots.GATE, linewidth=1, linestyle="--")
+        axes.set_title(title)
+        axes.tick_params(labelleft=axes is row[0])
+        axes.grid()
+    limits = [limit for axes in row for limit in axes.get_xlim()]
+    for axes in row:
+        axes.set_xlim(min(limits), max(limits))
+    row[0].set_yticks(range(len(others)), map(label, others))
+    row[0].set_ylim(len(others) - 0.5, -0.5)
+    row[1].set_xlabel("held-out loss over the same seed's dropless control (nats a byte)")
+    legend = [(mean, "mean ± 2 standard errors"), (dots, "one seed"), (zero, "the control")]
+    plots.add_legend(figure, legend)
+    return figure
+
+
+def _size_plot(resized: Resized) -> Figure:
+    variants, sizes, factors = _axes_of(resized)
+    figure, row = plots.panels(len(variants), height=3.4, share_y=True)
+    for axes, variant in zip(row, variants, strict=True):
+        legend: list[tuple[Any, str]] = []
+        for index, size in enumerate(sizes):
+            points = [resized[variant, size, factor] for factor in factors]
+            costs = [seeds[0]["cost"] for seeds in points]
+            rates = [[seed["drop_rate"] for seed in seeds] for seeds in points]
+            style = plots.variant_style(index)
+            low, high = list(map(min, rates)), list(map(max, rates))
+            axes.fill_between(costs, low, high, color=style["color"], alpha=0.13, linewidth=0)
+            (line,) = axes.plot(costs, list(map(fmean, rates)), markersize=4, **style)
+            legend.append((line, f"{size:,} tokens a batch"))
+        limit = axes.axhline(MAX_DROP_RATE, color=plots.GATE, linewidth=1, linestyle="--")
+        axes.set_title(variant)
+        axes.grid()
+    plots.rate_axis(row[0], [seed["drop_rate"] for seeds in resized.values() for seed in seeds])
+    row[len(row) // 2].set_xlabel(plots.COST_LABEL)
+    plots.add_legend(figure, [*legend, (limit, "the gate's drop rate")])
+    return figure
