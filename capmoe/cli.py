@@ -137,16 +137,24 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--routers", nargs="+", choices=ROUTERS, default=ROUTERS, help="default: all")
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: all")
     add("--rounds", type=int, default=7, metavar="N", help="samples of each (default: %(default)s)")
-    add("--tune", action="store_true", help="time candidate tiles instead, and save the winners")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--tune", action="store_true", help="time candidate tiles, and save the winners")
+    instead("--storage", choices=("precision", "cache"), help="measure experts served from a file")
+    add("--pool-gb", type=float, default=1.0, metavar="GB", help="the file for --storage cache")
     parser.set_defaults(command=_bench)
 
 
 def _bench(args: argparse.Namespace) -> None:
-    from capmoe.bench.run import run_bench, run_tune
+    from capmoe.bench.run import run_bench, run_storage, run_tune
 
     settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
+    shapes = [parse_shape(text) for text in args.shapes or ()]
+    if args.storage:
+        _need_storage()
+        run_storage(args.storage, shapes, settings, args.pool_gb, args.out)
+        return
     default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
-    shapes = [parse_shape(text) for text in args.shapes or default]
+    shapes = shapes or [SHAPES[name] for name in default]
     (run_tune if args.tune else run_bench)(shapes, settings, args.out)
 
 
@@ -158,13 +166,15 @@ def _add_inspect(parser: argparse.ArgumentParser) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    print(_storage("capmoe.storage").ExpertFile(args.file))
+    _need_storage()
+    from capmoe.storage import ExpertFile
+
+    print(ExpertFile(args.file))
 
 
-def _storage(module: str) -> Any:
+def _need_storage() -> None:
     if missing := [name for name in ("gguf", "numba") if not importlib.util.find_spec(name)]:
         raise ValueError(f"this needs {' and '.join(missing)}: install capmoe's storage extra")
-    return importlib.import_module(module)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

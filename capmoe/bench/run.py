@@ -1,7 +1,11 @@
 """Runs the benchmark or the tuning, and prints and saves each result as soon as it has it."""
 
 import json
+import math
+import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -71,3 +75,26 @@ def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> N
         log.add(result)
         console.print(tables.tuning(result))
     console.print(f"Saved the winners in {user_file()}")
+
+
+def run_storage(
+    what: str, shapes: Sequence[Shape], settings: Settings, pool_gb: float, out: Path | None
+) -> None:
+    """Its files go in the current folder, since the temporary one may be in memory."""
+    from capmoe.bench import precision, replay, traces  # these need the storage extra
+
+    if not 0 < pool_gb < math.inf:
+        raise ValueError(f"--pool-gb must be above 0, got {pool_gb}")
+    log = _Log(out, replace(settings, device=torch.device("cpu"), dtype=torch.float32))
+    console = Console(markup=False, highlight=False)
+    console.print(tables.heading(log.header))
+    with tempfile.TemporaryDirectory(prefix="capmoe-bench-", dir=".") as folder:
+        if what == "precision":
+            found = precision.precision_cases(
+                shapes or precision.SHAPES, settings.rounds, Path(folder)
+            )
+        else:
+            found = chain(traces.simulation_cases(), replay.replay_cases(pool_gb, Path(folder)))
+        for case in found:
+            log.add(case)
+            console.print(tables.storage(case))

@@ -69,3 +69,41 @@ def tuning(result: dict[str, Any]) -> RenderableType:
             str(best.stages),
         )
     return Group(f"\n{_shape(result['shape'])}", table)
+
+
+def storage(case: dict[str, Any]) -> RenderableType:
+    rows = case["results"].items()
+    if case["what"] == "simulation":
+        title = f"Simulation: hit rates over {case['experts']} experts, on prose and then on code"
+        table = _table("", "prose", "code")
+        for name, row in rows:
+            table.add_row(name, f"{row['prose']:.1%}", f"{row['code']:.1%}")
+    elif case["what"] == "replay":
+        title = (
+            f"Replay: a pool of {case['pool_bytes'] / 1e9:.1f} GB, "
+            f"{case['memory_bytes'] / 1e9:.1f} GB of memory, "
+            f"and {case['needed_bytes'] / 1e9:.1f} GB needed in each row"
+        )
+        table = _table("", "hit rate", "device GB", "seconds", "reclaim ratio")
+        for name, row in rows:
+            table.add_row(
+                name,
+                f"{row['hit_rate']:.1%}",
+                _cell(row["device_bytes"], 1e9, ".1f"),
+                f"{row['seconds']:.1f}",
+                _cell(row["reclaim_ratio"], style=".2f"),
+            )
+    else:
+        title = f"{_shape(case['shape'])}, and a shared expert"
+        table = _table("", "ms", "spread", "speed-up", "MB", "MB a token", "error")
+        for name, row in rows:
+            table.add_row(
+                name,
+                f"{row['median_ms']:.2f}",
+                f"{(row['max_ms'] - row['min_ms']) / row['median_ms']:.0%}",
+                f"{row['speed_up']:.2f}",
+                _cell(row["bytes"], 1e6, ".1f"),
+                _cell(row["bytes_a_token"], 1e6, ".2f"),
+                f"{row['error']:.4f}",
+            )
+    return Group(f"\n{title}", table)

@@ -99,7 +99,7 @@ class Pager:
 
     def reset(self) -> None:
         self._needed, self._thrashing = 0, False
-        self._hit: int | None = 0
+        self.hit_bytes: int | None = 0
         self._device, self._reclaimed = device_bytes(), reclaimed_pages()
         self._repeats: list[float] = []
         self._window_reclaimed = self._reclaimed
@@ -108,7 +108,7 @@ class Pager:
         scanned, freed = map(_since, reclaimed_pages(), self._reclaimed)
         return CacheReport(
             needed_bytes=self._needed,
-            hit_bytes=self._hit,
+            hit_bytes=self.hit_bytes,
             device_bytes=_since(device_bytes(), self._device),
             pages_scanned=scanned,
             pages_freed=freed,
@@ -138,11 +138,11 @@ class Pager:
     def _count(self, spans: Sequence[Span], resident: list[int | None]) -> None:
         size = sum(span.size for span in spans)
         self._needed += size
-        if self._hit is None or None in resident:
-            self._hit = None
+        if self.hit_bytes is None or None in resident:
+            self.hit_bytes = None
             return
         hit = sum(filter(None, resident))
-        self._hit += hit
+        self.hit_bytes += hit
         if spans[0] in self._seen:
             self._repeats.append(1 - hit / size)
         self._seen.add(spans[0])
