@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 import capmoe
+from capmoe.parallel import clip_grad_norm_
 from train.model import next_byte_loss
 
 # Three times the usual rate, since these runs are short.
@@ -21,10 +23,13 @@ def train(
 
     Nothing here reads a value from the device, so the host can run ahead of a GPU.
     """
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    gains = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    # Gains do not decay, and a fused step cannot mix sharded and plain tensors.
+    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    for parameter in model.parameters():
+        kind = (0.1 if parameter.ndim > 1 else 0.0, isinstance(parameter, DTensor))
+        groups.setdefault(kind, []).append(parameter)
     optimizer = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": 0.1}, {"params": gains, "weight_decay": 0.0}],
+        [{"params": group, "weight_decay": decay} for (decay, _), group in groups.items()],
         betas=(0.9, 0.95),
         fused=True,
     )
@@ -37,7 +42,7 @@ def train(
             group["lr"] = learning_rate * pace
         loss = next_byte_loss(model, windows)
         (loss + capmoe.aux_loss(model)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if biased:

@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from capmoe.cli import Parser, add_sweep_arguments, sweep_task
+from capmoe.sweep import Task
 from capmoe.sweep.state import one_thread
 from capmoe.sweep.store import OUTPUT_FILES
-from train import data, loop
+from train import data, loop, ranks
 from train.presets import PRESETS
 from train.task import DEFAULT_VARIANTS, VARIANTS, language_task
 
@@ -26,12 +27,33 @@ def _sweep(args: argparse.Namespace) -> None:
         if args.steps < 1:
             raise ValueError(f"--steps must be at least 1, got {args.steps}")
         preset = replace(preset, steps=args.steps)
+    _check_expert_parallel(args.expert_parallel, preset.model.num_experts)
     # The sweep's own output may lie in a --text folder, and must not change the text on resuming.
     outputs = [args.out / name for name in OUTPUT_FILES]
     text = data.read_text(args.text, ignore=outputs) if args.text else data.default_text()
     args.variants = [*(args.variants or DEFAULT_VARIANTS), *args.added_variants]
+
+    def sweep(task: Task) -> None:
+        sweep_task(replace(task, variants=tuple(VARIANTS)), args)
+
     with loop.deterministic(), one_thread() if size == "small" else nullcontext():
-        sweep_task(replace(language_task(text, preset, device), variants=tuple(VARIANTS)), args)
+        if ranks.world_size() == 1:
+            sweep(language_task(text, preset, device))
+        else:
+            with ranks.joined(device.type, args.expert_parallel) as mesh:
+                ranks.sweep_together(language_task(text, preset, device, mesh), sweep)
+
+
+def _check_expert_parallel(size: int, num_experts: int) -> None:
+    if size < 1 or num_experts % size:
+        raise ValueError(
+            f"--expert-parallel must divide the model's {num_experts} experts, got {size}"
+        )
+    if (world := ranks.world_size()) % size:
+        raise ValueError(
+            f"--expert-parallel must divide the number of ranks, {world}, got {size}; "
+            f"start them with torchrun --nproc-per-node {size} -m train.sweep"
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,6 +75,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--preset", choices=PRESETS, help="model and batch size (default: large on cuda)")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     add("--steps", type=int, metavar="N", help="training steps in each run (default: the preset's)")
+    add(
+        "--expert-parallel",
+        type=int,
+        default=1,
+        metavar="N",
+        help="under torchrun, divide the experts over N ranks (default: 1, plain data parallelism)",
+    )
     for flag, variant, what in (
         ("--choice-bias", "biased", "also balances by a bias on the choice"),
         ("--position-order", "position", "fills slots in token order"),

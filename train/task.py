@@ -6,9 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from capmoe.sweep import Run, Task
-from train import data, loop
+from train import data, loop, ranks
 from train.model import LanguageModel, next_byte_loss
 from train.presets import Preset
 
@@ -29,11 +30,15 @@ SEEDS = 2
 MAX_EPOCHS = 4
 
 
-def language_task(text: bytes, preset: Preset, device: torch.device) -> Task:
+def language_task(
+    text: bytes, preset: Preset, device: torch.device, mesh: DeviceMesh | None = None
+) -> Task:
+    """On a mesh, each rank takes a batch of the preset's size, so capacities stay the same."""
+    rank, world = (0, 1) if mesh is None else (mesh.get_rank(), mesh.size())
     context, batch_size, steps = preset.model.context, preset.batch_size, preset.steps
     corpus = data.split(text, context=context, batch_size=batch_size)
-    epochs = steps * batch_size * context / len(corpus.train)
-    if epochs > MAX_EPOCHS:
+    epochs = steps * world * batch_size * context / len(corpus.train)
+    if epochs > MAX_EPOCHS and rank == 0:
         print(
             f"Each run reads the text {epochs:.0f} times and may memorise it; "
             "give more --text or fewer --steps.",
@@ -44,16 +49,24 @@ def language_task(text: bytes, preset: Preset, device: torch.device) -> Task:
     count = min(preset.held_out_batches, len(corpus.held_out) // batch_size)
     held_out = corpus.held_out[: count * batch_size].to(device).split(batch_size)
 
-    def train(run: Run) -> LanguageModel:
+    def build(run: Run) -> LanguageModel:
         with device:
-            model = LanguageModel(
+            return LanguageModel(
                 preset.model, capacity_factor=run.capacity_factor, **VARIANTS[run.variant]
             )
+
+    def train(run: Run) -> LanguageModel:
+        model = build(run)
+        wrapped = model if mesh is None else ranks.spread(model, mesh, batch_size * context)
         batches = data.training_batches(
-            train_text, context=context, batch_size=batch_size, steps=steps, seed=run.seed
+            train_text, context=context, batch_size=world * batch_size, steps=steps, seed=run.seed
         )
-        tracked = (batch for _, batch in zip(run.steps(steps), batches, strict=True))
-        loop.train(model, tracked, steps=steps, learning_rate=preset.learning_rate)
+        own = (batch.chunk(world)[rank] for batch in batches)
+        tracked = (batch for _, batch in zip(run.steps(steps), own, strict=True))
+        loop.train(wrapped, tracked, steps=steps, learning_rate=preset.learning_rate)
+        if mesh is not None:  # rank 0 measures the model alone, so it needs all the experts
+            state, model = ranks.whole_state(model), build(run)
+            model.load_state_dict(state)
         return model
 
     sizes = asdict(preset)
@@ -72,6 +85,7 @@ def language_task(text: bytes, preset: Preset, device: torch.device) -> Task:
             **{f"variant {name}": options for name, options in VARIANTS.items()},
             "choice_bias_rate": loop.CHOICE_BIAS_RATE,
             "device": device.type,
+            **({} if mesh is None else {"ranks": world, "expert_parallel": mesh["ep"].size()}),
             "text_bytes": len(text),
             "text_sha256": hashlib.sha256(text).hexdigest(),
         },

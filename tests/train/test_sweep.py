@@ -78,6 +78,9 @@ def test_it_warns_when_a_run_could_memorise_the_text(capsys):
         ("--text folder", "--text folder is empty"),
         ("--text short.txt", "--text is too short: it has 6 bytes.*at least 20,800"),
         ("--steps 0", "--steps must be at least 1, got 0"),
+        ("--expert-parallel 0", "--expert-parallel must divide the model's 8 experts, got 0"),
+        ("--expert-parallel 3", "--expert-parallel must divide the model's 8 experts, got 3"),
+        ("--expert-parallel 2", "must divide the number of ranks, 1, got 2.*torchrun"),
         ("--device cuda", "--device cuda needs a GPU"),
     ],
 )

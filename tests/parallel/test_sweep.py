@@ -1,0 +1,85 @@
+"""The language model's sweep on several ranks."""
+
+import contextlib
+import csv
+import io
+import math
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from capmoe.sweep import Run
+from tests.parallel.ranks import on_ranks, torchrun
+from tests.parallel.twins import gathered, mine
+from tests.support.compare import assert_near
+from train import data, ranks
+from train.presets import PRESETS
+from train.sweep import main
+from train.task import language_task
+
+QUICK = "--device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
+TEXT = b"".join(b"%d squared is %d. " % (n, n * n) for n in range(3000))
+
+
+def trained(batch_size, mesh=None):
+    preset = replace(PRESETS["small"], steps=3, batch_size=batch_size)
+    with mock.patch.object(data, "STRETCH_BYTES", 1):  # or the split follows the batch size
+        task = language_task(TEXT, preset, torch.device("cpu"), mesh)
+    torch.manual_seed(0)
+    # With no drops and no auxiliary loss, it does not matter how a batch is divided.
+    model = task.train(Run(variant="unbalanced", capacity_factor=None, seed=0))
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("expert_ranks", [1, 2])
+@on_ranks(2, 4)
+def test_ranks_train_the_model_that_one_process_would_on_all_their_batches(expert_ranks):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with ranks.joined("cpu", expert_ranks) as mesh:
+            ours = trained(1, mesh)
+        theirs = trained(dist.get_world_size())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_near(ours, theirs, 1e-5)  # the loss is taken in fp32
+
+
+def sweep(folder, *flags):
+    """The exit status and all that was printed, on each rank."""
+    own = folder / str(dist.get_rank())
+    argv = [*QUICK.split(), "--text", str(folder / "book.txt"), "--out", str(own), *flags]
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        status = main(argv)
+    return gathered((status, printed.getvalue()))
+
+
+@on_ranks(2)
+def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
+    if dist.get_rank() == 0:
+        (tmp_path / "book.txt").write_bytes(TEXT)
+    dist.barrier()
+    (status, printed), other = sweep(tmp_path, "--choice-bias")
+    assert (status, other) == (0, (0, "")) and "[2/2] biased" in printed
+    assert (tmp_path / "0" / "report.html").exists() and not (tmp_path / "1").exists()
+
+    (status, printed), other = sweep(tmp_path)
+    assert (status, other) == (0, (0, "")) and "1 already finished" in printed
+
+    (status, printed), other = sweep(tmp_path, "--expert-parallel", "2")
+    assert (status, other) == (2, (0, "")) and "expert_parallel was 1, now 2" in printed
+
+    for status, printed in sweep(tmp_path, "--steps", mine(["5", "6"])):
+        assert status == 2 and "steps must be the same on all ranks, got 5 on rank 0" in printed
+
+
+def test_under_torchrun(tmp_path):
+    (tmp_path / "book.txt").write_bytes(data.default_text()[:60_000])
+    flags = ["--text", tmp_path / "book.txt", "--out", tmp_path / "out", "--expert-parallel", "2"]
+    assert torchrun(2, "-m", "train.sweep", *QUICK.split(), *flags).count("Wrote") == 1
+    (row,) = csv.DictReader((tmp_path / "out" / "frontier.csv").read_text().splitlines())
+    assert (row["capacity"], row["cost"]) == ("608", "1.1875")
+    assert float(row["loss"]) < math.log(256) - 1
