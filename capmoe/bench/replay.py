@@ -26,7 +26,10 @@ Reader = Callable[[list[int]], int]
 
 
 def _available_memory() -> int:
-    return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return free if limit == "max" else min(free, int(limit))
 
 
 def _write_pool(path: Path, experts: int) -> None:
@@ -43,9 +46,10 @@ def _touch(data: np.ndarray) -> None:
 
 
 @contextlib.contextmanager
-def _page_cache(file: MappedFile, hints: bool) -> Iterator[Reader]:
+def _page_cache(path: Path, hints: bool) -> Iterator[Reader]:
+    file = MappedFile(path)
     pager, data = Pager(str(file.path), hints), file.bytes.numpy()
-    file.set_readahead(not hints)
+    file.start_serving(hints)
 
     def read(experts: list[int]) -> int:
         spans = [Span(file, expert * EXPERT_BYTES, EXPERT_BYTES) for expert in experts]
@@ -56,6 +60,7 @@ def _page_cache(file: MappedFile, hints: bool) -> Iterator[Reader]:
 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of thrashing
         yield read
+    Span(file, 0, file.size).evict()
 
 
 @contextlib.contextmanager
@@ -96,8 +101,8 @@ def _replay(read: Reader, requests: np.ndarray, meter: Pager) -> dict[str, Any]:
 
 def _strategies(file: MappedFile, phases: Workload, slots: int) -> dict[str, Any]:
     readers = {
-        "page cache, hints": lambda: _page_cache(file, True),
-        "page cache, no hints": lambda: _page_cache(file, False),
+        "page cache, hints": lambda: _page_cache(file.path, True),
+        "page cache, no hints": lambda: _page_cache(file.path, False),
         "pinned, O_DIRECT": lambda: _pinned(file, most_frequent(phases, slots)),
     }
     results: dict[str, Any] = {}

@@ -3,10 +3,11 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from capmoe.layers.moe import MoE
 from capmoe.storage.mapping import MappedFile
 from capmoe.storage.names import FORMAT_VERSION, GGUF_NAMES, PROJECTIONS, number_layers, respell
 from capmoe.storage.tensors import Stored, read_gguf, read_safetensors
@@ -23,6 +24,7 @@ class StoredLayer:
     shared: dict[str, Stored]  # the same, or empty
     small: dict[str, Stored]  # the router and the biases, which are loaded
     options: dict[str, Any]  # those of `MoE` that the file knows
+    name: str | None = None  # the module's, in a file from `export`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -33,6 +35,7 @@ class StoredLayer:
 @dataclass(frozen=True, kw_only=True)
 class Catalog:
     files: list[MappedFile]
+    tensors: dict[str, Stored]
     layers: dict[int, StoredLayer]
 
 
@@ -42,12 +45,18 @@ def read_catalog(path: Path) -> Catalog:
     if files[0].memory[:4] == b"GGUF":
         headers = [read_gguf(file) for file in files]
         tensors = {name: each for _, found in headers for name, each in found.items()}
+        if (splits := headers[0][0].get("split.count") or 1) > len(files):
+            raise ValueError(
+                f"{path} is one of {splits} splits, which must keep "
+                f"names like x-00001-of-{splits:05}.gguf"
+            )
         layers = _gguf_layers(path, headers[0][0], tensors)
     else:
-        layers = _safetensors_layers(path, _all_safetensors(files))
+        tensors = _all_safetensors(files)
+        layers = _safetensors_layers(path, tensors)
     if not layers:
         raise ValueError(f"{path} holds no experts: it has no tensor like blk.0.ffn_up_exps.weight")
-    return Catalog(files=files, layers=dict(sorted(layers.items())))
+    return Catalog(files=files, tensors=tensors, layers=dict(sorted(layers.items())))
 
 
 def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
@@ -91,13 +100,26 @@ def _gguf_layers(
     for number in numbers:
         names = {ours: f"blk.{number}.{theirs}" for ours, theirs in GGUF_NAMES.items()}
         parts = {ours: tensors[name] for ours, name in names.items() if name in tensors}
-        written = metadata.get(f"capmoe.blk.{number}.options")
-        options = json.loads(written) if written else _llama_cpp_options(metadata)
-        layers[number] = _Parts(path, parts, names).layer(options)
+        unknown = re.compile(rf"blk\.{number}\.ffn_(\w+exps?|gate_inp\w*)\..*")
+        others = filter(unknown.fullmatch, tensors.keys() - names.values())
+        parts |= {name: tensors[name] for name in others}
+        if "capmoe.format_version" in metadata:
+            options = _written_options(path, metadata, f"capmoe.blk.{number}.options")
+        else:
+            options = _llama_cpp_options(metadata, "gate.e_score_correction_bias" in parts)
+        layer = _Parts(path, parts, names).layer(options)
+        layers[number] = replace(layer, name=metadata.get(f"capmoe.blk.{number}.name"))
     return layers
 
 
-def _llama_cpp_options(metadata: dict[str, Any]) -> dict[str, Any]:
+def _written_options(path: Path, metadata: dict[str, Any], key: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(metadata[key]))
+    except (KeyError, ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {key} is missing or damaged ({error})") from None
+
+
+def _llama_cpp_options(metadata: dict[str, Any], biased: bool) -> dict[str, Any]:
     architecture = metadata.get("general.architecture")
 
     def setting(key: str, default: Any = None) -> Any:
@@ -113,6 +135,8 @@ def _llama_cpp_options(metadata: dict[str, Any]) -> dict[str, Any]:
             "num_groups": setting("group_count", 1),
             "top_groups": setting("group_used_count", setting("group_count", 1)),
         }
+        if biased and not setting("gating_func"):  # llama.cpp then tells by the model's sizes
+            del options["score"]
     return options
 
 
@@ -169,6 +193,14 @@ class _Parts:
         if gate := self.parts.get("shared_expert_gate.weight"):  # [d] in GGUF, [1, d] elsewhere
             shapes["shared_expert_gate.weight"] = (d,) if len(gate.shape) == 1 else (1, d)
         small = {k: self.parts[k].checked(*shape) for k, shape in shapes.items() if k in self.parts}
+        used = {each.name for group in (*routed, shared, small) for each in group.values()}
+        for each in self.parts.values():
+            if each.name not in used:
+                raise each.refuse("is part of an MoE layer, and capmoe cannot compute with it")
+        try:
+            MoE(d, h, num_experts, **{"top_k": 1, **options}, device="meta")
+        except (ValueError, TypeError) as error:
+            raise router.refuse(f"has routing options that cannot be used: {error}") from None
         return StoredLayer(routed=routed, shared=shared, small=small, options=options)
 
     def _mlp(self, name: str, kinds: tuple[str, ...], d: int, h: int = 0) -> dict[str, Stored]:

@@ -5,6 +5,9 @@ Weights are unpacked in registers, exactly as `gguf` would unpack them, and mult
 each type walks a row, and either multiplies it by `dense` or stores it there.
 """
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numba
@@ -26,6 +29,7 @@ PANEL_WEIGHTS = 2**19
 _Q4_K, _Q6_K, _Q8_0 = int(Type.Q4_K), int(Type.Q6_K), int(Type.Q8_0)
 # A table, since not every CPU converts fp16 itself.
 _HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_POOL = threading.Lock()
 _inlined = numba.njit(forceinline=True, _nrt=False)
 
 
@@ -122,48 +126,54 @@ def _walk(kind: int, row: Bytes, dense: Floats, dot: bool) -> Any:
     return _walk_q5_0(row, dense, sums, dot)
 
 
-@numba.njit(_nrt=False)
-def _dot(kind: int, row: Bytes, x: Floats) -> Any:
-    first, second, third, fourth = _walk(kind, row, x, True)
-    return lane_sum((first + second) + (third + fourth))
-
-
-@numba.njit(_nrt=False)
-def _unpack_row(kind: int, row: Bytes, out: Floats) -> None:
-    _walk(kind, row, out, False)
-
-
-@numba.njit(cache=True, nogil=True, parallel=True)
-def _matvec(kind: int, packed: Bytes, x: Floats, out: Floats) -> None:
-    for row in numba.prange(len(packed)):
+@numba.njit(cache=True, nogil=True, _nrt=False)
+def _run(kind: int, packed: Bytes, x: Floats, out: Floats, first: int, end: int) -> None:
+    """For these rows: their products with each row of x or, if x has none, their weights."""
+    for row in range(first, end):
+        if len(x) == 0:
+            _walk(kind, packed[row], out[row], False)
         for token in range(len(x)):
-            out[token, row] = _dot(kind, packed[row], x[token])
+            sums = _walk(kind, packed[row], x[token], True)
+            out[token, row] = lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
 
 @numba.njit(cache=True, nogil=True, parallel=True)
-def _unpack(kind: int, packed: Bytes, out: Floats) -> None:
-    for row in numba.prange(len(packed)):
-        _unpack_row(kind, packed[row], out[row])
+def _run_in_parts(kind: int, packed: Bytes, x: Floats, out: Floats, parts: int) -> None:
+    for part in numba.prange(parts):
+        first = np.int64(part) * len(packed)
+        _run(kind, packed, x, out, first // parts, (first + len(packed)) // parts)
 
 
-def follow_torch_threads() -> None:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    if torch.get_num_threads() != threads:  # Numba's start-up resets the OpenMP that both use
-        torch.set_num_threads(threads)
+@contextlib.contextmanager
+def torch_threads() -> Iterator[int]:
+    """Numba on as many threads as torch uses, for one caller: not all its pools allow more."""
+    with _POOL:
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != threads:  # Numba's start-up resets the OpenMP that both use
+            torch.set_num_threads(threads)
+        yield numba.get_num_threads()
+
+
+def _launch(kind: Type, packed: Bytes, x: Tensor, out: Tensor) -> None:
+    arguments = (int(kind), packed, x.numpy(), out.numpy())
+    if torch.get_num_threads() == 1:  # without OpenMP, which a forked child may not use
+        _run(*arguments, 0, len(packed))
+    else:
+        with torch_threads() as threads:
+            _run_in_parts(*arguments, threads)
 
 
 def multiply(x: Tensor, packed: Tensor, kind: Type) -> Tensor:
     """x [n, columns] times the transpose of the matrix whose packed rows are given."""
-    follow_torch_threads()
     wide, (count, columns), rows = x.float().contiguous(), x.shape, packed.numpy()
     out = wide.new_empty(count, len(rows))
-    if count <= MATVEC_ROWS:
-        _matvec(int(kind), rows, wide.numpy(), out.numpy())
-        return out.to(x.dtype)
-    panel = wide.new_empty(min(max(PANEL_WEIGHTS // columns, 64), len(rows)), columns)
-    for first in range(0, len(rows), len(panel)):
-        part = rows[first : first + len(panel)]
-        _unpack(int(kind), part, panel.numpy())
-        torch.mm(wide, panel[: len(part)].T, out=out[:, first : first + len(part)])
+    if count > MATVEC_ROWS:
+        panel = wide.new_empty(min(max(PANEL_WEIGHTS // columns, 64), len(rows)), columns)
+        for first in range(0, len(rows), len(panel)):
+            part = rows[first : first + len(panel)]
+            _launch(kind, part, wide[:0], panel)
+            torch.mm(wide, panel[: len(part)].T, out=out[:, first : first + len(part)])
+    elif count:
+        _launch(kind, rows, wide, out)
     return out.to(x.dtype)

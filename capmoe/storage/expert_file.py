@@ -1,9 +1,11 @@
 """`ExpertFile`: an open file of experts, and the layers that are served from it."""
 
 import itertools
+import math
 import os
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +16,7 @@ from capmoe.options import GATED_ACTIVATIONS
 from capmoe.storage.catalog import StoredLayer, read_catalog
 from capmoe.storage.modules import MappedExperts, MappedLinear
 from capmoe.storage.pager import CacheReport, Pager
-from capmoe.storage.parts import numbered_layers, shared_expert, small_tensors
+from capmoe.storage.parts import numbered_layers, routing_of, shared_expert, small_tensors
 from capmoe.storage.summary import summarize
 
 
@@ -35,7 +37,7 @@ class ExpertFile:
         self._catalog = read_catalog(self.path)
         self._pager = Pager(str(self.path), hints)
         for file in self._catalog.files:
-            file.set_readahead(not hints)
+            file.start_serving(hints)
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -53,7 +55,9 @@ class ExpertFile:
         """One layer by itself, dropless and in eval mode. `options` override the file's."""
         stored = self._stored(number)
         options = {"capacity_factor": None} | stored.options | options
-        if unknown := [k for k in ("top_k", "activation", "normalize_gates") if k not in options]:
+        biased = "gate.e_score_correction_bias" in stored.small
+        needed = ("top_k", "activation", "normalize_gates", *(["score"] if biased else []))
+        if unknown := [option for option in needed if option not in options]:
             raise ValueError(
                 f"{self.path} does not say how layer {number} routes: pass {', '.join(unknown)}, "
                 "and any other option of MoE that it needs"
@@ -61,7 +65,7 @@ class ExpertFile:
         layer = MoE(
             *stored.sizes,
             bias="experts.down_proj_bias" in stored.small,
-            choice_bias="gate.e_score_correction_bias" in stored.small,
+            choice_bias=biased,
             shared_hidden=stored.shared["up"].shape[0] if stored.shared else None,
             shared_gate="shared_expert_gate.weight" in stored.small,
             device="meta",
@@ -81,8 +85,11 @@ class ExpertFile:
         layers = numbered_layers(model)
         for number, (name, layer) in layers.items():
             self._check(number, name or "the layer", layer)
+        self._check_whole(layers)
         for number, (_, layer) in layers.items():
             self._serve(self._stored(number), layer, device)
+        if hasattr(model, "save_pretrained"):
+            model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
         if self._predict:
             for (_, layer), (_, following) in itertools.pairwise(layers.values()):
                 if layer.d_model == following.d_model:
@@ -105,6 +112,33 @@ class ExpertFile:
                 f"{number} (blk.{number}.ffn_up_exps.weight) are missing"
             )
         return self._catalog.layers[number]
+
+    def _check_whole(self, layers: dict[int, tuple[str, MoE]]) -> None:
+        """Layers of one shape fit each other's weights, so a mix-up shows only in the whole."""
+        unused = [number for number in self.layers if number not in layers]
+        differences: dict[str, None] = {}
+        for number, (name, layer) in layers.items():
+            stored = self._stored(number)
+            if unused and stored.name not in (None, f"model.{name}".rstrip(".")):
+                raise ValueError(
+                    f"{self.path} has layers {list(self.layers)}, and its layer {number} is "
+                    f"{stored.name}: attach the whole model that was exported, or use .layer()"
+                )
+            for option, ours in routing_of(layer).items():
+                theirs = stored.options.get(option, ours)
+                if ours != theirs and not (
+                    option == "gate_scale" and math.isclose(ours, theirs, rel_tol=1e-6)
+                ):
+                    differences[f"{option} is {theirs!r} in the file and {ours!r} in the model"] = (
+                        None
+                    )
+        if unused:
+            warnings.warn(f"the model does not use layers {unused} of {self.path}", stacklevel=3)
+        if differences:
+            warnings.warn(
+                f"the model keeps its own routing, unlike {self.path}: {'; '.join(differences)}",
+                stacklevel=3,
+            )
 
     def _check(self, number: int, name: str, layer: MoE) -> None:
         stored, shared = self._stored(number), shared_expert(layer)
@@ -161,6 +195,12 @@ class ExpertFile:
                 matrix, bias if bias is None else bias.to(like), self._pager, layer.backend
             )
             setattr(shared_expert(layer), f"{kind}_proj", linear.train(layer.training))
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(
+        "this model's experts are mapped from a file, so a checkpoint would lack them"
+    )
 
 
 def _routed_biases(small: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,9 +4,8 @@ import ctypes
 import mmap
 import os
 import warnings
-import weakref
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -26,24 +25,34 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        status = os.fstat(self.descriptor)
-        self.size = status.st_size
-        if not self.size:
-            raise ValueError(f"{path} is empty")
-        self.memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        self.set_readahead(False)
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if not status.st_size:
+                raise ValueError(f"{path} is empty")
+            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.size = len(self.memory)
+        self.memory.madvise(mmap.MADV_RANDOM)
         with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
             self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         # To anyone else, Linux says that every page is resident.
         self.shows_residency = os.geteuid() in (0, status.st_uid) or os.access(path, os.W_OK)
 
-    def set_readahead(self, on: bool) -> None:
-        self.memory.madvise(mmap.MADV_NORMAL if on else mmap.MADV_RANDOM)
+    def start_serving(self, hints: bool) -> None:
+        """Linux ignores use through a random mapping, and would evict hot experts like cold ones.
+
+        Hinted pages are there before they are touched, so they start no readahead.
+        """
+        self.memory.madvise(mmap.MADV_NORMAL)
+        if not hints and hasattr(mmap, "MADV_HUGEPAGE"):
+            _libc.madvise(self.bytes.data_ptr(), self.size, mmap.MADV_HUGEPAGE)
 
     def __deepcopy__(self, memo: object) -> "MappedFile":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"experts that are mapped from {self.path} cannot be pickled: open it again"
+        )
 
 
 class Span(NamedTuple):
@@ -56,7 +65,7 @@ class Span(NamedTuple):
 
     def check_present(self, name: str) -> None:
         """Touching a page past the end of the file would be a bus error."""
-        if (size := os.fstat(self.file.descriptor).st_size) < self.start + self.size:
+        if (size := self.file.memory.size()) < self.start + self.size:
             raise ValueError(
                 f"{self.file.path} is truncated: {name} ends at byte "
                 f"{self.start + self.size:,}, and the file has {size:,}"
@@ -84,4 +93,5 @@ class Span(NamedTuple):
     def evict(self) -> None:
         """For measurements, on Linux: unmaps the pages, then drops them from the page cache."""
         _libc.madvise(*self._pages(), mmap.MADV_DONTNEED)
-        os.posix_fadvise(self.file.descriptor, self.start, self.size, os.POSIX_FADV_DONTNEED)
+        with self.file.path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), self.start, self.size, os.POSIX_FADV_DONTNEED)

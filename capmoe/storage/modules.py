@@ -66,7 +66,7 @@ class MappedExperts(nn.Module):
 
     def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
         _refuse_gradients(self.stored[0]["up"], x, gates)
-        bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, the one host sync
+        bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, a host sync
         chosen = {at: slice(start, end) for at, (start, end) in enumerate(bounds) if end > start}
         for expert in chosen:
             for matrix in self.stored[expert].values():
@@ -90,7 +90,9 @@ class MappedExperts(nn.Module):
         def project(kind: str, inputs: Tensor) -> Tensor:
             matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]
             bias = None if biases is None else biases[expert]
-            return multiply(inputs, matrix.rows().to(x.device), matrix, bias, backend)
+            return multiply(
+                inputs, matrix.rows().to(x.device, non_blocking=True), matrix, bias, backend
+            )
 
         pre = [project(kind, x).to(wide) for kind in self.stored[expert] if kind != "down"]
         return project("down", activate(self.activation, *pre).to(x.dtype))

@@ -1,5 +1,6 @@
 """Admission to the page cache, and the counts of how it goes. Eviction is the kernel's."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -86,12 +87,26 @@ def _hint(spans: Iterable[Span]) -> None:
         span.hint()
 
 
+class _Hinter:
+    """A hint can wait for room in the device's queue, so another thread gives it."""
+
+    def __init__(self) -> None:
+        self._process = 0
+
+    def submit(self, spans: Iterable[Span]) -> Future[None] | None:
+        if self._process != os.getpid():  # a forked child has none of its parent's threads
+            self._process, self._thread = os.getpid(), ThreadPoolExecutor(1, "capmoe-hints")
+        try:
+            return self._thread.submit(_hint, spans)
+        except RuntimeError:  # executors stop when the main thread ends, and others may go on
+            _hint(spans)
+            return None
+
+
 class Pager:
     def __init__(self, name: str, hints: bool) -> None:
         self.name, self.hints = name, hints
-        # A hint can wait for room in the device's queue, so other threads give them.
-        self._urgent = ThreadPoolExecutor(1, "capmoe-hints")
-        self._spare = ThreadPoolExecutor(1, "capmoe-guesses")
+        self._urgent, self._spare = _Hinter(), _Hinter()
         self._guess: Future[None] | None = None
         self._seen: set[Span] = set()
         self._warned = False
@@ -126,14 +141,14 @@ class Pager:
             if count:
                 self._count(spans, resident)
             missing = [s for s, size in zip(spans, resident, strict=True) if size != s.size]
-            hinted.append(self._urgent.submit(_hint, missing) if missing and self.hints else None)
+            hinted.append(self._urgent.submit(missing) if missing and self.hints else None)
         return (None if future is None else future.result() for future in hinted)
 
     def guess(self, spans: Sequence[Span]) -> None:
         """Hints what may be needed soon, unless the last guess is still being given."""
         if self._guess is None or self._guess.done():
             missing = (span for span in spans if span.resident_bytes() != span.size)
-            self._guess = self._spare.submit(_hint, missing)
+            self._guess = self._spare.submit(missing)
 
     def _count(self, spans: Sequence[Span], resident: list[int | None]) -> None:
         size = sum(span.size for span in spans)

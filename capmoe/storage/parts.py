@@ -50,3 +50,17 @@ def expert_tensors(layer: MoE) -> dict[str, Tensor]:
     if (shared := shared_expert(layer)) is not None:
         found |= dict(shared.named_parameters("shared_expert"))
     return found
+
+
+def routing_of(layer: MoE) -> dict[str, Any]:
+    """The options that decide what the weights compute."""
+    route = layer._route_options()
+    return {
+        "top_k": route.top_k,
+        "activation": layer.experts.activation,
+        "normalize_gates": bool(route.normalize_gates),
+        "score": layer.score,
+        "gate_scale": route.gate_scale,
+        "num_groups": route.num_groups,
+        "top_groups": route.top_groups,
+    }

@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from capmoe.storage.cpu import Bytes, Floats, follow_torch_threads
+from capmoe.storage.cpu import Bytes, Floats, torch_threads
 
 # How many steps a part's range is first cut into. More than 15 clips the ends, for finer steps.
 SPANS = np.linspace(14.0, 16.5, 11).astype(np.float32)
@@ -100,13 +100,14 @@ def _round_parts(parts: Floats, lines: Floats, units: Floats, sixes: Bytes, leve
 
 def pack_q4_k(rows: Floats) -> Bytes:
     """[n, a multiple of 256] to blocks [n * that multiple, 144]."""
-    follow_torch_threads()
     parts = rows.reshape(-1, 32)
     lines = np.empty((len(parts), 2), np.float32)
-    _fit_parts(parts, lines)
+    with torch_threads():
+        _fit_parts(parts, lines)
     units = (lines.reshape(-1, 8, 2).max(1) / 63).clip(2**-24, 65504).astype(np.float16)
     sixes, levels = np.zeros((len(parts), 2), np.uint8), np.empty(parts.shape, np.uint8)
-    _round_parts(parts, lines, units.astype(np.float32), sixes, levels)
+    with torch_threads():
+        _round_parts(parts, lines, units.astype(np.float32), sixes, levels)
 
     early, late = sixes.reshape(-1, 2, 4, 2).transpose(1, 0, 3, 2)  # [blocks, scale or minimum, 4]
     pairs = levels.reshape(-1, 4, 2, 32)

@@ -115,15 +115,20 @@ def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Stored]]:
             key = cursor.text()
             metadata[key] = cursor.value()
         entries = list(_gguf_entries(cursor, num_tensors))
-        data = cursor.at + -cursor.at % metadata.get(
-            "general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT
-        )
+        alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        data = cursor.at + -cursor.at % alignment
     except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
         raise ValueError(f"{file.path} has a truncated or damaged GGUF header: {error}") from None
-    tensors = {}
+    tensors, expected = {}, 0
     for name, shape, code, offset in entries:
         known = code in gguf.GGML_QUANT_SIZES
         size = math.prod(shape[:-1]) * row_bytes(Type(code), shape[-1]) if known else 0
+        # Tensors follow each other, so a damaged size, type or offset shows as a gap.
+        if expected >= 0 and offset != expected:
+            raise ValueError(
+                f"{file.path} has a damaged GGUF header: {name} is at {offset}, not {expected}"
+            )
+        expected = offset + size + -size % alignment if known else -1
         span = Span(file, data + offset, size)
         span.check_present(name)
         tensors[name] = Stored(name, Type(code).name if known else f"number {code}", shape, span)

@@ -5,7 +5,6 @@ import math
 import os
 import warnings
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from capmoe.layers.moe import MoE
 from capmoe.storage.formats import fallback_notice, fitting_type, pack, row_bytes
 from capmoe.storage.names import FORMAT_VERSION, GGUF_NAMES
-from capmoe.storage.parts import expert_tensors, numbered_layers, small_tensors
+from capmoe.storage.parts import expert_tensors, numbered_layers, routing_of, small_tensors
 
 ARCHITECTURE = "capmoe"
 # A page on every platform, Apple's included.
@@ -41,8 +40,9 @@ def export(
     try:
         writer.add_custom_alignment(ALIGNMENT)
         writer.add_uint32("capmoe.format_version", FORMAT_VERSION)
-        for number, (_, layer) in layers.items():
-            writer.add_string(f"capmoe.blk.{number}.options", json.dumps(_options(layer)))
+        for number, (name, layer) in layers.items():
+            writer.add_string(f"capmoe.blk.{number}.name", f"model.{name}".rstrip("."))
+            writer.add_string(f"capmoe.blk.{number}.options", json.dumps(routing_of(layer)))
         for name, (tensor, kind) in tensors.items():
             shape = _packed_shape(tensor, kind)
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
@@ -85,19 +85,6 @@ def _plan(
         more = f" and {len(others)} more" if others else ""
         warnings.warn(f"{first}{more}: {notice}", stacklevel=3)
     return small | large
-
-
-def _options(layer: MoE) -> dict[str, Any]:
-    route = layer._route_options()
-    return {
-        "top_k": route.top_k,
-        "activation": layer.experts.activation,
-        "normalize_gates": bool(route.normalize_gates),
-        "score": layer.score,
-        "gate_scale": route.gate_scale,
-        "num_groups": route.num_groups,
-        "top_groups": route.top_groups,
-    }
 
 
 def _packed_shape(tensor: Tensor, kind: Type) -> tuple[int, ...]:

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,8 @@ from tests.support.compare import assert_near
 from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
 
 # isort: split
+from transformers import AutoModelForCausalLM
+
 from capmoe.integrations.transformers import convert, load_mapped, upcycle
 from capmoe.storage import ExpertFile, export
 
@@ -39,6 +43,16 @@ def test_quantized_experts_beside_a_16_bit_checkpoint(tmp_path):
         logits = load_mapped(tmp_path, experts)(**text_batch()).logits
         assert logits.dtype == torch.bfloat16
         assert_near([logits], [model(**text_batch()).logits], 0.02)
+
+
+def test_bf16_generates_the_converted_models_tokens_and_is_not_saved(tmp_path):
+    tiny_model("Qwen3Moe").bfloat16().save_pretrained(tmp_path)
+    mapped = load_mapped(tmp_path)
+    assert generate(mapped) == generate(convert(AutoModelForCausalLM.from_pretrained(tmp_path)))
+    with pytest.raises(RuntimeError, match="a checkpoint would lack them"):
+        mapped.save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(mapped)
 
 
 def test_an_upcycled_model_is_served_from_its_export(tmp_path):

@@ -262,6 +262,49 @@ def test_a_model_that_does_not_match_is_left_as_it_was(path, other, message):
     assert repr(model) == before
 
 
+def test_a_part_of_the_model_does_not_get_another_parts_experts(path):
+    model = nn.ModuleDict({"encoder": small_model(), "decoder": small_model()})
+    export(model, path, routed="F32")
+    for part in (model["encoder"], model["encoder"][1]):
+        with pytest.raises(ValueError, match=r"its layer 0 is model\.decoder\.0: attach the whole"):
+            ExpertFile(path).attach(part)
+    model["encoder"], model["decoder"][1].top_k = nn.Identity(), 3
+    with pytest.warns(UserWarning) as caught:
+        ExpertFile(path).attach(model)
+    assert "does not use layers [2, 3]" in str(caught[0].message)
+    assert "top_k is 2 in the file and 3 in the model" in str(caught[1].message)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"top_k"', b'"top_j"', "routing options that cannot be used.*top_j"),
+        (b'"top_k": 2', b'"top_k": 9', "routing options that cannot be used: top_k"),
+        (b'{"top_k"', b'["top_k"', r"capmoe\.blk\.0\.options is missing or damaged"),
+        ((49152).to_bytes(8, "little"), (49153).to_bytes(8, "little"), "is at 49153, not 49152"),
+    ],
+)
+def test_a_damaged_header_is_named(path, old, new, message):
+    export(small_model()[0], path, routed="F32")
+    head, _, tail = path.read_bytes()[:4096].rpartition(old)
+    path.write_bytes(head + new + tail + path.read_bytes()[4096:])
+    with pytest.raises(ValueError, match=f"experts.gguf.*{message}"):
+        ExpertFile(path)
+
+
+def test_nothing_that_a_layer_needs_is_ignored(path):
+    write_gguf(path, "olmoe", mixed_tensors() | {"blk.0.ffn_up_exps.scale": np.ones(4, "f")})
+    with pytest.raises(ValueError, match=r"ffn_up_exps\.scale is part of an MoE layer"):
+        ExpertFile(path)
+    biased = mixed_tensors() | {"blk.0.exp_probs_b.bias": np.ones(4, "f")}
+    write_gguf(path, "deepseek2", biased, expert_used_count=2)
+    with pytest.raises(ValueError, match="pass score"):
+        ExpertFile(path).layer(0)
+    write_gguf(path, "split", mixed_tensors(), count=2)
+    with pytest.raises(ValueError, match="is one of 2 splits"):
+        ExpertFile(path)
+
+
 def test_a_call_that_needs_gradients_is_refused(path):
     export(small_model(), path, routed="F32")
     layer, x = ExpertFile(path).layer(0), torch.randn(3, 32, requires_grad=True)

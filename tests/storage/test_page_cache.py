@@ -1,6 +1,7 @@
 """What is read and kept, counted in bytes."""
 
 import gc
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -111,6 +112,39 @@ def test_a_guess_that_stalls_holds_up_nothing(cold, monkeypatch):
     release.set()
     file._pager._guess.result()
     assert calls == [True]
+
+
+def test_the_kernel_is_left_able_to_see_what_is_used(written):
+    start = ExpertFile(written)._catalog.files[0]
+    mapping = Path("/proc/self/smaps").read_text().split(f"{start.bytes.data_ptr():x}-")[1]
+    assert "rr" not in mapping.split("VmFlags:")[1].splitlines()[0].split()
+
+
+def test_a_forked_child_and_a_late_thread_can_serve(tmp_path):
+    code = """
+import os, sys, threading, torch, capmoe
+from capmoe.storage import ExpertFile, export
+torch.set_num_threads(2)
+export(capmoe.MoE(32, 32, 2), sys.argv[1], routed="Q8_0")
+file, x = ExpertFile(sys.argv[1]), torch.randn(1, 32)
+file._catalog.files[0].shows_residency = False  # so that every pass gives hints
+layer = file.layer(0)
+expected = layer(x)
+if os.fork() == 0:
+    torch.set_num_threads(1)
+    print("child", torch.equal(layer(x), expected), flush=True)
+    os._exit(0)
+os.wait()
+def late():
+    threading.main_thread().join()
+    print("late", torch.equal(layer(x), expected))
+threading.Thread(target=late).start()
+"""
+    command = [sys.executable, "-c", code, tmp_path / "experts.gguf"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, cwd=Path(__file__).parents[2]
+    )
+    assert done.stdout.split() == ["child", "True", "late", "True"], done.stderr
 
 
 def test_without_hints_the_results_are_the_same(cold):

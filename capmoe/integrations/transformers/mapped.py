@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from capmoe.checks import FLOAT_DTYPES, check_option
 from capmoe.integrations.transformers.conversion import convert
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def load_mapped(
     name_or_path: str | os.PathLike[str],
     experts: str | os.PathLike[str] | None = None,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Literal["auto"] = "auto",
     device: torch.device | str = "cpu",
     hints: bool = True,
     predict: bool = False,
@@ -43,16 +44,22 @@ def load_mapped(
         raise ValueError(
             f"{folder} must be an unquantized checkpoint, but its config says otherwise"
         )
+    check_option("dtype", dtype, ("auto", *FLOAT_DTYPES))
+    file = ExpertFile(experts or folder, hints=hints, predict=predict)
+    tensors = checkpoint_tensors(folder) if experts else file._catalog.tensors
+    if dtype == "auto":
+        norm = tensors.get("model.norm.weight")
+        dtype = config.dtype or (norm.load().dtype if norm else torch.float32)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     convert(model).eval()
     for name, parameter in model.named_parameters():
         if any(kept in name for kept in model._keep_in_fp32_modules_strict or ()):
             parameter.data = parameter.data.float()
 
-    model.expert_file = ExpertFile(experts or folder, hints=hints, predict=predict)
-    model.expert_file.attach(model, device=device)
-    _load_the_rest(model, checkpoint_tensors(folder), folder, device)
+    file.attach(model, device=device)
+    model.expert_file = file
+    _load_the_rest(model, tensors, folder, device)
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.requires_grad_(False)
