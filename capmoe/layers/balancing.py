@@ -18,7 +18,7 @@ def update_choice_bias(
     call, summed over the ranks of `group`, or of the whole world if torch.distributed is running.
     """
     rate = check_weight("rate", rate)
-    routers = [layer.gate for layer in moe_layers(model).values() if layer.choice_bias]
+    routers = [layer._router for layer in moe_layers(model).values() if layer.choice_bias]
     if not routers:
         raise ValueError("model must hold an MoE layer with choice_bias=True, but it has none")
     for router in routers:

@@ -63,14 +63,14 @@ def aux_loss(model: nn.Module) -> Tensor:
     for (_, latest), age in zip(passes, ages, strict=True):
         latest.skipped, latest.summed_for = age > youngest, id(model)
     if not terms:
-        return torch.zeros((), device=next(iter(moe_layers(model).values())).gate.weight.device)
+        return torch.zeros((), device=next(iter(moe_layers(model).values()))._router.weight.device)
     return functools.reduce(lambda total, term: total + term.to(total.device), terms)
 
 
 def _weighted_losses(layer: MoE, latest: LatestPass) -> list[Tensor]:
     losses = ((layer.balance_weight, latest.balance_loss), (layer.z_weight, latest.z_loss))
     terms = [weight * loss for weight, loss in losses if weight]
-    trains = layer.training and (latest.reentrant or layer.gate.weight.requires_grad)
+    trains = layer.training and (latest.reentrant or layer._router.weight.requires_grad)
     if terms and trains and torch.is_grad_enabled() and not latest.grad_enabled:
         raise RuntimeError(
             "the auxiliary loss has lost its gradient, because an MoE layer's latest forward pass "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from capmoe import checks
-from capmoe.capacity import as_ratio, fair_drop_rate
+from capmoe.capacity import DROPLESS, as_ratio, fair_drop_rate
 from capmoe.counts import Stats
 from capmoe.layers.experts import Experts
 from capmoe.layers.latest import LatestPass
@@ -92,6 +92,9 @@ class MoE(nn.Module):
         self.balance_weight = checks.check_weight("balance_weight", balance_weight)
         self.z_weight = checks.check_weight("z_weight", z_weight)
         self.backend = backend
+        self._generating = 0  # calls of a transformers model's `generate` that are under way
+        # In a pretrained model, a dropless layer computes padding too, as the original did.
+        self._mirrors_original = False
         self._route_options()
         checks.check_option("backend", backend, BACKENDS)
         checks.check_option("dtype", dtype, (None, *checks.FLOAT_DTYPES))
@@ -161,8 +164,12 @@ class MoE(nn.Module):
         self._scale_bits, self._gate_scale = as_scale_bits(scale), scale
 
     @property
+    def _router(self) -> Router:
+        return _unwrapped(self.gate)
+
+    @property
     def choice_bias(self) -> bool:
-        return self.gate.e_score_correction_bias is not None
+        return self._router.e_score_correction_bias is not None
 
     @property
     def stats(self) -> Stats | None:
@@ -196,16 +203,18 @@ class MoE(nn.Module):
         if not self.training and not torch.compiler.is_compiling():
             self._warn_if_tiny(tokens.shape[0], capacity)
 
+        serves_all = mask is None and self._mirrors_original and self._ratio_now() == DROPLESS
         if mask is None and (supplied := self._masks.current()) is not None:
             mask = supplied.to(x.device)  # a model's layers may be on several devices
+        counted = None if mask is None else checks.flat_mask(mask, "x", x)
+        mask = None if serves_all else counted
         if mask is not None:
-            mask = checks.flat_mask(mask, "x", x)
             # Selected, not multiplied: NaN in padding must not reach the router's weight gradient.
             tokens = tokens.where(mask[:, None], 0.0)
         tokens = tokens.contiguous()
 
-        bias = self.gate.e_score_correction_bias
-        routed = route_logits(self.gate(tokens), mask, options, backend, bias)
+        logits, bias = self.gate(tokens), self._router.e_score_correction_bias
+        routed = route_logits(logits, mask, options, backend, bias)
         if self._exchange is None:
             y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend)
         else:
@@ -214,8 +223,10 @@ class MoE(nn.Module):
             y = y + (shared if mask is None else shared.where(mask[:, None], 0.0))
         y = y.view(x.shape)
 
-        if self.training and bias is not None:
-            self.gate.count(routed.load)
+        if serves_all and counted is not None:
+            routed = route_logits(logits, counted, options, backend, bias)
+        if self.training and bias is not None and not self._generating:
+            self._router.count(routed.load)
         if not in_backward():
             # Compiled code does not look at the previous pass, or it would be guarded on it.
             previous = None if torch.compiler.is_compiling() else self._latest
@@ -239,12 +250,16 @@ class MoE(nn.Module):
         else:
             _set_latest(self, latest)
 
+    def _ratio_now(self) -> tuple[int, int]:
+        if self._generating:
+            return self._eval_ratio or DROPLESS
+        return self._ratio if self.training or self._eval_ratio is None else self._eval_ratio
+
     def _route_options(self) -> RouteOptions:
-        ratio = self._ratio if self.training or self._eval_ratio is None else self._eval_ratio
         return route_options(
             self.num_experts,
             self.top_k,
-            ratio,
+            self._ratio_now(),
             self.min_capacity,
             self.normalize_gates,
             self.priority,
@@ -263,7 +278,7 @@ class MoE(nn.Module):
                 f"x must have d_model = {self.d_model} as its last dimension, "
                 f"got shape {tuple(x.shape)}"
             )
-        weight = self.experts.down_proj
+        weight = _unwrapped(self.experts).down_proj
         if x.device != weight.device:
             raise ValueError(f"x must be on the layer's device, {weight.device}, got {x.device}")
         autocast = autocast_dtype(x.device)
@@ -305,11 +320,18 @@ class MoE(nn.Module):
     def extra_repr(self) -> str:
         always = ("d_model", "d_hidden", "num_experts", "top_k", "capacity_factor")
         shown = {name: getattr(self, name) for name in always}
-        shown["activation"] = self.experts.activation
+        shown["activation"] = _unwrapped(self.experts).activation
         for name, default in (MoE.__init__.__kwdefaults__ or {}).items():
             if getattr(self, name, default) != default:
                 shown[name] = getattr(self, name)
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
+
+def _unwrapped(module: Any) -> Any:
+    """The module inside PEFT's adapters, which pass on calls but not attributes."""
+    while "base_layer" in module._modules:
+        module = module.base_layer
+    return module
 
 
 def _set_latest(layer: MoE, latest: LatestPass) -> None:

@@ -6,6 +6,7 @@ recomputation tells which block its forward pass ran in.
 """
 
 import math
+import threading
 from collections import deque
 from dataclasses import dataclass
 
@@ -17,9 +18,10 @@ from capmoe.ops.tally import in_backward
 
 # Reentrant checkpointing builds no graph that could own a mask, so a fixed number is remembered.
 REMEMBERED_BLOCKS = 256
+_CHANGING = threading.RLock()
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     """One `with padding_mask(...)` block, and the autograd nodes that were created inside it."""
 
@@ -27,12 +29,14 @@ class Block:
     first_node: int = 0
     end_node: float = math.inf
     opened_in_backward: bool = False
+    thread: int | None = None
 
     @staticmethod
     def open(mask: Tensor | None) -> "Block":
         if torch.compiler.is_compiling():  # a compiled region carries the mask in its graph
             return Block(mask)
-        return Block(mask, torch.autograd._get_sequence_nr(), opened_in_backward=in_backward())
+        first_node, thread = torch.autograd._get_sequence_nr(), threading.get_ident()
+        return Block(mask, first_node, opened_in_backward=in_backward(), thread=thread)
 
     def check_can_recompute(self, latest: LatestPass) -> None:
         """Compiled code in a reentrant checkpoint leaves no node that could bring its mask back."""
@@ -54,12 +58,29 @@ class MaskSupply:
         self.forgotten_before: float = 0
 
     def enter(self, block: Block) -> None:
-        self.open, self.mask = (*self.open, block), block.mask
+        if torch.compiler.is_compiling():
+            self.open, self.mask = (*self.open, block), block.mask
+            return
+        with _CHANGING:
+            self.open, self.mask = (*self.open, block), block.mask
+
+    def own_block(self) -> Block | None:
+        """The innermost that this thread has open: threads may share a model."""
+        if torch.compiler.is_compiling():
+            return self.open[-1] if self.open else None
+        mine = (None, threading.get_ident())
+        return next((block for block in reversed(self.open) if block.thread in mine), None)
 
     def exit(self, latest: LatestPass | None) -> None:
-        block, self.open = self.open[-1], self.open[:-1]
-        self._restore()
-        if torch.compiler.is_compiling() or block.opened_in_backward:
+        if torch.compiler.is_compiling():
+            self.open = self.open[:-1]
+            self._restore()
+            return
+        with _CHANGING:
+            block = self.own_block() or self.open[-1]
+            self.open = tuple(other for other in self.open if other is not block)
+            self._restore()
+        if block.opened_in_backward:
             return
         block.end_node = torch.autograd._get_sequence_nr()
         if block.end_node > block.first_node and torch.is_grad_enabled():
@@ -78,7 +99,8 @@ class MaskSupply:
     def current(self) -> Tensor | None:
         if in_backward() and not (self.open and self.open[-1].opened_in_backward):
             return self._as_in_forward()
-        return self.mask
+        block = None if torch.compiler.is_compiling() else self.own_block()
+        return self.mask if block is None else block.mask
 
     def _as_in_forward(self) -> Tensor | None:
         node = torch._C._current_autograd_node()._sequence_nr()

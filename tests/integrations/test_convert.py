@@ -1,5 +1,7 @@
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -93,6 +95,59 @@ def test_padding_takes_no_slot(form):
     assert_near([padded[:, :8]], [alone], TOLERANCE)
 
 
+def test_a_mask_that_is_allocated_for_a_whole_static_cache():
+    model, ids = convert(tiny_model("Mixtral").eval(), 100.0), text_batch()["input_ids"]
+    cache, mask = transformers.StaticCache(model.config, max_cache_len=32), torch.zeros(2, 32)
+    expected = model(ids).logits
+    for first, end in ((0, 8), (8, 12)):
+        mask[:, first:end] = 1
+        with torch.no_grad():
+            logits = model(ids[:, first:end], mask, None, cache).logits
+        assert capmoe.stats(model).tokens == 2 * 2 * (end - first)
+        assert_near([logits], [expected[:, first:end]], TOLERANCE)
+
+
+def test_threads_keep_their_own_masks():
+    model, batch = convert(tiny_model("Olmoe").eval(), 0.75), text_batch(padded=True)
+    masks = [batch["attention_mask"], batch["attention_mask"].flip(0), None]
+
+    def logits(mask):
+        return model(batch["input_ids"], mask).logits
+
+    expected, all_inside = [logits(mask) for mask in masks], threading.Barrier(3, timeout=60)
+
+    def wait(*_):
+        all_inside.wait()
+
+    model.model.layers[0].register_forward_pre_hook(wait)
+    with ThreadPoolExecutor(3) as threads:
+        assert_same_bits(threads.map(logits, masks), expected)
+
+
+@pytest.mark.parametrize("family", ["DeepseekV3", "GptOss"])
+def test_lora_on_the_experts_and_the_router(family):
+    peft = pytest.importorskip("peft")
+    router = "router" if family == "GptOss" else "gate"
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", f"mlp.{router}.weight"]
+    found = []
+    for model in (tiny_model(family), convert(tiny_model(family))):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
+        )
+        found.append(
+            [
+                each
+                for each in results(peft.get_peft_model(model, config), text_batch(True))
+                if each is not None
+            ]
+        )
+    assert len(found[0]) == 2 + 2 * 3 * 2
+    assert_near(found[1], found[0], TOLERANCE)
+    model(**text_batch())
+    assert capmoe.aux_loss(model).requires_grad and "capacity_factor=None" in repr(model)
+
+
 def test_a_mask_lasts_one_call_even_if_it_fails():
     model, batch = convert(tiny_model("Olmoe")), text_batch(padded=True)
     with pytest.raises(IndexError):
@@ -169,6 +224,9 @@ def test_deepseek_keeps_its_bias_in_fp32_and_can_update_it():
     model = convert(tiny_model("DeepseekV3")).bfloat16()
     bias = layers_of(model)[0].gate.e_score_correction_bias
     before = bias.clone()
+    model.generate(text_batch()["input_ids"], max_new_tokens=1)
+    capmoe.update_choice_bias(model)
+    assert torch.equal(bias, before)
     model(**text_batch())
     capmoe.update_choice_bias(model)
     assert bias.dtype == torch.float32

@@ -75,6 +75,12 @@ def test_a_refusal_names_its_cause_and_changes_nothing(family, options, message)
     assert repr(model) == before
 
 
+def test_layer_numbers_among_two_stacks_are_refused():
+    model = torch.nn.ModuleDict({"vision": tiny_model("Llama"), "text": tiny_model("Llama")})
+    with pytest.raises(ValueError, match=r"ambiguous among text\.model\.layers\.N\.mlp, vision"):
+        upcycle(model, 4, layers=[0])
+
+
 def test_an_mlp_that_does_more_than_its_parts_show_is_refused():
     model = tiny_model("Llama")
     mlp = model.model.layers[1].mlp

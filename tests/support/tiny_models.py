@@ -49,15 +49,14 @@ def text_batch(padded=False):
     mask = torch.ones_like(ids)
     if padded:
         mask[0, :3] = mask[1, -4:] = 0
-    # No label is predicted from padding.
-    labels = ids.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
+    labels = ids.masked_fill(mask == 0, -100)
     return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 def results(model, batch, **options):
-    """The real tokens' logits, the loss and every gradient."""
+    """The logits, the loss and every gradient."""
     model.zero_grad()
     output = model(**batch, **options)
     output.loss.backward()
     grads = [parameter.grad for parameter in model.parameters()]
-    return [output.logits[batch["attention_mask"].bool()], output.loss, *grads]
+    return [output.logits, output.loss, *grads]

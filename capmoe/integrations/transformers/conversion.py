@@ -71,7 +71,7 @@ def _replacement(name: str, block: Any) -> ConvertedBlock:
     if kind.__name__ not in BLOCKS or not kind.__module__.startswith("transformers.models."):
         raise ValueError(
             f"cannot convert {name}, a {kind.__module__}.{kind.__name__}: the supported blocks "
-            f"are transformers' {', '.join(BLOCKS)}; experts_implementation='capmoe' serves others"
+            f"are transformers' {', '.join(BLOCKS)}; experts_implementation='capmoe' may serve it"
         )
     ours = BLOCKS[kind.__name__]
     for part in (getattr(block, ours.router_name), block.experts):

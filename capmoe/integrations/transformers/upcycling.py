@@ -1,5 +1,6 @@
 """`upcycle`: a dense model's MLPs as MoE layers whose experts start as copies."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -55,6 +56,11 @@ def upcycle(
     if layers is not None:
         if not isinstance(layers, Iterable):
             raise TypeError(f"layers must be a list of layer numbers, got {layers!r}")
+        if len(stacks := {re.sub(r"\d+", "N", name) for name in names}) > 1:
+            raise ValueError(
+                f"layers is ambiguous among {', '.join(sorted(stacks))}: pass the part of the "
+                "model that holds the one that is meant"
+            )
         names = [names[check_int("layers", at, -len(names), len(names) - 1)] for at in layers]
         if not names:
             raise ValueError("layers must hold at least one layer number, got none")

@@ -1,8 +1,8 @@
 """What a transformers model must tell its MoE layers: which tokens are padding, and when it
 generates."""
 
-import contextlib
 import inspect
+import threading
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from capmoe.layers.moe import MoE
 from capmoe.layers.padding import Block
 
+_COUNTING = threading.Lock()
+
 
 def _layers(model: nn.Module) -> list[MoE]:
     return [module for module in model.modules() if isinstance(module, MoE)]
@@ -18,6 +20,8 @@ def _layers(model: nn.Module) -> list[MoE]:
 
 def wire(model: nn.Module) -> None:
     """Safe to call again, after more layers have been added."""
+    for layer in _layers(model):
+        layer._mirrors_original = True
     for module in model.modules():
         layers = _layers(module) if hasattr(module, "config") else []
         if layers and hasattr(type(module), "generate") and "generate" not in vars(module):
@@ -55,8 +59,11 @@ class _Padding:
         given = {**dict(zip(self.arguments, args, strict=False)), **kwargs}
         tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
-        mask = _real_tokens(given.get("attention_mask"), tokens)
-        block = Block.open(self.layers[0]._masks.mask if mask is None else mask)
+        cache = given.get("cache", given.get("past_key_values"))
+        mask = _real_tokens(given.get("attention_mask"), tokens, cache)
+        if mask is None and (outer := self.layers[0]._masks.own_block()) is not None:
+            mask = outer.mask
+        block = Block.open(mask)
         for layer in self.layers:
             layer._masks.enter(block)
 
@@ -65,12 +72,16 @@ class _Padding:
             layer._masks.exit(layer._latest)
 
 
-def _real_tokens(mask: object, tokens: Tensor | None) -> Tensor | None:
+def _real_tokens(mask: object, tokens: Tensor | None, cache: Any) -> Tensor | None:
     if not isinstance(mask, Tensor) or tokens is None or tokens.dim() < 2:
         return None
     batch, length = tokens.shape[:2]
-    if mask.dim() == 2:  # it covers the cached tokens too
-        return mask[:, mask.shape[1] - length :] != 0
+    if mask.dim() == 2:
+        if mask.shape[1] > length:  # it covers the cached tokens too, and perhaps those to come
+            seen = 0 if cache is None else cache.get_seq_length()
+            places = torch.arange(length, device=mask.device) + seen
+            mask = mask.index_select(1, places.clamp(max=mask.shape[1] - 1))
+        return mask != 0
     if mask.dim() == 4 and mask.shape[2] == mask.shape[3]:  # a real token attends to itself
         own = mask[:, 0].diagonal(dim1=1, dim2=2).expand(batch, -1)
         return own > torch.finfo(torch.float16).min / 8 if own.is_floating_point() else own != 0
@@ -89,9 +100,15 @@ class _Generate:
         return type(self.model).generate.__get__(self.model)  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as undo:
-            for layer in _layers(self.model):
-                undo.callback(setattr, layer, "capacity_factor", layer.capacity_factor)
-                asked = layer.eval_capacity_factor
-                layer.capacity_factor = None if asked == "same" else asked
+        layers = _layers(self.model)
+        _count_generation(layers, 1)
+        try:
             return self.__wrapped__(*args, **kwargs)
+        finally:
+            _count_generation(layers, -1)
+
+
+def _count_generation(layers: list[MoE], change: int) -> None:
+    with _COUNTING:
+        for layer in layers:
+            layer._generating += change
