@@ -62,6 +62,7 @@ def sweep_together(task: Task, sweep: Callable[[Task], None]) -> None:
         while (run := _broadcast(None)) is not None:
             with forked_rng(run["seed"]):
                 task.train(Run(**run))
+        dist.barrier()
         return
 
     others_are_listening = True
@@ -79,6 +80,7 @@ def sweep_together(task: Task, sweep: Callable[[Task], None]) -> None:
     finally:
         if others_are_listening:  # if not, they are in another collective, and torchrun ends them
             _broadcast(None)
+            dist.barrier()  # so that no rank exits while gloo's threads still hold its tensors
 
 
 def _broadcast(value: Any) -> Any:
