@@ -284,7 +284,9 @@ class MoE(nn.Module):
         autocast = autocast_dtype(x.device)
         if autocast is not None and torch.float64 not in (x.dtype, weight.dtype):
             return autocast
-        if x.dtype != weight.dtype:
+        # FSDP casts the router and x, but not the sharded experts, which it is told to ignore.
+        cast_by_fsdp = self._exchange is not None and x.dtype == self._router.weight.dtype
+        if x.dtype != weight.dtype and not cast_by_fsdp:
             raise TypeError(
                 f"x must have the layer's dtype, {weight.dtype}, got {x.dtype}: "
                 "cast one of them, or use torch.autocast"

@@ -13,11 +13,12 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capmoe.storage.lanes import lane_numbers, lane_sum, load, pick, signed, store
+from capmoe.storage.lanes import lane_numbers, lane_sum, load, pick, prefetch, signed, store
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -25,6 +26,8 @@ Floats = NDArray[np.float32]
 MATVEC_ROWS = 4
 # Weights that are unpacked for BLAS at a time, so that they stay in cache.
 PANEL_WEIGHTS = 2**19
+# The CPU's own prefetcher stops at the end of each 4 KiB page of the file.
+AHEAD = 4096
 
 _Q4_K, _Q6_K, _Q8_0 = int(Type.Q4_K), int(Type.Q6_K), int(Type.Q8_0)
 # A table, since not every CPU converts fp16 itself.
@@ -55,6 +58,7 @@ def _emit(dot: bool, sums: Any, weights: Any, dense: Floats, at: int) -> Any:
 @_inlined
 def _walk_q8_0(row: Bytes, dense: Floats, sums: Any, dot: bool) -> Any:
     for block in range(len(dense) // 32):
+        prefetch(row, 34 * block + AHEAD)
         scale = _half(row, 34 * block)
         for first in range(0, 32, 16):
             levels = signed(load(row, 34 * block + 2 + first))
@@ -66,6 +70,7 @@ def _walk_q8_0(row: Bytes, dense: Floats, sums: Any, dot: bool) -> Any:
 def _walk_q5_0(row: Bytes, dense: Floats, sums: Any, dot: bool) -> Any:
     for block in range(len(dense) // 32):
         at = 22 * block
+        prefetch(row, at + AHEAD)
         scale, pairs = _half(row, at), load(row, at + 6)
         for side in range(2):
             fifths = _byte(row, at + 2 + 2 * side) | _byte(row, at + 3 + 2 * side) << 8
@@ -85,6 +90,7 @@ def _walk_q4_k(row: Bytes, dense: Floats, sums: Any, dot: bool) -> Any:
         sixes = (own & 63) * (1 - late) | (shared >> minimum * 4 & 15 | own >> 6 << 4) * late
         steps, offsets = _half(row, at) * sixes, _half(row, at + 2) * sixes
         for pair in range(4):
+            prefetch(row, at + 36 * pair + AHEAD)
             for first in range(0, 32, 16):
                 both = load(row, at + 16 + 32 * pair + first)
                 for side in range(2):
@@ -103,6 +109,7 @@ def _walk_q6_k(row: Bytes, dense: Floats, sums: Any, dot: bool) -> Any:
         scales = _half(row, at + 208) * signed(load(row, at + 192))
         for half in range(2):
             for first in range(0, 32, 16):
+                prefetch(row, at + 104 * half + 3 * first + AHEAD)
                 highs = load(row, at + 128 + 32 * half + first)
                 for quarter in range(4):
                     lows = load(row, at + 64 * half + quarter % 2 * 32 + first)
@@ -127,21 +134,30 @@ def _walk(kind: int, row: Bytes, dense: Floats, dot: bool) -> Any:
 
 
 @numba.njit(cache=True, nogil=True, _nrt=False)
-def _run(kind: int, packed: Bytes, x: Floats, out: Floats, first: int, end: int) -> None:
-    """For these rows: their products with each row of x or, if x has none, their weights."""
-    for row in range(first, end):
-        if len(x) == 0:
-            _walk(kind, packed[row], out[row], False)
-        for token in range(len(x)):
-            sums = _walk(kind, packed[row], x[token], True)
-            out[token, row] = lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]))
+def _run(
+    kind: int, data: Bytes, starts: Any, width: int, x: Floats, out: Floats, part: int, parts: int
+) -> None:
+    """A part of the rows, of `width` bytes, of the matrices that begin at `starts` in `data`.
+
+    Matrix i multiplies x[i] into out[i]. If x has no rows, the one matrix is unpacked into `out`.
+    """
+    rows = out.shape[1] if len(x) else len(out)
+    for matrix in range(len(starts)):
+        for row in range(part * rows // parts, (part + 1) * rows // parts):
+            start = starts[matrix] + row * width
+            if len(x) == 0:
+                _walk(kind, data[start:], out[row], False)
+            else:
+                sums = _walk(kind, data[start:], x[matrix], True)
+                out[matrix, row] = lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
 
 @numba.njit(cache=True, nogil=True, parallel=True)
-def _run_in_parts(kind: int, packed: Bytes, x: Floats, out: Floats, parts: int) -> None:
+def _run_in_parts(
+    kind: int, data: Bytes, starts: Any, width: int, x: Floats, out: Floats, parts: int
+) -> None:
     for part in numba.prange(parts):
-        first = np.int64(part) * len(packed)
-        _run(kind, packed, x, out, first // parts, (first + len(packed)) // parts)
+        _run(kind, data, starts, width, x, out, np.int64(part), parts)
 
 
 @contextlib.contextmanager
@@ -155,25 +171,35 @@ def torch_threads() -> Iterator[int]:
         yield numba.get_num_threads()
 
 
-def _launch(kind: Type, packed: Bytes, x: Tensor, out: Tensor) -> None:
-    arguments = (int(kind), packed, x.numpy(), out.numpy())
+def _launch(kind: Type, data: Tensor, starts: list[int], x: Tensor, out: Tensor) -> None:
+    block, size = GGML_QUANT_SIZES[kind]
+    width = x.shape[1] // block * size
+    arguments = (int(kind), data.numpy(), np.array(starts), width, x.numpy(), out.numpy())
     if torch.get_num_threads() == 1:  # without OpenMP, which a forked child may not use
-        _run(*arguments, 0, len(packed))
+        _run(*arguments, 0, 1)
     else:
         with torch_threads() as threads:
             _run_in_parts(*arguments, threads)
 
 
+def multiply_each(x: Tensor, data: Tensor, starts: list[int], rows: int, kind: Type) -> Tensor:
+    """Each row of x times its own matrix of `rows` rows, in one launch: a decoding step's work."""
+    out = x.new_empty(len(x), rows, dtype=torch.float32)
+    if starts:
+        _launch(kind, data, starts, x.float().contiguous(), out)
+    return out.to(x.dtype)
+
+
 def multiply(x: Tensor, packed: Tensor, kind: Type) -> Tensor:
     """x [n, columns] times the transpose of the matrix whose packed rows are given."""
-    wide, (count, columns), rows = x.float().contiguous(), x.shape, packed.numpy()
-    out = wide.new_empty(count, len(rows))
-    if count > MATVEC_ROWS:
-        panel = wide.new_empty(min(max(PANEL_WEIGHTS // columns, 64), len(rows)), columns)
-        for first in range(0, len(rows), len(panel)):
-            part = rows[first : first + len(panel)]
-            _launch(kind, part, wide[:0], panel)
-            torch.mm(wide, panel[: len(part)].T, out=out[:, first : first + len(part)])
-    elif count:
-        _launch(kind, rows, wide, out)
+    (count, columns), (rows, width), data = x.shape, packed.shape, packed.view(-1)
+    if count <= MATVEC_ROWS:
+        return multiply_each(x, data, [0] * count, rows, kind)
+    wide = x.float()
+    out = wide.new_empty(count, rows)
+    panel = wide.new_empty(min(max(PANEL_WEIGHTS // columns, 4 * count), rows), columns)
+    for first in range(0, rows, len(panel)):
+        part = panel[: rows - first]
+        _launch(kind, data, [first * width], panel[:0], part)
+        torch.mm(wide, part.T, out=out[:, first : first + len(part)])
     return out.to(x.dtype)

@@ -1,6 +1,8 @@
 """The modules that stand in an `MoE` for its routed experts and its shared expert's projections."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,6 +58,12 @@ class MappedExperts(nn.Module):
         super().__init__()
         self.stored, self.activation, self.pager = experts, activation, pager
         self.spans = [[matrix.span for matrix in expert.values()] for expert in experts]
+        in_order = sorted(
+            (m for expert in experts for m in expert.values()), key=lambda m: m.span.start
+        )
+        self.last_in_files = list({matrix.span.file: matrix for matrix in in_order}.values())
+        # Only GGUF has these, and there a projection's experts are one tensor of one type.
+        self.quantized = all(matrix.kind not in FLOATS for matrix in experts[0].values())
         # Empty: the layer reads its device and dtype here, and `.to` changes them.
         self.register_buffer("down_proj", like.new_empty(0), persistent=False)
         for kind in experts[0]:
@@ -68,9 +76,8 @@ class MappedExperts(nn.Module):
         _refuse_gradients(self.stored[0]["up"], x, gates)
         bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, a host sync
         chosen = {at: slice(start, end) for at, (start, end) in enumerate(bounds) if end > start}
-        for expert in chosen:
-            for matrix in self.stored[expert].values():
-                matrix.span.check_present(matrix.name)
+        for matrix in self.last_in_files:
+            matrix.span.check_present(matrix.name)
         admitted = self.pager.admit([self.spans[expert] for expert in chosen])
         for layer in self.following:
             self._guess_for(layer, x)
@@ -79,23 +86,43 @@ class MappedExperts(nn.Module):
         row_gates = gates.flatten()[plan.assignment_of_row, None]
         # Zero, or NaN for a token whose gates are NaN.
         out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
+
+        def add(rows: slice | Tensor, project: Callable[[str, Tensor], Tensor]) -> None:
+            # On a GPU the rows are one expert's, so their tokens differ and the order cannot vary.
+            own = tokens[rows]
+            inputs = x.index_select(0, own)
+            pre = [
+                project(kind, inputs).to(gates.dtype) for kind in self.stored[0] if kind != "down"
+            ]
+            y = project("down", activate(self.activation, *pre).to(x.dtype))
+            out.index_add_(0, own, y.to(gates.dtype).mul_(row_gates[rows]))
+
+        # On a CPU, experts with few rows share three launches, at the end.
+        together = self.quantized and backend == "torch" and x.is_cpu and x.dtype != torch.float64
+        few: dict[int, int] = {}
         with without_autocast(x.device):
             for (expert, rows), _ in zip(chosen.items(), admitted, strict=True):
-                own = tokens[rows]  # distinct, so that adding them has no order to vary
-                y = self._expert(expert, x.index_select(0, own), gates.dtype, backend)
-                out.index_add_(0, own, y.to(gates.dtype).mul_(row_gates[rows]))
+                if together and rows.stop - rows.start <= cpu.MATVEC_ROWS:
+                    few |= dict.fromkeys(range(rows.start, rows.stop), expert)
+                else:
+                    add(rows, functools.partial(self._project, expert, backend))
+            if few:
+                add(
+                    tokens.new_tensor(list(few)),
+                    functools.partial(self._project_each, [*few.values()]),
+                )
         return out.to(x.dtype)
 
-    def _expert(self, expert: int, x: Tensor, wide: torch.dtype, backend: str) -> Tensor:
-        def project(kind: str, inputs: Tensor) -> Tensor:
-            matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]
-            bias = None if biases is None else biases[expert]
-            return multiply(
-                inputs, matrix.rows().to(x.device, non_blocking=True), matrix, bias, backend
-            )
+    def _project(self, expert: int, backend: str, kind: str, x: Tensor) -> Tensor:
+        matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]
+        rows = matrix.rows().to(x.device, non_blocking=True)
+        return multiply(x, rows, matrix, None if biases is None else biases[expert], backend)
 
-        pre = [project(kind, x).to(wide) for kind in self.stored[expert] if kind != "down"]
-        return project("down", activate(self.activation, *pre).to(x.dtype))
+    def _project_each(self, experts: list[int], kind: str, x: Tensor) -> Tensor:
+        first, biases = self.stored[0][kind], self._buffers[f"{kind}_bias"]
+        starts = [self.stored[expert][kind].span.start for expert in experts]
+        y = cpu.multiply_each(x, first.span.file.bytes, starts, first.shape[0], first.kind)
+        return y if biases is None else y.add_(biases[experts])
 
     def _guess_for(self, layer: Any, x: Tensor) -> None:
         """The residual stream changes slowly, so the next router can be asked about this input."""

@@ -136,10 +136,7 @@ def test_ranks_with_different_seeds_start_from_the_first_ones_model():
     assert_same_bits(map(whole, model.parameters()), Net().parameters())
 
 
-DTYPE_CHECK = pytest.mark.xfail(strict=True, reason="MoE._check_input wants the experts' dtype")
-
-
-@pytest.mark.parametrize("experts_sharded", [False, pytest.param(True, marks=DTYPE_CHECK)])
+@pytest.mark.parametrize("experts_sharded", [False, True])
 @on_ranks(2)
 def test_the_experts_follow_fsdp_into_bf16(experts_sharded):
     model, twin = pair(Net(depth=1, dtype=torch.float32))

@@ -76,7 +76,7 @@ def multiply(target, x, packed, kind):
 )
 @pytest.mark.parametrize(
     ("count", "dtype"),
-    [(1, torch.float32), (3, torch.float16), (37, torch.float32), (70, torch.bfloat16)],
+    [(1, torch.float32), (3, torch.float16), (7, torch.float32), (70, torch.bfloat16)],
     ids=str,
 )
 def test_products_equal_those_of_the_dequantized_weights(

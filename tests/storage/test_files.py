@@ -77,6 +77,16 @@ def test_unquantized_experts_give_the_models_outputs(target, path, options):
     assert sum(parameter.numel() for parameter in empty.parameters()) <= 2 * 5 * 32
 
 
+def test_quantized_experts_with_biases_for_few_rows_and_many(path):
+    layer, x = small_model(bias=True, shared_hidden=32)[0], torch.randn(9, 32)
+    export(layer, path, routed="Q8_0")
+    mapped = ExpertFile(path).layer(0)
+    together = mapped(x)
+    assert mapped.stats.load.min() <= 4 < mapped.stats.load.max()
+    assert_near([together], [torch.cat([mapped(token[None]) for token in x])], F32)
+    assert_near([together], [layer(x)], 0.01)
+
+
 def test_16_bit_layers_and_autocast(path):
     model, x = small_model(shared_hidden=32), torch.randn(5, 32)
     export(model, path, routed="Q8_0")
