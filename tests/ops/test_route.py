@@ -10,15 +10,6 @@ import capmoe
 NAN, INF = math.nan, math.inf
 
 
-@pytest.fixture
-def route(target):
-    def call(logits, top_k=1, factor=1.0, **options):
-        logits = logits if torch.is_tensor(logits) else torch.tensor(logits, dtype=torch.float32)
-        return capmoe.route(logits, top_k, factor, backend=target.backend, **options)
-
-    return call
-
-
 def slots(routing):
     return routing.slots.flatten().tolist()
 

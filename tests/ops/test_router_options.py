@@ -10,15 +10,6 @@ import capmoe
 INF = math.inf
 
 
-@pytest.fixture
-def route(target):
-    def call(logits, top_k=1, factor=1.0, **options):
-        logits = logits if torch.is_tensor(logits) else torch.tensor(logits, dtype=torch.float32)
-        return capmoe.route(logits, top_k, factor, backend=target.backend, **options)
-
-    return call
-
-
 @pytest.mark.parametrize(
     ("rounds", "experts", "slots"),
     [(0, [0, 0, 0], [0, -1, -1]), (1, [0, 0, 1], [0, -1, 0]), (2, [0, 2, 1], [0, 0, 0])],
