@@ -85,7 +85,8 @@ def logit_grad_kernel(
 def logit_grad(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
     num_tokens, num_experts = saved.logits.shape
     d_logits = torch.empty_like(saved.logits)
-    block = tiles.token_block(next_power_of_2(num_experts), 1)
+    # Half of the forward pass's tile, as more values of its size are live.
+    block = tiles.token_block(2 * next_power_of_2(num_experts), 1)
     logit_grad_kernel[(cdiv(num_tokens, block),)](
         d_logits, *grads, saved.logits, saved.mask, saved.experts,
         saved.wishes if options.reroute else None, saved.row_of_assignment, saved.load,
