@@ -1,7 +1,12 @@
-"""Kernels run on the GPU if there is one, and in the strict interpreter if not."""
+"""Kernels run on the GPU if there is one, and in the strict interpreter if not.
+
+With --compiled, their PTX runs in the emulator instead, once for each architecture.
+"""
 
 import importlib.util
 import os
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -16,11 +21,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if not HAS_TRITON:
     collect_ignore = ["kernels", "bench/test_tune.py"]
-elif not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
-    from tests.support import strict_interpreter
-
-    strict_interpreter.install()
 
 settings.register_profile(
     "seeded",
@@ -32,10 +32,42 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--compiled", action="store_true", help="run the kernels' PTX in the emulator")
+
+
+def pytest_configure(config):
+    if config.option.compiled:
+        os.environ.pop("TRITON_INTERPRET", None)
+    elif HAS_TRITON and not HAS_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
+        from tests.support import strict_interpreter
+
+        strict_interpreter.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path == Path(__file__).with_name("compiled") and not config.option.compiled:
+        return True
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    compiled = metafunc.config.option.compiled
+    if "target" in metafunc.fixturenames:
+        backends = ["triton"] if compiled else ["torch", "triton"]
+        metafunc.parametrize("target", backends, indirect=True)
+    marks = metafunc.definition.iter_markers("parametrize")
+    names_its_own = any("arch" in re.findall(r"\w+", str(mark.args[0])) for mark in marks)
+    if compiled and "arch" in metafunc.fixturenames and not names_its_own:
+        metafunc.parametrize("arch", [80, 90], ids="sm_{}".format)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    compiled = item.config.option.compiled
+    if item.get_closest_marker("gpu") and (compiled or not HAS_GPU):
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("interpreter") and HAS_GPU:
+    if item.get_closest_marker("interpreter") and (compiled or HAS_GPU):
         pytest.skip("needs the interpreter, which runs where there is no GPU")
 
 
@@ -54,14 +86,34 @@ def poisoned_memory():
 
 
 @pytest.fixture
-def kernels(poisoned_memory):
+def arch():
+    """The emulated architecture: 80 and 90 in turn with --compiled, unless the test names one."""
+    return None
+
+
+@pytest.fixture
+def gpu(request, arch, poisoned_memory):
+    """The emulated GPU, on which the Triton backend runs until the test ends."""
+    if not request.config.option.compiled:
+        pytest.skip("needs --compiled")
+    from tests.support.emulator import emulate
+
+    with emulate(arch) as emulated:
+        yield emulated
+
+
+@pytest.fixture
+def kernels(request, arch, poisoned_memory):
     if not HAS_TRITON:
         pytest.skip("needs Triton")
+    if request.config.option.compiled:
+        request.getfixturevalue("gpu")
+        return Target("triton", "cpu")
     return Target("triton", "cuda" if HAS_GPU else "cpu")
 
 
-@pytest.fixture(params=["torch", "triton"])
-def target(request, poisoned_memory):
+@pytest.fixture
+def target(request, arch, poisoned_memory):
     """Each backend in turn, with its device as the default one."""
     found = (
         Target("torch", "cpu") if request.param == "torch" else request.getfixturevalue("kernels")

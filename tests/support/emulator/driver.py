@@ -1,0 +1,127 @@
+"""A Triton driver whose launches are compiled for a GPU and then run here, on CPU tensors."""
+
+import contextlib
+import functools
+import os
+import struct
+from unittest import mock
+
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.jit import JITFunction
+
+from capmoe.bench.dry_run import MAX_GRID, SHARED_BYTES
+from capmoe.kernels import device
+from tests.support.emulator.hopper import tensor_map
+from tests.support.emulator.machine import Kernel
+from tests.support.emulator.memory import Fault
+
+ARCHS = (80, 90)
+SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "i1": "?", "u1": "?"}
+# Triton appends two pointers to scratch memory, which capmoe's kernels do not use.
+SCRATCH_POINTERS = [bytes(8)] * 2
+
+_stock_run = JITFunction.run
+_parse = functools.lru_cache(64)(Kernel)
+
+
+@contextlib.contextmanager
+def emulate(arch, multiprocessors=3):
+    """Run every Triton launch on an emulated GPU. Few multiprocessors make programs loop."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("interpreted kernels have no PTX: unset TRITON_INTERPRET")
+    gpu = EmulatedGpu(arch, multiprocessors)
+
+    def run(kernel, *args, grid, warmup, **kwargs):
+        compiled = _compile(kernel, args, kwargs)
+        if not warmup:
+            values = {param.name: param.default for param in kernel.params}
+            values |= dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            gpu.launch(compiled, grid(values) if callable(grid) else grid, values)
+        return compiled
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", gpu),
+        mock.patch.object(JITFunction, "run", run),
+    ):
+        device._describe.cache_clear()
+        try:
+            yield gpu
+        finally:
+            device._describe.cache_clear()
+
+
+def _compile(kernel, args, kwargs):
+    """Skips ptxas. The results have no machine code, so they get a cache folder of their own."""
+    cache = triton.knobs.cache
+    with cache.scope(), mock.patch.object(CUDABackend, "make_cubin", lambda *args: b"none"):
+        cache.dir = os.path.join(cache.dir, "emulated")
+        return _stock_run(kernel, *args, grid=None, warmup=True, **kwargs)
+
+
+class EmulatedGpu:
+    """`launches` lists the kernels that have run. `edit(name, ptx)` returns the PTX to run."""
+
+    def __init__(self, arch, multiprocessors):
+        if arch not in ARCHS:
+            raise ValueError(f"arch must be one of {ARCHS}, got {arch!r}")
+        self.arch, self.multiprocessors = arch, multiprocessors
+        self.launches, self.edit = [], None
+        self.utils = self
+        self._rng = np.random.default_rng(0)
+
+    def get_device_properties(self, device):
+        return {
+            "multiprocessor_count": self.multiprocessors,
+            "max_shared_mem": SHARED_BYTES[self.arch],
+        }
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        """Triton keeps compiled kernels by device, so each architecture is a device of its own."""
+        return self.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+    def launch(self, compiled, grid, values):
+        name, meta, grid = compiled.name, compiled.metadata, (*grid, 1, 1)[:3]
+        if meta.shared > SHARED_BYTES[self.arch]:
+            raise Fault(f"{name} needs {meta.shared} bytes of shared memory")
+        if any(size > most for size, most in zip(grid, MAX_GRID, strict=True)):
+            raise Fault(f"{name} has a grid of {grid}")
+        self.launches.append(name)
+        ptx = compiled.asm["ptx"] if self.edit is None else self.edit(name, compiled.asm["ptx"])
+        params, tensors = _pack_arguments(compiled, values)
+        _parse(name, ptx, 32 * meta.num_warps, meta.shared).launch(grid, params, tensors, self._rng)
+
+
+def _pack_arguments(compiled, values):
+    """The kernel's parameters as Triton's launcher passes them, and the tensors they point to."""
+    params, tensors = [], []
+    layouts = iter(compiled.metadata.tensordesc_meta or ())
+
+    def add(kind, value):
+        if isinstance(kind, tuple):
+            for pair in zip(kind, value, strict=True):
+                add(*pair)
+        elif kind.startswith("tensordesc"):
+            layout = next(layouts, None)
+            if layout is None:
+                raise NotImplementedError("a tensor descriptor on a GPU without TMA")
+            tensors.append(value.base)
+            params.append(tensor_map(value, layout))
+            params.extend(struct.pack("q", size) for size in (*value.shape, *value.strides))
+        elif kind.startswith("*"):
+            tensors.append(value)
+            params.append(struct.pack("Q", value.data_ptr()))
+        elif kind != "constexpr":
+            params.append(struct.pack(SCALAR_FORMATS[kind], value))
+
+    for name, kind in compiled.src.signature.items():
+        add(kind, values[name])
+    return params + SCRATCH_POINTERS, tensors
