@@ -15,31 +15,33 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 TMA_ALIGNMENT = 16
 
 
-def _fits_tma(tensor: Tensor) -> bool:
+def fits_tma(tensor: Tensor) -> bool:
     row_bytes = tensor.shape[-1] * tensor.element_size()
     return tensor.numel() > 0 and (tensor.data_ptr() | row_bytes) % TMA_ALIGNMENT == 0
 
 
 def packed(rows: Tensor | None, tma: bool, block_rows: int, block_columns: int) -> Any:
     """The kernel argument for [R, width] rows that are packed by expert."""
-    if rows is not None and tma and _fits_tma(rows):
+    if rows is not None and tma and fits_tma(rows):
         return create_ragged_descriptor(rows, [block_rows, block_columns])
     return rows
 
 
 def stacked(weights: Tensor, tma: bool, *block: int) -> Any:
     """The kernel argument for a contiguous stack of matrices."""
-    if tma and _fits_tma(weights):
+    if tma and fits_tma(weights):
         return TensorDescriptor(weights, weights.shape, weights.stride(), list(block))
     return weights
 
 
 @triton.jit
-def _within(indices, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """The mask `indices < SIZE`, in a form that folds away if the blocks divide SIZE."""
-    return (
-        tl.full(indices.shape, True, tl.int1) if SIZE // BLOCK * BLOCK == SIZE else indices < SIZE
-    )
+def _within(indices, SIZE: tl.constexpr, STEP: tl.constexpr):
+    """The mask `indices < SIZE`, folded away where whole steps cover SIZE exactly.
+
+    STEP is that of the loop or grid that walks SIZE. For a piece of a tile it is the tile's
+    width, not the piece's: the last tile's last piece can lie wholly outside.
+    """
+    return tl.full(indices.shape, True, tl.int1) if SIZE // STEP * STEP == SIZE else indices < SIZE
 
 
 @triton.jit
@@ -54,41 +56,46 @@ def load_gathered(x_ptr, tokens, live, column, WIDTH: tl.constexpr, BLOCK: tl.co
 
 @triton.jit
 def _packed_pointers(
-    rows_ptr, segment, column,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    rows_ptr, segment, column, WIDTH: tl.constexpr, STRIDE: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    start, length, first = segment
+    first_row, rows_left = segment
     rows = tl.arange(0, BLOCK_M)[:, None]
     columns = column + tl.arange(0, BLOCK_N)[None, :]
-    pointers = rows_ptr + (start + first).to(tl.int64) * STRIDE + (rows * STRIDE + columns)
-    return pointers, (rows < length - first) & _within(columns, WIDTH, BLOCK_N)
+    pointers = rows_ptr + first_row.to(tl.int64) * STRIDE + (rows * STRIDE + columns)
+    return pointers, (rows < rows_left) & _within(columns, WIDTH, STEP)
 
 
 @triton.jit
 def load_packed(
-    source, segment, column,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    source, segment, column, WIDTH: tl.constexpr, STRIDE: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """A tile of `segment` = (start, length, first row in it), with zeros past its end."""
+    """A tile from the top of `segment`, with zeros past its end.
+
+    A segment is (its first row, the rows that its expert has left). STEP is as in `_within`.
+    """
     if isinstance(source, tl.tensor_descriptor):
-        outer, end, row = to_ragged_indices(segment[0], segment[1], segment[2])
+        outer, end, row = to_ragged_indices(segment[0], segment[1], 0)
         tile = source.load([outer, end, row, column]).reshape(BLOCK_M, BLOCK_N)
     else:
         pointers, inside = _packed_pointers(
-            source, segment, column, WIDTH, STRIDE, BLOCK_M, BLOCK_N
+            source, segment, column, WIDTH, STRIDE, STEP, BLOCK_M, BLOCK_N
         )
         tile = tl.load(pointers, inside, 0.0)
     return tile
 
 
 @triton.jit
-def store_packed(target, segment, column, tile, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+def store_packed(
+    target, segment, column, tile, WIDTH: tl.constexpr, STRIDE: tl.constexpr, STEP: tl.constexpr
+):
     if isinstance(target, tl.tensor_descriptor):
-        outer, end, row = to_ragged_indices(segment[0], segment[1], segment[2])
+        outer, end, row = to_ragged_indices(segment[0], segment[1], 0)
         target.store([outer, end, row, column], tile.to(target.dtype).reshape(target.block_shape))
     else:
         pointers, inside = _packed_pointers(
-            target, segment, column, WIDTH, STRIDE, tile.shape[0], tile.shape[1]
+            target, segment, column, WIDTH, STRIDE, STEP, tile.shape[0], tile.shape[1]
         )
         tl.store(pointers, tile.to(target.dtype.element_ty), inside)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from capmoe.kernels import tiles
-from capmoe.kernels.device import cdiv, dot_precision
+from capmoe.kernels.device import cdiv, current_gpu, dot_precision
 from capmoe.kernels.operands import load_gathered
 
 
@@ -117,7 +117,7 @@ def multiply_quantized(x: Tensor, packed: Tensor, type_name: str) -> Tensor:
             x, packed, out, **matrix, BLOCK_N=block_n, BLOCK_K=block_k
         )
     else:
-        tile = tiles.quantized_tile(count, x.element_size())
+        tile = tiles.quantized_tile(current_gpu().arch, count, x.element_size())
         matmat_kernel[cdiv(count, tile.m), cdiv(outputs, tile.n)](
             x, packed, out, count, **matrix, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k,
             PRECISION=dot_precision(x.dtype), num_warps=tile.warps, num_stages=tile.stages,

@@ -21,9 +21,12 @@ def count_blocks(offsets_ptr, E: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def find_block(block, block_ends, offsets_ptr, BLOCK: tl.constexpr):
-    """A block's expert, that segment's start and length, and where in it the block begins."""
-    earlier = block_ends <= block
-    expert = tl.sum(earlier.to(tl.int32))
-    first = (block - tl.max(tl.where(earlier, block_ends, 0))) * BLOCK
+    """A block's expert, that segment's start and length, and where in it the block begins.
+
+    `block` is one number, or a vector of them.
+    """
+    earlier = block_ends <= tl.expand_dims(block, -1)
+    expert = tl.sum(earlier.to(tl.int32), -1)
+    first = (block - tl.max(tl.where(earlier, block_ends, 0), -1)) * BLOCK
     start = tl.load(offsets_ptr + expert)
     return expert, start, tl.load(offsets_ptr + expert + 1) - start, first

@@ -11,10 +11,13 @@ from capmoe.options import GATED_ACTIVATIONS
 ROUTING_PROGRAMS = 256
 ROUTING_WARPS = 8
 GROUP_BLOCK = 1024
-SORT_CHUNKS = (32, 256, 1024)
+SORT_CHUNKS = (256, 1024)
 MERGE_WAYS = 8
 MERGE_BLOCK = 256
 MERGE_WARPS = 8
+# Up to the last of these, one program routes all the tokens. It is compiled once for each.
+FEW_TOKENS = (16, 64)
+NARROWEST_PIECE = 16
 GATE_GRAD_BLOCK = 256
 BIAS_ROWS = 64
 BIAS_COLUMNS = 64
@@ -25,6 +28,13 @@ MATVEC_BLOCK = (8, 256)
 
 def token_block(block_experts: int, block_choices: int) -> int:
     return min(2048 // block_experts, 512 // block_choices, 128)
+
+
+def few_tokens_block(most_tokens: int, block: int) -> tuple[int, int]:
+    """(tokens at a time, warps) for a program that is alone, given the usual `token_block`."""
+    if most_tokens <= block:
+        return most_tokens, ROUTING_WARPS
+    return 2 * block, 2 * ROUTING_WARPS
 
 
 def program_block(block_experts: int) -> int:
@@ -44,11 +54,15 @@ def combine_block(block_d: int) -> tuple[int, int]:
     return min(1024 // columns, 64), columns
 
 
-def quantized_tile(rows: int, element_bytes: int) -> Tile:
+def quantized_tile(arch: int, rows: int, element_bytes: int) -> Tile:
     """Tall in x, since each tile unpacks its weights again."""
     if element_bytes == 4:
-        return Tile(32, 64, 32, 4, 2)
-    return Tile(128, 128, 64, 8, 3) if rows > 32 else Tile(32, 64, 64, 4, 3)
+        tile = Tile(32, 64, 32, 4, 2)
+    else:
+        tile = Tile(128, 128, 64, 8, 3) if rows > 32 else Tile(32, 64, 64, 4, 3)
+    # A wgmma reads the weights from registers. In a pipelined loop, ptxas before 13.3 unpacks the
+    # next weights into those registers while it may still be running (triton-lang/triton#9433).
+    return tile._replace(stages=1) if arch == 90 else tile
 
 
 def tma(
@@ -60,9 +74,12 @@ def tma(
 HOPPER = MatmulTiles(
     up=tma(128, 256, 64, 8, 4, 2, 1),
     down=tma(128, 256, 64, 8, 4, 2, 1),
-    hidden_grad=tma(128, 128, 64, 8, 4, 2),
+    # Small enough for two programs on a multiprocessor: one's long epilogue hides behind the
+    # other's main loop.
+    hidden_grad=tma(128, 128, 64, 8, 3, 8),
     input_grad=tma(128, 256, 64, 8, 4, 2, 1),
-    up_grad=tma(128, 256, 64, 8, 4),
+    # Both weight gradients gather their narrow side, and leave the wide one to TMA.
+    up_grad=tma(256, 128, 64, 8, 4),
     down_grad=tma(128, 256, 64, 8, 4),
 )
 # Within the 99 kB of shared memory that sm_86, sm_89 and sm_120 have.
@@ -87,7 +104,8 @@ def _few_rows(rows: int) -> MatmulTiles:
 def shrink_to(problem: Problem, stage: str, tile: Tile) -> Tile:
     """The tile, no larger than the stage's [m, k] by [k, n] product for one expert."""
     rows, d, h = problem.rows, problem.d_model, problem.d_hidden
-    width = 2 * h if problem.activation in GATED_ACTIVATIONS else h
+    halves = 2 if problem.activation in GATED_ACTIVATIONS else 1
+    width = halves * h
     m, n, k = {
         "up": (rows, width, d),
         "down": (rows, d, h),
@@ -100,7 +118,8 @@ def shrink_to(problem: Problem, stage: str, tile: Tile) -> Tile:
     n = min(tile.n, max(next_power_of_2(n), 32))
     k = min(tile.k, max(next_power_of_2(k), 16))
     warps = tile.warps if m * n >= min(tile.m * tile.n, 128 * 128) else 4
-    return tile._replace(m=m, n=n, k=k, warps=warps, pieces=min(tile.pieces, n // 32))
+    most_pieces = n // (halves if stage == "up" else 1) // NARROWEST_PIECE
+    return tile._replace(m=m, n=n, k=k, warps=warps, pieces=min(tile.pieces, most_pieces))
 
 
 def default_tiles(problem: Problem) -> MatmulTiles:

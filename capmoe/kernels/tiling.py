@@ -5,6 +5,8 @@ from typing import NamedTuple
 from capmoe.kernels.device import cdiv, current_gpu, next_power_of_2
 from capmoe.records import ExpertWeights, RowPlan
 
+MOST_ROWS = 1024
+
 
 class Tile(NamedTuple):
     """One matmul's [m, n] accumulator, the inner step k, and how the work is issued."""
@@ -19,6 +21,8 @@ class Tile(NamedTuple):
     tma_loads: bool = False  # the main loop's weights and packed rows
     tma_stores: bool = False  # all that the epilogue reads and writes
     group: int = 8  # rows of tiles that are walked together
+    load_early: bool = False  # hidden_grad reads the pre-activations before its main loop
+    grouped_mm: bool = False  # torch's grouped_mm takes the stage, for the operands that it can
 
     def checked(self) -> "Tile":
         if not all(isinstance(value, int) and value >= 0 for value in self):
@@ -50,7 +54,7 @@ class Problem(NamedTuple):
     num_experts: int
     activation: str
     bias: bool
-    rows: int  # an expert's mean, rounded up to a power of two between 16 and 1024
+    rows: int  # an expert's mean, rounded up to a power of two between 16 and MOST_ROWS
 
     @staticmethod
     def of(weights: ExpertWeights, plan: RowPlan, activation: str) -> "Problem":
@@ -64,5 +68,5 @@ class Problem(NamedTuple):
             num_experts,
             activation,
             weights.down_bias is not None,
-            min(max(rows, 16), 1024),
+            min(max(rows, 16), MOST_ROWS),
         )

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from capmoe.kernels.tiling import MatmulTiles, Problem, Tile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 1 lacks a tile's `load_early` and `grouped_mm`, which are then off.
+READABLE_VERSIONS = (1, 2)
 SHIPPED_FILE = Path(__file__).with_name("tuned.json")
 
 
@@ -21,8 +23,8 @@ def read(path: Path) -> dict[Problem, MatmulTiles]:
         return {}
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"format_version is {stored['format_version']}, not {FORMAT_VERSION}")
+        if (version := stored["format_version"]) not in READABLE_VERSIONS:
+            raise ValueError(f"format_version is {version}, not one of {READABLE_VERSIONS}")
         return {
             Problem(**entry["problem"]): MatmulTiles(
                 **{stage: Tile(**tile).checked() for stage, tile in entry["tiles"].items()}

@@ -17,7 +17,6 @@ from capmoe.kernels.operands import (
     store_packed,
 )
 from capmoe.kernels.schedule import find_tile, own_tiles, row_grid, tile_arguments, tile_assignments
-from capmoe.kernels.segments import count_blocks
 from capmoe.kernels.tiling import Tile
 from capmoe.records import ExpertWeights, RowPlan
 
@@ -25,22 +24,22 @@ from capmoe.records import ExpertWeights, RowPlan
 @triton.jit
 def _pre_activation(
     product, bias_ptr, saved, matrix, segment, column,
-    DTYPE: tl.constexpr, H: tl.constexpr, HALVES: tl.constexpr,
+    DTYPE: tl.constexpr, H: tl.constexpr, HALVES: tl.constexpr, BLOCK_H: tl.constexpr,
 ):  # fmt: skip
     if bias_ptr is not None:
         product += load_bias(bias_ptr, matrix, column, H, product.shape[1])
     # Rounded before use, so that backward rebuilds the same activations from what is saved.
     rounded = product.to(DTYPE)
     if saved is not None:
-        store_packed(saved, segment, column, rounded, H, HALVES * H)
+        store_packed(saved, segment, column, rounded, H, HALVES * H, BLOCK_H)
     return rounded.to(tl.float32)
 
 
 @triton.jit
 def up_kernel(
-    x_ptr, weight, bias_ptr, hidden, saved_gate, saved_up, offsets_ptr, assignments_ptr,
+    x_ptr, weight, bias_ptr, hidden, saved_gate, saved_up, offsets_ptr, assignments_ptr, map_ptr,
     D: tl.constexpr, H: tl.constexpr, E: tl.constexpr, K: tl.constexpr,
-    ACTIVATION: tl.constexpr, HALVES: tl.constexpr, PERSISTENT: tl.constexpr,
+    ACTIVATION: tl.constexpr, HALVES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -48,11 +47,10 @@ def up_kernel(
     BLOCK_H: tl.constexpr = BLOCK_N // HALVES
     COLUMN_TILES: tl.constexpr = triton.cdiv(H, BLOCK_H)
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
-    tile_ends, row_tiles = count_blocks(offsets_ptr, E, BLOCK_M)
-    begin, end, step = own_tiles(row_tiles * COLUMN_TILES, PERSISTENT)
-    for tile in tl.range(begin, end, step, flatten=PERSISTENT):
+    begin, end, step, counts = own_tiles(map_ptr, offsets_ptr, E, COLUMN_TILES, BLOCK_M, GROUP)
+    for tile in tl.range(begin, end, step, flatten=map_ptr is not None):
         expert, segment, column_tile = find_tile(
-            tile, tile_ends, row_tiles, offsets_ptr, COLUMN_TILES, BLOCK_M, GROUP
+            tile, map_ptr, counts, offsets_ptr, COLUMN_TILES, BLOCK_M, GROUP
         )
         tokens = tile_assignments(assignments_ptr, segment, BLOCK_M) // K
         matrix, column = expert * HALVES, column_tile * BLOCK_H
@@ -70,14 +68,15 @@ def up_kernel(
         for piece in tl.static_range(PIECES):
             at = column + piece * (BLOCK_H // PIECES)
             pre = _pre_activation(
-                gates[piece], bias_ptr, saved_gate, matrix, segment, at, DTYPE, H, HALVES
+                gates[piece], bias_ptr, saved_gate, matrix, segment, at, DTYPE, H, HALVES, BLOCK_H
             )
             value, _ = nonlinearity(pre, ACTIVATION)
             if HALVES == 2:
                 value *= _pre_activation(
-                    ups[piece], bias_ptr, saved_up, matrix + 1, segment, at, DTYPE, H, HALVES
-                )
-            store_packed(hidden, segment, at, value, H, H)
+                    ups[piece], bias_ptr, saved_up, matrix + 1, segment, at,
+                    DTYPE, H, HALVES, BLOCK_H,
+                )  # fmt: skip
+            store_packed(hidden, segment, at, value, H, H, BLOCK_H)
 
 
 def up(
@@ -89,12 +88,13 @@ def up(
     hidden, saved = x.new_empty(rows, h), x.new_empty(rows if keep else 0, width)
     block_h = tile.n // num_halves
     outputs = (hidden, saved[:, :h], saved[:, -h:]) if keep else (hidden, None, None)
-    up_kernel[row_grid(plan, cdiv(h, block_h), tile)](
+    grid, tile_map = row_grid(plan, cdiv(h, block_h), tile)
+    up_kernel[grid](
         x, stacked(weights.up.view(-1, h, d), tile.tma_loads, num_halves, block_h, tile.k),
         weights.up_bias,
         *(packed(out, tile.tma_stores, tile.m, block_h // tile.pieces) for out in outputs),
-        plan.offsets, plan.assignment_of_row,
+        plan.offsets, plan.assignment_of_row, tile_map,
         D=d, H=h, E=num_experts, K=plan.row_of_assignment.shape[1], ACTIVATION=activation,
-        HALVES=num_halves, PERSISTENT=tile.persistent > 0, **tile_arguments(tile, x.dtype),
+        HALVES=num_halves, **tile_arguments(tile, x.dtype),
     )  # fmt: skip
     return hidden, saved

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from capmoe.kernels import grouped_mm
 from capmoe.kernels.device import cdiv
 from capmoe.kernels.operands import load_gathered, load_packed, packed, pieces, stacked
 from capmoe.kernels.schedule import in_groups, tile_arguments
@@ -48,11 +49,12 @@ def weight_grad_kernel(
         assignments = tl.load(
             assignments_ptr + first + BLOCK_K, places < length - first - BLOCK_K, 0
         )
+        segment = start + first, length - first
         if GATHER_LEFT:
             left = load_gathered(tokens_ptr, tokens, live, row, M, BLOCK_M)
-            right = load_packed(source, (start, length, first), column, N, N, BLOCK_K, BLOCK_N)
+            right = load_packed(source, segment, column, N, N, BLOCK_N, BLOCK_K, BLOCK_N)
         else:
-            left = load_packed(source, (start, length, first), row, M, M, BLOCK_K, BLOCK_M)
+            left = load_packed(source, segment, row, M, M, BLOCK_M, BLOCK_K, BLOCK_M)
             right = load_gathered(tokens_ptr, tokens, live, column, N, BLOCK_N)
         product = tl.dot(left.T, right, product, input_precision=PRECISION)
 
@@ -65,6 +67,8 @@ def weight_grad(
     tokens: Tensor, rows: Tensor, plan: RowPlan, gather_left: bool, tile: Tile
 ) -> Tensor:
     """For `tokens` [T, d] and packed `rows` [R, n]: [E, d, n] if `gather_left`, else [E, n, d]."""
+    if tile.grouped_mm and grouped_mm.takes(plan, tokens, rows):
+        return grouped_mm.weight_grad(tokens, rows, plan, gather_left)
     num_experts, d, width = plan.offsets.shape[0] - 1, tokens.shape[1], rows.shape[1]
     m, n = (d, width) if gather_left else (width, d)
     out = tokens.new_empty(num_experts, m, n)
