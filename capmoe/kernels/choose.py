@@ -31,6 +31,15 @@ class Partials(NamedTuple):
     probs: Tensor  # [P, E]
     tallies: Tensor  # [P, 3]: real tokens, usable tokens (both below 2^24), squared logsumexps
 
+    @staticmethod
+    def empty(logits: Tensor, programs: int, tokens_per_program: int) -> "Partials":
+        return Partials(
+            tokens_per_program,
+            counts=logits.new_empty(programs, logits.shape[1], dtype=torch.int32),
+            probs=logits.new_empty(programs, logits.shape[1]),
+            tallies=logits.new_empty(programs, 3),
+        )
+
 
 @triton.jit(do_not_specialize=["T", "R", "tokens_per_program"])
 def choose_kernel(
@@ -109,12 +118,7 @@ def choose(
     block = constants["BLOCK_T"]
     tokens_per_program = block * max(cdiv(num_tokens, block * tiles.ROUTING_PROGRAMS), 1)
     programs = max(cdiv(num_tokens, tokens_per_program), 1)
-    partials = Partials(
-        tokens_per_program,
-        counts=logits.new_empty(programs, num_experts, dtype=torch.int32),
-        probs=logits.new_empty(programs, num_experts),
-        tallies=logits.new_empty(programs, 3),
-    )
+    partials = Partials.empty(logits, programs, tokens_per_program)
     choose_kernel[(programs,)](
         logits, mask, bias, out.experts, out.wishes if options.reroute else None, out.scores,
         out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,

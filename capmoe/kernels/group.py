@@ -32,7 +32,7 @@ def _sum_programs(table_ptr, programs, split, E: tl.constexpr, BLOCK_P: tl.const
 
 
 @triton.jit
-def _summarize(
+def summarize(
     load, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr, balance_ptr, z_ptr,
     programs, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BLOCK_P: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
@@ -62,6 +62,13 @@ def _summarize(
     tl.store(z_ptr, tl.where(num_usable == num_real, z_sum / divisor, float("nan")))
 
 
+@triton.jit
+def weakness(scores_ptr, assignments, inside):
+    """31 bits that rise as the assignments' scores fall."""
+    bits = tl.load(scores_ptr + assignments, inside, 0.0).to(tl.int32, bitcast=True)
+    return (bits ^ 0x7FFFFFFF).to(tl.int64)
+
+
 @triton.jit(
     do_not_specialize=["T", "tokens_per_program", "numerator", "denominator", "min_capacity"]
 )
@@ -76,7 +83,7 @@ def group_kernel(
     program, programs = tl.program_id(0), tl.num_programs(0) - 1
     load, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
     if program == programs:
-        _summarize(
+        summarize(
             load, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr,
             balance_ptr, z_ptr, programs, numerator, denominator, min_capacity,
             E, K, BLOCK_P, MAX_PROGRAMS,
@@ -94,8 +101,7 @@ def group_kernel(
             chosen = tl.load(experts_ptr + assignments, inside, 0)
             keys = assignments.to(tl.int64)
             if not BY_POSITION:
-                bits = tl.load(scores_ptr + assignments, inside, 0.0).to(tl.int32, bitcast=True)
-                keys |= (bits ^ 0x7FFFFFFF).to(tl.int64) << 32
+                keys |= weakness(scores_ptr, assignments, inside) << 32
             places = tl.atomic_add(cursors_ptr + chosen, 1, asked, sem="relaxed")
             tl.store(keys_ptr + places, keys, asked)
 

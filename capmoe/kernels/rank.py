@@ -17,9 +17,8 @@ LAST_KEY = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
-def _place(keys, ranks, live, expert, plan):
+def place(assignments, ranks, live, expert, plan):
     totals_ptr, offsets_ptr, slots_ptr, gates_ptr, rows_ptr, assignments_ptr = plan
-    assignments = keys.to(tl.int32)
     kept = ranks < tl.load(totals_ptr + 2)
     rows = tl.load(offsets_ptr + expert) + ranks
     tl.store(slots_ptr + assignments, tl.where(kept, ranks, -1), live)
@@ -38,7 +37,7 @@ def sort_kernel(keys_ptr, sorted_ptr, starts_ptr, plan, E: tl.constexpr, CHUNK: 
     live = places < length
     keys = tl.sort(tl.load(keys_ptr + start + places, live, LAST_KEY))
     if length <= CHUNK:
-        _place(keys, places, live, expert, plan)
+        place(keys.to(tl.int32), places, live, expert, plan)
     else:
         tl.store(sorted_ptr + start + places, keys, live)
 
@@ -76,7 +75,7 @@ def merge_kernel(
 
     ranks = ((first_run - own_run) << run_bits) + places + tl.sum(smaller, 1)
     if num_runs <= WAYS:
-        _place(keys, ranks, live, expert, plan)
+        place(keys.to(tl.int32), ranks, live, expert, plan)
     else:
         tl.store(merged_ptr + start + ranks, keys, live)
 

@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from capmoe.kernels import tiles
 from capmoe.kernels.choose import choose
 from capmoe.kernels.group import group
 from capmoe.kernels.logit_grad import logit_grad
 from capmoe.kernels.rank import rank
 from capmoe.kernels.reroute import admit, bid
+from capmoe.kernels.route_few import route_few
 from capmoe.options import RouteOptions
 from capmoe.records import Routed
 
@@ -17,6 +19,9 @@ def route_forward(
     logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
 ) -> Routed:
     out = Routed.empty(logits, options)
+    if len(logits) <= tiles.FEW_TOKENS[-1]:
+        route_few(logits, mask, bias, options, out)
+        return out
     partials = choose(logits, mask, bias, options, out)
     rank(*group(partials, options, out), out)
     asked = out.load
