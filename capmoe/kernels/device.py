@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 import triton
 
-OLDEST_ARCH = 80
-
 
 class Gpu(NamedTuple):
     arch: int
@@ -27,13 +25,8 @@ def current_gpu() -> Gpu:
 @functools.cache
 def _describe(index: int) -> Gpu:
     driver = triton.runtime.driver.active
-    target = driver.get_current_target()
-    if target.backend != "cuda" or target.arch < OLDEST_ARCH:
-        raise RuntimeError(
-            f"the Triton backend needs an NVIDIA GPU of sm_{OLDEST_ARCH} or later, "
-            f"got {target.backend} {target.arch}: pass backend='torch'"
-        )
-    return Gpu(target.arch, driver.utils.get_device_properties(index)["multiprocessor_count"])
+    properties = driver.utils.get_device_properties(index)
+    return Gpu(driver.get_current_target().arch, properties["multiprocessor_count"])
 
 
 def check_runs_on(device: torch.device) -> None:

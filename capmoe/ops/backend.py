@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -10,21 +11,46 @@ from torch import Tensor
 
 from capmoe import reference
 from capmoe.checks import check_option
+from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
 from capmoe.ops.logits import without_autocast
 from capmoe.options import BACKENDS
 
 
 def resolve(backend: str, tensor: Tensor) -> str:
-    """'triton' or 'torch', by the device alone: what Triton cannot run is an error."""
+    """'triton' or 'torch', by the device alone: a dtype that Triton cannot run is an error."""
     check_option("backend", backend, BACKENDS)
-    if backend == "auto":
-        backend = "triton" if tensor.is_cuda else "torch"
+    if backend != "torch" and tensor.is_cuda:
+        backend = _on_gpu(backend, tensor.device)
+    elif backend == "auto":
+        backend = "torch"
     if backend == "triton" and tensor.dtype == torch.float64:
         raise TypeError(
             "the Triton backend takes float32, bfloat16 or float16, got torch.float64: "
             "pass backend='torch'"
         )
     return backend
+
+
+def _on_gpu(backend: str, device: torch.device) -> str:
+    if is_supported_gpu(device):
+        return "triton"
+    reason = (
+        f"the Triton backend needs an NVIDIA GPU of sm_{OLDEST_ARCH} or later, "
+        f"got {torch.cuda.get_device_name(device)}"
+    )
+    if backend == "triton":
+        raise RuntimeError(f"{reason}: pass backend='torch'")
+    _warn_once(f"{reason}, so capmoe uses its slower torch backend. backend='torch' silences this")
+    return "torch"
+
+
+# What torch.compiler.assume_constant_result does, without importing Dynamo along with capmoe.
+_on_gpu._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
 
 
 def run_stage(backend: str, stage: str, tensor: Tensor, *args: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe.ops.hardware import is_supported_gpu
 from capmoe.ops.register import register
 
 
@@ -30,7 +31,8 @@ def _forward(x: Tensor, weight: Tensor) -> Tensor:
     """[T, d] and [E, d] to [T, E]."""
     dtype = _logit_dtype(x)
     with without_autocast(x.device):
-        if x.is_cuda and x.dtype == weight.dtype != dtype:
+        # Elsewhere torch lacks `out_dtype`, or has it for some dtypes only.
+        if x.is_cuda and x.dtype == weight.dtype != dtype and is_supported_gpu(x.device):
             return torch.mm(x, weight.T, out_dtype=dtype)
         return x.to(dtype) @ weight.to(dtype).T
 

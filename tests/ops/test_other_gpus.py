@@ -1,0 +1,62 @@
+"""GPUs that the kernels are not for. CPU tensors play the part of theirs."""
+
+import warnings
+
+import pytest
+import torch
+
+import capmoe
+from capmoe.ops import backend, hardware
+from tests.support.compare import assert_same_bits, step
+
+
+@pytest.fixture(
+    params=[("Tesla T4", (7, 5), None), ("AMD Instinct MI300X", (9, 4), "7.1")],
+    ids=["T4", "ROCm"],
+)
+def move_to_gpu(request, monkeypatch):
+    """A function that makes every tensor claim to be on that GPU, and returns the GPU's name."""
+    name, capability, hip = request.param
+
+    def move():
+        monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda self: True))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        return name
+
+    hardware.is_supported_gpu.cache_clear()
+    backend._warn_once.cache_clear()
+    yield move
+    hardware.is_supported_gpu.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_auto_uses_the_torch_backend_and_says_so_once(move_to_gpu, dtype):
+    layer, x = capmoe.MoE(8, 8, 4, dtype=dtype), torch.randn(20, 8, dtype=dtype)
+    expected = step(layer, x)[0]
+    name = move_to_gpu()
+    with pytest.warns(UserWarning, match=f"got {name}, so capmoe uses its slower torch") as said:
+        assert_same_bits(step(layer, x)[0], expected)
+        capmoe.MoE(8, 8, 2, dtype=dtype)(x)
+        capmoe.route(x, 2, 1.0)
+    assert len(said) == 1
+
+
+def test_the_torch_backend_is_silent_and_triton_raises(move_to_gpu):
+    x, name = torch.randn(20, 8, dtype=torch.bfloat16), move_to_gpu()
+    with warnings.catch_warnings(action="error"):
+        capmoe.MoE(8, 8, 4, backend="torch", dtype=x.dtype)(x)
+    with pytest.raises(RuntimeError, match=f"sm_80 or later, got {name}: pass backend='torch'"):
+        capmoe.MoE(8, 8, 4, backend="triton", dtype=x.dtype)(x)
+
+
+def test_the_choice_does_not_break_a_compiled_graph(move_to_gpu):
+    def double_if_torch(x):
+        return 2 * x if backend._on_gpu("auto", x.device) == "torch" else x
+
+    torch.compiler.reset()
+    compiled = torch.compile(double_if_torch, fullgraph=True, backend="eager")
+    move_to_gpu()
+    with pytest.warns(UserWarning, match="slower torch backend"):
+        assert compiled(torch.ones(1)) == 2
