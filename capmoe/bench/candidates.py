@@ -1,7 +1,10 @@
 """The tiles that tuning tries."""
 
 from capmoe.kernels.tiles import default_tiles, shrink_to, tma
-from capmoe.kernels.tiling import Problem, Tile
+from capmoe.kernels.tiling import MOST_ROWS, Problem, Tile
+
+# These have no activation to fuse.
+PLAIN_STAGES = ("down", "input_grad", "up_grad", "down_grad")
 
 _ROWS_TMA = [
     tma(128, 256, 64, 8, 3, 1, 1),
@@ -22,6 +25,8 @@ _ROWS_TMA = [
 ]
 _HIDDEN_TMA = [
     tma(128, 128, 64, 8, 4, 2, 0),
+    tma(128, 128, 64, 8, 4, 2, 0)._replace(load_early=True),
+    tma(64, 128, 64, 4, 3, 2, 0)._replace(load_early=True),
     tma(128, 128, 64, 8, 5, 2, 1),
     tma(128, 128, 64, 8, 5, 4, 1),
     tma(128, 128, 64, 4, 3, 4, 0),
@@ -31,7 +36,7 @@ _HIDDEN_TMA = [
     tma(128, 256, 64, 8, 4, 8, 0),
     tma(128, 256, 64, 8, 4, 8, 1),
     tma(64, 128, 64, 4, 4, 2, 0),
-    tma(64, 128, 64, 4, 3, 4, 0),
+    tma(64, 128, 64, 4, 3, 2, 0),
     tma(64, 256, 32, 4, 5, 8, 0),
     tma(128, 128, 64, 8, 4, 2, 0)._replace(tma_stores=False),
     tma(128, 128, 64, 4, 3, 8, 0)._replace(tma_stores=False),
@@ -72,7 +77,7 @@ _FEW_ROWS = [
 
 
 def candidates(problem: Problem, stage: str) -> list[Tile]:
-    """The default first. Those that do not fit the GPU, or that spill, are screened out later."""
+    """The default first. Those that do not fit the GPU, or spill much, are screened out later."""
     by_weights = stage in ("up_grad", "down_grad")
     if problem.rows <= 64 and not by_weights:
         tried = _FEW_ROWS
@@ -81,4 +86,8 @@ def candidates(problem: Problem, stage: str) -> list[Tile]:
     else:
         tried = _WEIGHTS_TMA if by_weights else _HIDDEN_TMA if stage == "hidden_grad" else _ROWS_TMA
     default = getattr(default_tiles(problem), stage)
-    return list(dict.fromkeys([default, *(shrink_to(problem, stage, tile) for tile in tried)]))
+    found = [default, *(shrink_to(problem, stage, tile) for tile in tried)]
+    large_experts = (problem.arch, problem.element_bytes, problem.rows) == (90, 2, MOST_ROWS)
+    if large_experts and stage in PLAIN_STAGES:
+        found.append(default._replace(grouped_mm=True))
+    return list(dict.fromkeys(found))

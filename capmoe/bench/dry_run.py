@@ -6,14 +6,14 @@ shows that kernels compile and fit; it says nothing of their results, races or s
 """
 
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
+
+from capmoe.bench import machine_code
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -26,6 +26,7 @@ class Compiled:
     registers: int
     spilled_bytes: int
     shared_bytes: int
+    racing_writes: list[str]
     ptx: str
     ttgir: str
 
@@ -72,19 +73,18 @@ def compile_only(arch: int, shared_bytes: int | None = None) -> list[Compiled]:
 
 
 def _inspect(kernel: Any, grid: tuple[int, ...], limit: int) -> Compiled:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    usage = {key: int(value) for key, value in re.findall(r"(REG|STACK):(\d+)", report)}
+    cubin, ptx = kernel.asm["cubin"], kernel.asm["ptx"]
+    registers, spilled_bytes = machine_code.registers_and_spills(cubin)
+    # Only a wgmma with a second list of registers, after its accumulator, can be raced with.
+    reads_registers = re.search(r"wgmma\.mma_async[^;]*\},\s*\{", ptx)
     return Compiled(
         name=kernel.name,
         fits=kernel.metadata.shared <= limit
         and all(size <= most for size, most in zip(grid, MAX_GRID, strict=False)),
-        registers=usage["REG"],
-        spilled_bytes=usage["STACK"],
+        registers=registers,
+        spilled_bytes=spilled_bytes,
         shared_bytes=kernel.metadata.shared,
-        ptx=kernel.asm["ptx"],
+        racing_writes=machine_code.racing_writes(cubin) if reads_registers else [],
+        ptx=ptx,
         ttgir=kernel.asm["ttgir"],
     )

@@ -1,5 +1,6 @@
 """Each matmul kernel alone, on operands of a given shape."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,7 @@ from capmoe.options import route_options
 from capmoe.records import ExpertNeeds, ExpertWeights, Routed
 
 ACTIVATION = "swiglu"
+FORWARD_STAGES = ("up", "down")
 
 
 class Stages:
@@ -26,12 +28,10 @@ class Stages:
             tensor = torch.empty(size, device=device, dtype=dtype)
             return tensor.normal_(std=std) if fill else tensor
 
-        num_tokens, d, h, num_experts, top_k = shape
-        options = route_options(num_experts, top_k, (num_experts, 1), 0, None, "score")
-        logits = torch.randn(num_tokens, num_experts, device=device)
-        routed = (
-            route_logits(logits, None, options, "torch") if fill else Routed.empty(logits, options)
-        )
+        num_tokens, d, h, num_experts, top_k = self.shape = shape
+        self.options = route_options(num_experts, top_k, (num_experts, 1), 0, None, "score")
+        self.logits = torch.randn(num_tokens, num_experts, device=device)
+        routed = self._route(self.logits) if fill else Routed.empty(self.logits, self.options)
         self.gates, self.plan = routed.gates, routed.plan
         self.x = new(num_tokens, d)
         self.hidden, self.pre = new(num_tokens * top_k, h), new(num_tokens * top_k, 2 * h)
@@ -40,10 +40,26 @@ class Stages:
         )
         self.problem = Problem.of(self.weights, self.plan, ACTIVATION)
 
+    def _route(self, logits: Tensor) -> Routed:
+        return route_logits(logits, None, self.options, "torch")
+
+    def uneven(self) -> "Stages":
+        """The same operands, with the first expert idle, and NaN in the rows that are left over."""
+        logits, other = self.logits.clone(), copy.copy(self)
+        if self.shape.num_experts > 1:
+            logits[:, 0] = -torch.inf
+        logits[1::7] = -torch.inf
+        routed = self._route(logits)
+        other.gates, other.plan = routed.gates.nan_to_num(), routed.plan
+        unused = (other.plan.assignment_of_row < 0)[:, None]
+        other.hidden = self.hidden.masked_fill(unused, torch.nan)
+        other.pre = self.pre.masked_fill(unused, torch.nan)
+        return other
+
     def run(self, stage: str, tile: Tile) -> list[Tensor]:
-        x, plan, weights = self.x, self.plan, self.weights
+        x, plan, weights, keep = self.x, self.plan, self.weights, not self.shape.decoding
         calls: dict[str, Callable[[], list[Tensor]]] = {
-            "up": lambda: list(up(x, weights, plan, ACTIVATION, True, tile)),
+            "up": lambda: list(up(x, weights, plan, ACTIVATION, keep, tile))[: 1 + keep],
             "down": lambda: [project(self.hidden, weights.down, None, plan, True, tile)],
             "hidden_grad": lambda: self._hidden_grad(tile),
             "input_grad": lambda: [project(self.pre, weights.up, None, plan, False, tile)],
@@ -51,6 +67,14 @@ class Stages:
             "down_grad": lambda: [weight_grad(x, self.hidden, plan, True, tile)],
         }
         return calls[stage]()
+
+    def results(self, stage: str, tile: Tile) -> list[Tensor]:
+        """What `run` gives, less all that may differ between two tiles that are both right."""
+        used = int(self.plan.offsets[-1])
+        outputs = [out[:used] if out.dim() == 2 else out for out in self.run(stage, tile)]
+        if stage == "hidden_grad":  # the gates' gradient has a part for each column of tiles
+            outputs[-1] = outputs[-1].sum(1)
+        return outputs
 
     def _hidden_grad(self, tile: Tile) -> list[Tensor]:
         needs = ExpertNeeds(True, True, True, True, False, False)

@@ -64,11 +64,13 @@ def tuning(result: dict[str, Any]) -> RenderableType:
             f"{len(times)} of {len(rows)}",
             f"{rows[0]['median_ms']:.3f}",
             f"{times[best]:.3f}",
-            f"{best.m}x{best.n}x{best.k}",
+            "grouped_mm" if best.grouped_mm else f"{best.m}x{best.n}x{best.k}",
             str(best.warps),
             str(best.stages),
         )
-    return Group(f"\n{_shape(result['shape'])}", table)
+    tokens = ", ".join(map(str, result["tokens"]))
+    together = f", timed over T = {tokens}" if len(result["tokens"]) > 1 else ""
+    return Group(f"\n{_shape(result['shape'])}{together}", table)
 
 
 def storage(case: dict[str, Any]) -> RenderableType:

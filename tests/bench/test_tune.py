@@ -1,10 +1,15 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from capmoe.bench import tune
+from capmoe.bench.candidates import candidates
+from capmoe.bench.cases import Settings
+from capmoe.bench.dry_run import Compiled
+from capmoe.bench.shapes import Shape
 from capmoe.bench.stages import Stages
 from capmoe.cli import main
 from capmoe.kernels import tiles, tuned
@@ -41,6 +46,57 @@ def test_tuning_saves_winners_that_the_library_finds(user_file, tmp_path):
 
 
 @pytest.mark.interpreter
+def test_decoding_steps_that_share_an_entry_are_tuned_together(monkeypatch, user_file, tmp_path):
+    """Each shape has a favourite, and the winner is the one that is second at both."""
+    monkeypatch.setattr(tune, "candidates", lambda *_: [Tile(16, 32, 16, 4, n) for n in (1, 2, 3)])
+    times = {1: (1.0, 9.0, 2.0), 4: (9.0, 1.0, 2.0)}
+    monkeypatch.setattr(
+        tune,
+        "_milliseconds",
+        lambda stages, _, tried, __: dict(zip(tried, times[stages.shape.tokens], strict=True)),
+    )
+    out, shapes = tmp_path / "tune.json", ["1,32,16,2,1", "4,32,16,2,1"]
+    assert main(["bench", "--tune", "--shapes", *shapes, "--out", str(out)]) == 0
+    (case,) = json.loads(out.read_text())["cases"]
+    assert case["tokens"] == [1, 4] and list(case["candidates"]) == ["up", "down"]
+    ((problem, winners),) = tuned.read(user_file).items()
+    best = Tile(16, 32, 16, 4, 3)
+    assert winners == tiles.default_tiles(problem)._replace(up=best, down=best)
+
+
+@pytest.mark.interpreter
+def test_few_large_experts_can_go_to_grouped_mm(monkeypatch, user_file):
+    monkeypatch.setattr(
+        tune, "candidates", lambda *key: list(dict.fromkeys(candidates(*key)[i] for i in (0, -1)))
+    )
+    monkeypatch.setattr(
+        tune, "_milliseconds", lambda _, __, tried, ___: {t: 2.0 - t.grouped_mm for t in tried}
+    )
+    settings = replace(Settings.for_this_machine(1, (), ()), dtype=torch.bfloat16)
+    list(tune.tune([Shape(1100, 32, 16, 2, 1)], settings))
+    (winners,) = tuned.read(user_file).values()
+    given = [stage for stage, tile in winners._asdict().items() if tile.grouped_mm]
+    assert given == ["down", "input_grad", "up_grad", "down_grad"]
+
+
+@pytest.mark.parametrize(
+    ("change", "objection"),
+    [
+        ({"spilled_bytes": 256}, None),
+        ({"spilled_bytes": 264}, "spills 264 bytes"),
+        ({"fits": False}, "needs 9 bytes of shared memory"),
+        ({"racing_writes": ["MOV R4, R5"]}, "writes registers that a wgmma may be reading"),
+    ],
+)
+def test_what_keeps_a_candidate_from_being_timed(change, objection):
+    kernel = Compiled(
+        name="up_kernel", fits=True, registers=255, spilled_bytes=0, shared_bytes=9,
+        racing_writes=[], ptx="", ttgir="",
+    )  # fmt: skip
+    assert tune.objection(replace(kernel, **change)) == objection
+
+
+@pytest.mark.interpreter
 def test_a_tile_that_computes_something_else_stops_the_tuning(monkeypatch, user_file):
     monkeypatch.setattr(Stages, "run", lambda self, stage, tile: [torch.tensor(float(hash(tile)))])
     with pytest.raises(RuntimeError, match="up gives different results"):
@@ -63,10 +119,16 @@ def test_format_1_opens(user_file):
     assert tiles.matmul_tiles(other_gpu) == tiles.default_tiles(other_gpu)
 
 
+def test_format_2_opens(user_file):
+    user_file.write_bytes(STORED.with_name("tiles_format_2.json").read_bytes())
+    found = tiles.matmul_tiles(STORED_PROBLEM)
+    assert found.hidden_grad.load_early and found.down.grouped_mm and not found.up.grouped_mm
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format_version": 1', '"format_version": 2', "format_version is 2"),
+        ('"format_version": 1', '"format_version": 3', "format_version is 3"),
         ('"m": 32', '"m": 48', "powers of two"),
         ("]}", "", "JSONDecodeError"),
     ],
