@@ -17,6 +17,7 @@ from capmoe.sweep.loader import load_task
 from capmoe.sweep.provenance import installed_version
 from capmoe.sweep.state import one_thread
 
+CHECK_FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
@@ -34,7 +35,7 @@ class Parser(argparse.ArgumentParser):
     def run(self, argv: Sequence[str] | None) -> int:
         args = self.parse_args(argv)
         try:
-            args.command(args)
+            return args.command(args) or 0
         except KeyboardInterrupt:
             print(f"{self.prog}: interrupted{getattr(args, 'resume_hint', '')}", file=sys.stderr)
             return INTERRUPTED
@@ -44,7 +45,6 @@ class Parser(argparse.ArgumentParser):
             message = " ".join(str(error).splitlines())
             print(f"{self.prog}: error: {message}{_place_in_task(error, args)}", file=sys.stderr)
             return BAD_INPUT
-        return 0
 
 
 def _place_in_task(error: Exception, args: argparse.Namespace) -> str:
@@ -158,6 +158,25 @@ def _bench(args: argparse.Namespace) -> None:
     (run_tune if args.tune else run_bench)(shapes, settings, args.out)
 
 
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        metavar="SHAPE",
+        help=f"check these, in each dtype: T,d,h,E,k or any of: {', '.join(SHAPES)}",
+    )
+    parser.set_defaults(command=_check)
+
+
+def _check(args: argparse.Namespace) -> int:
+    shapes = [parse_shape(text) for text in args.shapes or ()]
+    if not importlib.util.find_spec("triton"):
+        raise ValueError("this checks the Triton kernels, and triton is not installed")
+    from capmoe.bench.check import run_check
+
+    return 0 if run_check(shapes) else CHECK_FAILED
+
+
 def _add_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", type=Path, metavar="FILE", help="GGUF, safetensors, or their folder"
@@ -183,6 +202,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True)
     for name, add_arguments, summary in (
         ("sweep", _add_sweep, "train over capacity factors and find the cheapest good one"),
+        ("check", _add_check, "compare the kernels with the torch backend on this GPU"),
         ("bench", _add_bench, "time the layer beside its baselines, or tune its kernels"),
         ("inspect", _add_inspect, "show the types and sizes of a file's experts"),
     ):

@@ -1,0 +1,132 @@
+"""Comparisons of the Triton backend with the torch backend, on the same inputs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from capmoe.bench import timing
+from capmoe.bench.shapes import Shape
+from capmoe.layers.moe import MoE
+from capmoe.ops.routing import route
+
+# Both backends round, each in its own order: this is about five roundings of the dtype, and in
+# fp32 the error of a sum of some ten thousand terms.
+TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 2.5e-3, torch.float32: 3e-5}
+# Scores closer than this, relatively, may be ordered either way by two backends that are right.
+NEAR_TIE = 1e-5
+Results = dict[str, Tensor]
+
+
+class Outcome(NamedTuple):
+    worst_error: float
+    differences: list[str]
+
+
+def without_near_ties(scores: Tensor) -> Tensor:
+    """Which tokens to keep so that no two scores [T, E] for one expert are close, but unequal."""
+    by_expert = scores.T.double().nan_to_num().contiguous()
+    ordered = by_expert.sort().values
+    above, well_above = (
+        torch.searchsorted(ordered, by_expert * factor, right=True) for factor in (1, 1 + NEAR_TIE)
+    )
+    return (above == well_above).all(0)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """The larger of two relative errors: in norm, and half that of the worst element."""
+    gap, tiny = actual.float() - expected, torch.finfo(torch.float32).tiny
+    in_norm = gap.norm() / expected.float().norm().clamp(min=tiny)
+    at_worst = gap.abs().max() / expected.abs().max().float().clamp(min=tiny)
+    return torch.maximum(in_norm, at_worst / 2).item()
+
+
+def _against_torch(ours: Results, theirs: Results, tolerance: float) -> Outcome:
+    errors = {name: _error(ours[name], t) for name, t in theirs.items() if t.is_floating_point()}
+    exact = {name: int((ours[name] != t).sum()) for name, t in theirs.items() if name not in errors}
+    return Outcome(
+        max(errors.values()),
+        [
+            *(f"{count} of the {name} differ" for name, count in exact.items() if count),
+            *(f"{name} is off by {e:.1e}" for name, e in errors.items() if not e <= tolerance),
+        ],
+    )
+
+
+def _changed(first: Results, second: Results, where: str) -> list[str]:
+    names = [name for name in first if not torch.equal(first[name], second[name])]
+    return [f"{where} gives other bits for {', '.join(names)}"] if names else []
+
+
+def _compare(run: Callable[[str], Results], data: Tensor, tolerance: float) -> Outcome:
+    """`run(backend)` reads `data`, which is changed between a graph's capture and its replay."""
+    ours = run("triton")
+    outcome = _against_torch(ours, run("torch"), tolerance)
+    outcome.differences.extend(_changed(ours, run("triton"), "a rerun"))
+    del ours
+
+    replayed: Results = {}
+    replay = timing.graphed(lambda: replayed.update(run("triton")))
+    data.copy_(data.roll(1, 1))
+    replay()
+    outcome.differences.extend(_changed(run("triton"), replayed, "a CUDA graph"))
+    return outcome
+
+
+def compare_routing(shape: Shape, device: torch.device, options: Mapping[str, Any]) -> Outcome:
+    """Slots in score order, from a router that favours some experts, so that it drops."""
+    torch.manual_seed(0)
+    # From the CPU's generator, so that every machine checks the same logits.
+    logits = torch.randn(shape.tokens, shape.num_experts) + 0.5 * torch.randn(shape.num_experts)
+    weights, bias = torch.randn(2, shape.tokens, shape.top_k), 0.05 * torch.randn(shape.num_experts)
+    logits, weights, bias = logits.to(device), weights.to(device), bias.to(device)
+    options = {**options, "choice_bias": bias if options.get("choice_bias") else None}
+
+    exact = logits.double()
+    scores = exact.sigmoid() if options.get("score") == "sigmoid" else exact.softmax(1)
+    if not options.get("reroute"):  # only the chosen compete
+        chosen = route(logits, shape.top_k, None, backend="torch", **options).experts
+        scores = torch.zeros_like(scores).scatter(1, chosen, scores.gather(1, chosen))
+    mask = without_near_ties(scores)
+
+    def run(backend: Any) -> Results:
+        leaf = logits.detach().requires_grad_()
+        found = route(leaf, shape.top_k, 1.0, mask=mask, backend=backend, **options)
+        loss = (weights[0] * found.gates + weights[1] * found.scores).sum()
+        loss = loss + shape.tokens * (found.balance_loss + 0.1 * found.z_loss)
+        results = {name: value for name, value in vars(found).items() if name != "capacity"}
+        (results["the gradient of the logits"],) = torch.autograd.grad(loss, leaf)
+        return {name: value.detach() for name, value in results.items()}
+
+    return _compare(run, logits, TOLERANCE[torch.float32])
+
+
+def compare_layer(
+    shape: Shape, device: torch.device, dtype: torch.dtype, options: Mapping[str, Any]
+) -> Outcome:
+    """The output and every gradient. Slots go by position, so rounding cannot change who drops."""
+    torch.manual_seed(0)
+    factor = None if shape.decoding else 1.0
+    layer = MoE(*shape[1:], factor, priority="position", device=device, dtype=dtype, **options)
+    x, d_out = torch.randn(2, shape.tokens, shape.d_model, device=device, dtype=dtype)
+    x = x.clone()
+
+    def run(backend: Any) -> Results:
+        layer.backend = backend
+        # New leaves each time: autograd ties a leaf to the stream on which it was first used.
+        leaves = {
+            name: tensor.detach().requires_grad_()
+            for name, tensor in [("x", x), *layer.named_parameters()]
+        }
+        weights = {name: leaf for name, leaf in leaves.items() if name != "x"}
+        y, found = torch.func.functional_call(layer, weights, leaves["x"], {"return_routing": True})
+        loss = (y * d_out).sum(dtype=torch.float32) + found.balance_loss + found.z_loss
+        grads = torch.autograd.grad(loss, list(leaves.values()))
+        return {
+            "slots": found.slots,
+            "the output": y.detach(),
+            **{f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)},
+        }
+
+    return _compare(run, x, TOLERANCE[dtype])
