@@ -138,6 +138,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: all")
     add("--rounds", type=int, default=7, metavar="N", help="samples of each (default: %(default)s)")
     instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--resume", action="store_true", help="keep the shapes that --out holds in full")
     instead("--tune", action="store_true", help="time candidate tiles, and save the winners")
     instead("--storage", choices=("precision", "cache"), help="measure experts served from a file")
     add("--pool-gb", type=float, default=1.0, metavar="GB", help="the file for --storage cache")
@@ -155,7 +156,10 @@ def _bench(args: argparse.Namespace) -> None:
         return
     default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
     shapes = shapes or [SHAPES[name] for name in default]
-    (run_tune if args.tune else run_bench)(shapes, settings, args.out)
+    if args.tune:
+        run_tune(shapes, settings, args.out)
+    else:
+        run_bench(shapes, settings, args.out, args.resume)
 
 
 def _add_check(parser: argparse.ArgumentParser) -> None:

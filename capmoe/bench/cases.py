@@ -1,6 +1,7 @@
 """The comparisons: who runs in each, the check that they agree, and what is measured."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from capmoe.ops.routing import route
 
 CAPACITY_FACTOR = 1.25
 BOUND = "bmm bound"
+LOOP = "mm loop"
+DOUBLE_FACTOR = "capmoe at factor 2.0"
 BASELINES = ("bound", "grouped_mm", "compiled", "loop", "padded", "transformers", "liger")
 # Relative error in norm. In fp32, a near-tie that rounds the other way moves a whole row.
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float32: 5e-3}
@@ -31,6 +34,11 @@ class Settings:
     rounds: int
     routers: Sequence[str]
     baselines: Sequence[str]
+
+    @property
+    def graphs(self) -> tuple[bool, ...]:
+        """A short call is timed eagerly, with the host's share, and on a GPU under a graph too."""
+        return (False, True) if self.device.type == "cuda" else (False,)
 
     @staticmethod
     def for_this_machine(rounds: int, routers: Sequence[str], wanted: Sequence[str]) -> "Settings":
@@ -80,8 +88,8 @@ def _peers(layer: MoE, shape: Shape, settings: Settings) -> tuple[dict[str, Forw
     limited: dict[str, Forward] = {}
     if "grouped_mm" in wanted:
         dropless["grouped_mm"] = baselines.grouped_mm(layer)
-    if "loop" in wanted and not (cuda and shape.decoding):  # its host sync cannot be captured
-        dropless["mm loop"] = baselines.mm_loop(layer)
+    if "loop" in wanted:
+        dropless[LOOP] = baselines.mm_loop(layer)
     if "transformers" in wanted and baselines.installed("transformers"):
         kinds = ["grouped_mm", "batched_mm"] if shape.decoding else ["grouped_mm"]
         for kind in kinds if cuda else [*kinds, "eager"]:
@@ -136,6 +144,8 @@ def _compare(
     settings: Settings,
 ) -> Row:
     steps = {name: c.train if backward else c.infer for name, c in contestants.items()}
+    if graph:
+        steps.pop(LOOP, None)  # its host sync cannot be captured
     calls, errors, failures = _verified(steps, graph, settings.dtype)
     times = timing.interleaved(calls, settings.rounds, settings.device)
     rows = {}
@@ -169,7 +179,8 @@ def layer_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
     """The whole layer, dropless and with a capacity, for each router."""
     layer, x = make_layer(shape, settings.device, settings.dtype)
     weights, d_out = list(layer.parameters()), torch.randn_like(x)
-    graph = shape.decoding and settings.device.type == "cuda"
+    backwards = (False,) if shape.decoding else (False, True)
+    graphs = settings.graphs if shape.decoding else (False,)
     flops_per_row = 6 * shape.d_model * shape.d_hidden
     dropless, limited = _peers(layer, shape, settings)
     for router in settings.routers:
@@ -187,11 +198,12 @@ def layer_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
                 bound, rows = baselines.bmm_bound(layer, shape.tokens)
                 contestants[BOUND] = Contestant(bound, rows, weights[1:], torch.randn_like(rows))
                 flops[BOUND] = rows.shape[0] * rows.shape[1] * flops_per_row
-            for backward in (False,) if shape.decoding else (False, True):
+            for backward, graph in itertools.product(backwards, graphs):
                 case: Row = {"what": "layer", "router": router, "factor": factor}
                 case["drop_rate"] = drop_rate
                 case |= _compare(contestants, backward, graph, flops, settings)
-                if router == "balanced" and not factor and backward != shape.decoding:
+                last = (backward, graph) == (backwards[-1], graphs[-1])
+                if router == "balanced" and not factor and last:
                     ours = contestants["capmoe"]
                     step = ours.train if backward else ours.infer
                     case["kernels"] = timing.kernel_times(step, settings.device)
@@ -207,7 +219,7 @@ def factor_case(shape: Shape, settings: Settings) -> Iterator[Row]:
     with torch.no_grad():
         layer.gate.weight.copy_(torch.eye(shape.num_experts, shape.d_model))
         x[:, : shape.num_experts].uniform_(-1, 1).scatter_(1, dealt.view(-1, shape.top_k), 2.0)
-    forwards = {"capmoe": _at_factor(layer, 1.0), "capmoe at factor 2.0": _at_factor(layer, 2.0)}
+    forwards = {"capmoe": _at_factor(layer, 1.0), DOUBLE_FACTOR: _at_factor(layer, 2.0)}
     contestants = _contestants(forwards, x, torch.randn_like(x), list(layer.parameters()))
     flops = {"capmoe": 6 * shape.d_model * shape.d_hidden * len(dealt)}
     case = {"what": "layer", "router": "dealt", "factor": 1.0}
@@ -231,7 +243,7 @@ def routing_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
         logits = layer.gate(x).detach().requires_grad_()
         contestants = _contestants(forwards, logits, d_gates, [])
         for backward in (False, True):
-            for graph in (False, True) if x.is_cuda else (False,):
+            for graph in settings.graphs:
                 case = {"what": "routing", "router": router, "factor": CAPACITY_FACTOR}
                 yield case | _compare(contestants, backward, graph, {"capmoe": 0}, settings)
 

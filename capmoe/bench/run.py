@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from capmoe.bench import tables
-from capmoe.bench.cases import Settings, cases
+from capmoe.bench import tables, targets
+from capmoe.bench.cases import Row, Settings, cases
 from capmoe.bench.shapes import Shape
 from capmoe.sweep.provenance import environment, installed_version
 from capmoe.sweep.store import write_atomically
@@ -26,7 +26,7 @@ class _Log:
         self.out = out
         self.rows: list[dict[str, Any]] = []
         versions = {name: installed_version(name) for name in ("transformers", "liger-kernel")}
-        self.header = {
+        self.header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "environment": environment(torch.nn.Linear(1, 1, device=settings.device)) | versions,
             "dtype": str(settings.dtype).removeprefix("torch."),
@@ -39,10 +39,14 @@ class _Log:
 
     def add(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
+        self.save()
+
+    def save(self) -> None:
         if self.out is not None:
             # A line for each case keeps the file short and its diffs readable.
             lines = ",\n".join(json.dumps(_rounded(row)) for row in self.rows)
-            text = f'{json.dumps(self.header)[:-1]}, "cases": [\n{lines}\n]}}\n'
+            header = json.dumps(_rounded(self.header))
+            text = f'{header[:-1]}, "cases": [\n{lines}\n]}}\n'
             write_atomically(self.out, text.encode())
 
 
@@ -56,13 +60,45 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def run_bench(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> None:
+def run_bench(
+    shapes: Sequence[Shape], settings: Settings, out: Path | None, resume: bool = False
+) -> None:
+    """With `resume`, the shapes that `out` holds in full are kept, and not timed again."""
     log, console = _Log(out, settings), Console(markup=False, highlight=False)
+    log.header |= {"routers": list(settings.routers), "baselines": list(settings.baselines)}
+    finished, log.rows = _finished_shapes(out, log.header) if resume else ([], [])
+    log.header["finished_shapes"] = finished
+    log.header["targets"] = targets.judge(log.rows, log.header["environment"])
     console.print(tables.heading(log.header))
-    for shape in shapes:
+    if finished:
+        console.print(f"Keeping {len(finished)} finished shape(s) in {out}")
+    for shape in [shape for shape in shapes if shape._asdict() not in finished]:
         for case in cases(shape, settings):
             log.add({"shape": shape._asdict(), **case})
             console.print(tables.comparison(log.rows[-1]))
+        finished.append(shape._asdict())
+        log.header["targets"] = targets.judge(log.rows, log.header["environment"])
+        log.save()
+    console.print(tables.targets(log.header["targets"]))
+
+
+def _finished_shapes(out: Path | None, header: Row) -> tuple[list[Row], list[Row]]:
+    """The shapes that an earlier run with the same header finished, and their cases."""
+    if out is None:
+        raise ValueError("--resume needs --out, the file to go on from")
+    if not out.exists():
+        return [], []
+    try:
+        stored = json.loads(out.read_bytes())
+        finished = list(stored["finished_shapes"])
+        kept = [case for case in stored["cases"] if case["shape"] in finished]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"--resume cannot go on from {out} ({error!r}); leave it out") from None
+    if changed := [name for name, value in header.items() if stored.get(name) != value]:
+        raise ValueError(
+            f"--resume needs the same {' and '.join(changed)} as {out} has; choose another --out"
+        )
+    return finished, kept
 
 
 def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> None:

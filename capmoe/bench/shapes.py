@@ -9,7 +9,7 @@ from capmoe import checks
 from capmoe.layers.moe import MoE
 
 ROUTERS = ("balanced", "skewed", "collapsed")
-# Up to here a call is a decoding step: forward only, and under a CUDA graph.
+# Up to here a call is a decoding step: forward only, eager and under a CUDA graph.
 DECODING_TOKENS = 64
 
 

@@ -51,7 +51,23 @@ def comparison(case: dict[str, Any]) -> RenderableType:
         )
     notes = [f"{name} was not timed: {reason}" for name, reason in case["not_timed"].items()]
     notes += [f"  {ms:9.3f} ms  {name[:60]}" for name, ms in case.get("kernels", ())]
-    return Group(title + (", CUDA graph" if case["cuda_graph"] else ""), table, *notes)
+    return Group(title + (", CUDA graph" if case["cuda_graph"] else ", eager"), table, *notes)
+
+
+def targets(judged: list[dict[str, Any]]) -> RenderableType:
+    table = _table("", "target", "figure", "verdict")
+    caveats: list[str] = []
+    for row in judged:
+        caveats += [caveat for caveat in row["caveats"] if caveat not in caveats]
+        marks = "".join(f" [{caveats.index(caveat) + 1}]" for caveat in row["caveats"])
+        table.add_row(
+            f"{row['hardware']}, {row['shape']}: {row['what']}",
+            f"{row['relation']} {row['limit']:g}",
+            _cell(row["value"], style=".4g"),
+            row["verdict"] + marks,
+        )
+    notes = [f"[{number}] {caveat}" for number, caveat in enumerate(caveats, 1)]
+    return Group("\nTargets", table, *notes)
 
 
 def tuning(result: dict[str, Any]) -> RenderableType:

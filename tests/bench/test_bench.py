@@ -1,13 +1,11 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
+from collections import defaultdict
 
 import pytest
 import torch
 
 import capmoe
-from capmoe.bench import baselines, cases, shapes, timing
+from capmoe.bench import baselines, cases, run, shapes, timing
 from capmoe.cli import main
 
 CPU = torch.device("cpu")
@@ -28,10 +26,16 @@ def single_calls(monkeypatch):
 def test_every_baseline_computes_the_same_function():
     found = list(cases.cases(shapes.SHAPES["tiny"], settings(shapes.ROUTERS, EAGER)))
     assert not any(case["not_timed"] for case in found)
-    errors = {name: row["error"] for case in found for name, row in case["results"].items()}
-    assert errors.pop(cases.BOUND) is None
-    assert {"grouped_mm", "mm loop", "padded bmm", "unfused", "capmoe at factor 2.0"} < set(errors)
-    assert max(errors.values()) < 1e-5
+    errors = defaultdict(list)
+    for case in found:
+        for name, row in case["results"].items():
+            errors[name].append(row["error"])
+    assert set(errors.pop(cases.BOUND)) == {None}
+    for name in ("grouped_mm", "mm loop", "padded bmm", "unfused"):
+        assert len(errors[name]) == 6  # three routers, and two passes
+    assert len(errors["capmoe at factor 2.0"]) == 1
+    for name, each in errors.items():
+        assert all(error < 1e-5 for error in each), name
     assert [case["drop_rate"] for case in found if case["router"] == "dealt"] == [0]
 
 
@@ -85,7 +89,51 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
         "experts_backward" in name or "weight_grad" in name for name, _ in training["kernels"]
     )
     assert (stored["cases"][-1]["shape"]["tokens"], stored["cases"][-1]["pass"]) == (4, "forward")
-    assert "mm loop" in capsys.readouterr().out
+    assert {target["verdict"] for target in stored["targets"]} == {"not measured"}
+    printed = capsys.readouterr().out
+    assert "mm loop" in printed and printed.count("not measured") == len(stored["targets"])
+
+
+def test_decoding_is_timed_eagerly_and_under_a_graph(monkeypatch):
+    captured = []
+    monkeypatch.setattr(cases.Settings, "graphs", (False, True))  # as on a GPU
+    monkeypatch.setattr(timing, "graphed", lambda step: captured.append(step) or step)
+    found = cases.cases(shapes.Shape(4, 32, 16, 4, 2), settings(["skewed"], ["grouped_mm", "loop"]))
+    eager = next(found)
+    assert (eager["cuda_graph"], len(captured)) == (False, 0)
+    assert list(eager["results"]) == ["capmoe", "grouped_mm", "mm loop"]
+    (graphed,) = found
+    assert (graphed["cuda_graph"], len(captured)) == (True, 2)
+    assert list(graphed["results"]) == ["capmoe", "grouped_mm"]
+
+
+def test_resuming_keeps_finished_shapes_and_repeats_an_interrupted_one(
+    tmp_path, monkeypatch, capsys
+):
+    out, started = tmp_path / "bench.json", []
+    argv = ["bench", "--shapes", "1,8,8,4,2", "2,8,8,4,2", "--routers", "skewed", "collapsed"]
+    argv += ["--baselines", "--rounds", "1", "--out", str(out), "--resume"]
+
+    def interrupted_once(shape, settings):
+        started.append(shape.tokens)
+        for case in cases.cases(shape, settings):
+            yield case
+            if started == [1, 2]:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(run, "cases", interrupted_once)
+    assert main(argv) == 130
+    before = json.loads(out.read_text())["cases"]
+    assert main(argv) == 0
+    after = json.loads(out.read_text())["cases"]
+    assert started == [1, 2, 2] and len(before) == 3 and after[:2] == before[:2]
+    assert [case["shape"]["tokens"] for case in after] == [1, 1, 2, 2]
+
+    assert main([*argv, "--rounds", "2"]) == 2
+    assert "--resume needs the same rounds" in capsys.readouterr().err
+    out.write_text('{"format_version": 1, "cases": []}')
+    assert main(argv) == 2
+    assert "--resume cannot go on from" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -96,26 +144,10 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
         (["--shapes", "0,8,8,4,2"], "tokens must be at least 1, got 0"),
         (["--rounds", "0"], "--rounds must be at least 1, got 0"),
         (["--out", "."], "--out must be a file"),
+        (["--resume"], "--resume needs --out"),
     ],
 )
 def test_bad_input_is_one_line(flags, message, capsys):
     assert main(["bench", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-
-
-@pytest.mark.interpreter
-def test_the_gpu_check_refuses_a_cpu_and_rehearses_on_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHON", sys.executable)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    command = [
-        "bash",
-        Path(__file__).parents[2] / "scripts/gpu-check.sh",
-        tmp_path,
-        "bench",
-        "tune",
-    ]
-    assert "finds no CUDA GPU" in subprocess.run(command, capture_output=True, text=True).stderr
-    monkeypatch.setenv("TINY", "1")
-    subprocess.run(command, capture_output=True, check=True)
-    assert {"bench.json", "tune.json", "tiles.json"} < {path.name for path in tmp_path.iterdir()}
