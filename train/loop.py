@@ -1,7 +1,7 @@
 """The training loop."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -17,7 +17,12 @@ CHOICE_BIAS_RATE = 3e-3
 
 
 def train(
-    model: nn.Module, batches: Iterable[Tensor], *, steps: int, learning_rate: float
+    model: nn.Module,
+    batches: Iterable[Tensor],
+    *,
+    steps: int,
+    learning_rate: float,
+    loss_of: Callable[[nn.Module, Tensor], Tensor] = next_byte_loss,
 ) -> Tensor:
     """Takes a step on each of the `steps` batches, and returns their losses.
 
@@ -40,7 +45,7 @@ def train(
         pace = _schedule(step, steps)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate * pace
-        loss = next_byte_loss(model, windows)
+        loss = loss_of(model, windows)
         (loss + capmoe.aux_loss(model)).backward()
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -86,9 +86,10 @@ class LanguageModel(nn.Module):
         return self.head(self.norm(self.blocks(self.embed(tokens))))
 
 
-def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
-    """Cross-entropy in nats a byte, over windows [B, S + 1]. CUDA computes in bf16."""
+def next_byte_loss(model: nn.Module, windows: Tensor, bf16_on_cpu: bool = False) -> Tensor:
+    """Cross-entropy in nats a byte, over windows [B, S + 1]. CUDA always computes in bf16."""
     tokens = windows.long()
-    with torch.autocast("cuda", torch.bfloat16) if tokens.is_cuda else nullcontext():
+    bf16 = tokens.is_cuda or bf16_on_cpu
+    with torch.autocast(tokens.device.type, torch.bfloat16) if bf16 else nullcontext():
         logits = model(tokens[:, :-1])
     return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())

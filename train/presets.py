@@ -12,9 +12,22 @@ class Preset:
     steps: int
     learning_rate: float
     held_out_batches: int
+    bf16_on_cpu: bool = False
 
 
 PRESETS = {
+    # Small enough for emulated kernels, and it takes the paths of a real run on a GPU: it computes
+    # in bf16, and its 96 tokens a batch are too many for a decoding step.
+    "tiny": Preset(
+        model=ModelConfig(
+            context=24, num_layers=1, num_heads=2, d_model=64, d_hidden=64, num_experts=4, top_k=2
+        ),
+        batch_size=4,
+        steps=3,
+        learning_rate=1e-2,
+        held_out_batches=1,
+        bf16_on_cpu=True,
+    ),
     # 2,048 tokens a batch: minutes on one CPU core.
     "small": Preset(
         model=ModelConfig(

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
+import capmoe
 from capmoe.cli import Parser, add_sweep_arguments, sweep_task
+from capmoe.options import BACKENDS
 from capmoe.sweep import Task
 from capmoe.sweep.state import one_thread
 from capmoe.sweep.store import OUTPUT_FILES
@@ -36,12 +38,22 @@ def _sweep(args: argparse.Namespace) -> None:
     def sweep(task: Task) -> None:
         sweep_task(replace(task, variants=tuple(VARIANTS)), args)
 
-    with loop.deterministic(), one_thread() if size == "small" else nullcontext():
+    with loop.deterministic(), one_thread() if size != "large" else nullcontext():
         if ranks.world_size() == 1:
-            sweep(language_task(text, preset, device))
+            _check_backend(args.backend, device)
+            sweep(language_task(text, preset, device, backend=args.backend))
         else:
             with ranks.joined(device.type, args.expert_parallel) as mesh:
-                ranks.sweep_together(language_task(text, preset, device, mesh), sweep)
+                _check_backend(args.backend, device)  # only now has each rank its own GPU
+                ranks.sweep_together(language_task(text, preset, device, mesh, args.backend), sweep)
+
+
+def _check_backend(backend: str, device: torch.device) -> None:
+    """Routes one token, so that a backend that cannot run here is refused before any training."""
+    try:
+        capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)
+    except RuntimeError as error:
+        raise ValueError(f"--backend {backend} cannot run here: {error}") from error
 
 
 def _check_expert_parallel(size: int, num_experts: int) -> None:
@@ -74,6 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add("--preset", choices=PRESETS, help="model and batch size (default: large on cuda)")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    add("--backend", choices=BACKENDS, default="auto", help="of the MoE layers (default: auto)")
     add("--steps", type=int, metavar="N", help="training steps in each run (default: the preset's)")
     add(
         "--expert-parallel",

@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,11 @@ MAX_EPOCHS = 4
 
 
 def language_task(
-    text: bytes, preset: Preset, device: torch.device, mesh: DeviceMesh | None = None
+    text: bytes,
+    preset: Preset,
+    device: torch.device,
+    mesh: DeviceMesh | None = None,
+    backend: str = "auto",
 ) -> Task:
     """On a mesh, each rank takes a batch of the preset's size, so capacities stay the same."""
     rank, world = (0, 1) if mesh is None else (mesh.get_rank(), mesh.size())
@@ -48,12 +53,12 @@ def language_task(
     # Whole batches only: a short one would have another capacity.
     count = min(preset.held_out_batches, len(corpus.held_out) // batch_size)
     held_out = corpus.held_out[: count * batch_size].to(device).split(batch_size)
+    loss_of = partial(next_byte_loss, bf16_on_cpu=preset.bf16_on_cpu)
 
     def build(run: Run) -> LanguageModel:
+        options = {"capacity_factor": run.capacity_factor, **VARIANTS[run.variant]}
         with device:
-            return LanguageModel(
-                preset.model, capacity_factor=run.capacity_factor, **VARIANTS[run.variant]
-            )
+            return LanguageModel(preset.model, backend=backend, **options)
 
     def train(run: Run) -> LanguageModel:
         model = build(run)
@@ -63,18 +68,23 @@ def language_task(
         )
         own = (batch.chunk(world)[rank] for batch in batches)
         tracked = (batch for _, batch in zip(run.steps(steps), own, strict=True))
-        loop.train(wrapped, tracked, steps=steps, learning_rate=preset.learning_rate)
+        loop.train(
+            wrapped, tracked, steps=steps, learning_rate=preset.learning_rate, loss_of=loss_of
+        )
         if mesh is not None:  # rank 0 measures the model alone, so it needs all the experts
             state, model = ranks.whole_state(model), build(run)
             model.load_state_dict(state)
         return model
 
     sizes = asdict(preset)
+    # This and the backend are recorded only when set, so that results that lack them resume.
+    if not preset.bf16_on_cpu:
+        del sizes["bf16_on_cpu"]
     return Task(
         name="Byte-level language model",
         train=train,
         held_out=held_out,
-        forward=next_byte_loss,
+        forward=loss_of,
         variants=DEFAULT_VARIANTS,
         factors=FACTORS,
         seeds=SEEDS,
@@ -85,6 +95,7 @@ def language_task(
             **{f"variant {name}": options for name, options in VARIANTS.items()},
             "choice_bias_rate": loop.CHOICE_BIAS_RATE,
             "device": device.type,
+            **({} if backend == "auto" else {"backend": backend}),
             **({} if mesh is None else {"ranks": world, "expert_parallel": mesh["ep"].size()}),
             "text_bytes": len(text),
             "text_sha256": hashlib.sha256(text).hexdigest(),

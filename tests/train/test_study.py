@@ -2,9 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from capmoe.sweep import store
 from train import study
+from train.presets import PRESETS
+from train.task import language_task
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -52,3 +55,10 @@ def test_bad_input_is_one_line_before_training(tmp_path, capsys, flag):
     assert study.main(["--out", str(tmp_path / "out"), flag]) == 2
     assert "must be at least" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_the_committed_results_have_todays_settings():
+    """If they had not, no sweep that was stored like them would resume."""
+    stored = store.load(DOCS / "results" / "study").settings
+    task = language_task(bytes(30_000), PRESETS["small"], torch.device("cpu"))
+    assert task.settings.keys() == stored.keys()

@@ -1,0 +1,70 @@
+"""`python -m train.compare`: whether a sweep has the losses that the torch backend gives."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from capmoe.cli import Parser
+from capmoe.sweep import store
+from capmoe.sweep.points import factor_text
+from capmoe.sweep.store import Results
+
+DIFFERENT = 1
+# For the tiny preset. docs/sweep.md has the differences that rounding makes.
+TOLERANCE = 2e-3
+
+
+def _check_comparable(ours: Results, reference: Results) -> None:
+    for name, results, wanted in (("DIR", ours, "triton"), ("TORCH_DIR", reference, "torch")):
+        if (backend := results.settings.get("backend", "auto")) != wanted:
+            raise ValueError(f"{name} must be a sweep with --backend {wanted}, got {backend}")
+    theirs, own = reference.settings | reference.fingerprints, ours.settings | ours.fingerprints
+    for name in theirs | own:
+        if name != "backend" and own.get(name) != theirs.get(name):
+            raise ValueError(
+                f"the sweeps must have the same {name}, got {own.get(name)} and {theirs.get(name)}"
+            )
+    if not reference.records or not reference.records.keys() <= ours.records.keys():
+        raise ValueError("TORCH_DIR must hold a finished run, and DIR every run that it holds")
+
+
+def _compare(args: argparse.Namespace) -> None:
+    if not 0 <= args.tolerance < math.inf:
+        raise ValueError(f"--tolerance must be finite and at least 0, got {args.tolerance}")
+    ours, reference = store.load(args.triton), store.load(args.torch)
+    _check_comparable(ours, reference)
+    differing = 0
+    for run, record in reference.records.items():
+        print(f"{run.variant}, factor {factor_text(run.capacity_factor)}, seed {run.seed}")
+        for name in store.LOSSES:
+            loss, expected = getattr(ours.records[run].point, name), getattr(record.point, name)
+            difference = abs(loss - expected) / expected
+            agrees = difference <= args.tolerance  # false for NaN
+            differing += not agrees
+            print(
+                f"  {name}: triton {loss:.5f}, torch {expected:.5f}, {difference:.1e} apart"
+                + ("" if agrees else ": DIFFERS")
+            )
+    if differing:
+        print(f"{differing} of the losses differ by more than {args.tolerance:g}.")
+        raise SystemExit(DIFFERENT)
+    print(f"The losses agree within {args.tolerance:g}.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        prog="python -m train.compare",
+        description="Compare a sweep's held-out losses with the torch backend's, and exit with 1 "
+        "if they differ.",
+    )
+    add = parser.add_argument
+    add("triton", type=Path, metavar="DIR", help="a sweep with --backend triton")
+    add("torch", type=Path, metavar="TORCH_DIR", help="some or all of it with --backend torch")
+    add("--tolerance", type=float, default=TOLERANCE, help="relative (default: %(default)s)")
+    parser.set_defaults(command=_compare)
+    return parser.run(argv)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
