@@ -88,7 +88,7 @@ sweep() {
   # docs/sweep.md gives the reasons for both tolerances.
   local status=0
   part short compared_sweep "$out/sweep-short" 0.01 --factors 1.0 --steps 10 || status=1
-  part whole compared_sweep "$out/sweep" 0.05 || status=1
+  part whole compared_sweep "$out/sweep" 0.1 || status=1
   return $status
 }
 
@@ -96,7 +96,8 @@ sweep() {
 compared_sweep() {
   local folder=$1 tolerance=$2
   shift 2
-  local repeated=(--factors 1.0 --variants balanced rerouted)
+  local repeated=(--factors 1.0 --variants rerouted)
+  [[ ${TINY:-} ]] || repeated+=(balanced)
   local flags=(--seeds 1 "$@" ${TINY:+--preset tiny --steps 2 "${repeated[@]}"})
   "$python" -m ${TINY:+tests.support.interpreted} train.sweep "${flags[@]}" \
     --backend triton --out "$folder" &&

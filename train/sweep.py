@@ -10,7 +10,7 @@ import torch
 
 import capmoe
 from capmoe.cli import Parser, add_sweep_arguments, sweep_task
-from capmoe.options import BACKENDS
+from capmoe.options import BACKENDS, Backend
 from capmoe.sweep import Task
 from capmoe.sweep.state import one_thread
 from capmoe.sweep.store import OUTPUT_FILES
@@ -48,7 +48,7 @@ def _sweep(args: argparse.Namespace) -> None:
                 ranks.sweep_together(language_task(text, preset, device, mesh, args.backend), sweep)
 
 
-def _check_backend(backend: str, device: torch.device) -> None:
+def _check_backend(backend: Backend, device: torch.device) -> None:
     """Routes one token, so that a backend that cannot run here is refused before any training."""
     try:
         capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)

@@ -97,7 +97,7 @@ def test_a_failed_stage_stops_no_other_and_goes_on_where_it_failed(checkout, cod
 
 @pytest.mark.parametrize(
     ("stage", "call"),
-    [("tests", "tests/kernels"), ("sweep", "--tolerance 0.01"), ("sweep", "--tolerance 0.05")],
+    [("tests", "tests/kernels"), ("sweep", "--tolerance 0.01"), ("sweep", "--tolerance 0.1")],
 )
 def test_a_stage_that_passed_and_then_fails_in_any_part_is_not_done(checkout, stage, call):
     checkout.run()

@@ -21,8 +21,9 @@ def layer_steps():
         layer = capmoe.MoE(*sizes, bias=True, z_weight=0.1, backend="triton", dtype=dtype, **router)
         x = torch.randn(tokens, sizes[0], dtype=dtype)
         results, _ = step(layer, x, torch.arange(tokens) > 0)
-        with torch.no_grad():
-            results.append(layer.eval()(x))
+        layer.capacity_factor = None
+        with torch.no_grad():  # a decoding step
+            results.append(layer.eval()(x[:9]))
         assert all(result.isfinite().all() for result in results)
         print(f"{tokens} tokens, {sizes}, {dtype}: finite")
 
