@@ -14,9 +14,9 @@ from triton.runtime.jit import JITFunction
 
 from capmoe.bench.dry_run import MAX_GRID, SHARED_BYTES
 from capmoe.kernels import device
-from tests.support.emulator.hopper import tensor_map
-from tests.support.emulator.machine import Kernel
-from tests.support.emulator.memory import Fault
+from tests.support.emulator.instructions.tma import tensor_map
+from tests.support.emulator.kernel import Kernel
+from tests.support.emulator.races import Fault
 
 ARCHS = (80, 90)
 SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "i1": "?", "u1": "?"}
@@ -24,7 +24,7 @@ SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "
 SCRATCH_POINTERS = [bytes(8)] * 2
 
 _stock_run = JITFunction.run
-_parse = functools.lru_cache(64)(Kernel)
+_parse = functools.lru_cache(48)(Kernel)
 
 
 @contextlib.contextmanager

@@ -1,87 +1,124 @@
-"""Bytes, and who last read and wrote each. A stamp is time * 64 + warp; 0 is 'nobody'.
-
-Time moves at barriers and fences. Two warps that touch a byte with no barrier between, one of
-them writing, are a hazard in whichever order they ran, so one run stands for all warp orders.
-"""
+"""Global and shared memory: their bytes, their bounds, and the stamps that `races` checks."""
 
 import ctypes
 
 import numpy as np
 
-SEVERAL, IN_FLIGHT = 63, 2**31 - 1
-POISON = 0xFF  # NaN in every float type, -1 in every integer
+from tests.support.emulator import races
+from tests.support.emulator.races import IN_FLIGHT, NOW, READ, SEVERAL, WRITTEN, Fault
 
-
-class Fault(AssertionError):
-    """What a GPU would trap on, hang on, or corrupt memory with."""
+WIDEST_ACCESS = 16
+_ADDRESS_SPACE = ctypes.c_uint8 * 2**56
 
 
 class Memory:
-    def __init__(self, size, base=None):
-        self.shared, self.base, self.size = base is None, base or 0, size
-        padded = size + -size % 16
-        if self.shared:
-            self.data = np.full(padded, POISON, np.uint8)
-        else:  # the tensor's own storage; the padding is never indexed
-            self.data = np.ctypeslib.as_array((ctypes.c_uint8 * padded).from_address(base))
-        self.wrote, self.read = np.zeros((2, padded), np.int32)
-        self.held = np.zeros(padded if self.shared else 0, np.int8)  # async reads in flight
+    """`spans` has a row for each range of valid addresses: see `races._locate`.
 
-    def rows(self, addresses, width):
-        offsets = addresses.astype(np.int64) - self.base
-        if offsets.min() < 0 or offsets.max() + width > self.size:
-            raise Fault(f"bytes {offsets.min()}..{offsets.max() + width} of {self.size}")
-        if (addresses & (width - 1)).any():
-            raise Fault(f"misaligned {width}-byte access")
-        return offsets // width
+    There is a stamp for every 2 ** grain bytes. That is the kernel's narrowest store, so no store
+    covers part of one.
+    """
 
-    def conflicts(self, cta, stamps, who, kind):
-        """Report the stamps that are not ordered before now, and return a mask of them."""
-        top = stamps.max()
-        if top == 0 or (self.shared and top < cta.synced):
-            return None
-        space = "shared" if self.shared else "global"
-        inside = (stamps >= cta.synced) & ((stamps & 63 != who) | (who == SEVERAL))
-        across = (stamps > 0) & (stamps < cta.began)
-        if across.any():
-            cta.hazard(f"{space} {kind} between programs")
-        if inside.any():
-            cta.hazard(
-                f"{space} {kind} " + ("of an async copy" if top == IN_FLIGHT else "between warps")
+    def __init__(self, clock):
+        self.clock, self.grain = clock, WIDEST_ACCESS.bit_length() - 1
+        self.data = self.spans = self.stamps = None
+
+    def expect_stores(self, width):
+        self.grain = min(self.grain, width.bit_length() - 1)
+
+    def load(self, addresses, active, warps, values):
+        return races.load(
+            self.data, self.spans, self.stamps, self.grain, self.clock,
+            addresses, active, warps, values,
+        )  # fmt: skip
+
+    def store(self, addresses, active, warps, values):
+        races.store(
+            self.data, self.spans, self.stamps, self.grain, self.clock,
+            addresses, active, warps, values,
+        )  # fmt: skip
+
+
+class GlobalMemory(Memory):
+    """The launch's own tensors, in place."""
+
+    def attach(self, tensors):
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        self.origin = min((tensor.data_ptr() for tensor in tensors), default=WIDEST_ACCESS)
+        # An access that no thread takes part in lies within any span, even this empty one.
+        spans, to_stamps, stamped_bytes = [(self.origin, self.origin, 0, 0)], {}, 0
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in to_stamps:  # views of one storage share its stamps
+                start = storage.data_ptr() // WIDEST_ACCESS * WIDEST_ACCESS
+                to_stamps[storage.data_ptr()] = stamped_bytes - start
+                stamped_bytes += (storage.nbytes() // WIDEST_ACCESS + 2) * WIDEST_ACCESS
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
-        return inside | across
+            end = tensor.data_ptr() + (last + 1) * tensor.element_size()
+            spans.append((tensor.data_ptr(), end, -self.origin, to_stamps[storage.data_ptr()]))
+        self.spans = np.array(spans, np.int64)
+        self.stamps = np.zeros((2, stamped_bytes >> self.grain), np.int32)
+        # One view from the lowest tensor on. Only the bytes within `spans` are ever touched.
+        self.data = np.frombuffer(_ADDRESS_SPACE.from_address(self.origin), np.uint8)
 
-    def note_read(self, cta, rows, width, who):
-        table = self.read.reshape(-1, width)
-        old = table.take(rows, 0)
-        new = np.where((old >= cta.synced) & (old & 63 != who), SEVERAL, who) + cta.now
-        new = np.where((old > 0) & (old < cta.began), old, new)  # another program's read stays
-        table[rows] = new
-        lost = (table.take(rows, 0) != new).any(1)  # two warps in this very instruction
-        if lost.any():
-            table[rows[lost]] = cta.now + SEVERAL
+    def peek(self, addresses, active, values):
+        """A load that leaves no stamp and cannot race: the first half of an atomic operation."""
+        races.peek(self.data, self.spans, addresses, active, values)
 
-    def load(self, cta, rows, width, who):
-        """[len(rows), width] bytes. A racing read gets poison, so it shows in the results too."""
-        values = self.data.reshape(-1, width).take(rows, 0)
-        racy = self.conflicts(
-            cta, self.wrote.reshape(-1, width).take(rows, 0), who, "read after write"
-        )
-        if racy is not None:
-            values[racy] = POISON
-        self.note_read(cta, rows, width, who)
-        return values
+    def detach(self):
+        self.data = self.spans = self.stamps = None
 
-    def store(self, cta, rows, width, who, values, in_flight=False):
-        data, wrote = self.data.reshape(-1, width), self.wrote.reshape(-1, width)
-        self.conflicts(cta, self.read.reshape(-1, width).take(rows, 0), who, "write after read")
-        if self.shared and self.held.reshape(-1, width).take(rows, 0).any():
-            cta.hazard("shared write while wgmma or a TMA store still reads it")
-        stamps = wrote.take(rows, 0)
-        if stamps.any():  # Triton has several threads store one value, which is harmless
-            changed = (data.take(rows, 0) != values) | (stamps == IN_FLIGHT)
-            self.conflicts(cta, stamps * changed, who, "write after write")
-        data[rows] = values
-        if (data.take(rows, 0) != values).any():
-            cta.hazard("threads store different values to one address")
-        wrote[rows] = IN_FLIGHT if in_flight else cta.now + who
+
+class SharedMemory(Memory):
+    def __init__(self, clock, size):
+        super().__init__(clock)
+        self.data = np.zeros(size + -size % WIDEST_ACCESS, np.uint8)
+        self.spans = np.array([(0, size, 0, 0)], np.int64)
+
+    def reset(self):
+        self.stamps = np.zeros((2, len(self.data) >> self.grain), np.int32)
+        self._readers = np.zeros(len(self.data) // WIDEST_ACCESS, np.int32)
+        self._reads_in_flight = 0
+
+    def load(self, addresses, active, warps, values):
+        """Returns the newest stamp of the writes that it read."""
+        oldest, newest = super().load(addresses, active, warps, values)
+        if oldest == 0:
+            raise Fault("read of shared memory that was never written")
+        return newest
+
+    def store(self, addresses, active, warps, values):
+        super().store(addresses, active, warps, values)
+        if self._reads_in_flight and self._readers[addresses[active] // WIDEST_ACCESS].any():
+            raise Fault("write to shared memory that a wgmma or a TMA store still reads")
+
+    def start_store(self, addresses, active, warps, values):
+        """An asynchronous store. Returns a function that ends it, as if written at a given time."""
+        self.store(addresses, active, warps, values)
+        where = self.stamps[WRITTEN], self.grain, addresses.copy(), active.copy(), values.shape[1]
+        races.restamp(*where, IN_FLIGHT, warps)
+        return lambda time: races.restamp(*where, time, warps)
+
+    def start_load(self, addresses, fenced):
+        """An asynchronous load of 16 bytes from each address, and a function that ends it."""
+        values = np.empty((len(addresses), WIDEST_ACCESS), np.uint8)
+        active, warps = acting_as(SEVERAL, len(addresses))
+        if self.load(addresses, active, warps, values) >= fenced:
+            raise Fault("asynchronous read after a write with no fence.proxy.async between")
+        pieces = addresses // WIDEST_ACCESS
+        self._readers[pieces] += 1
+        self._reads_in_flight += 1
+
+        def end():
+            self._readers[pieces] -= 1
+            self._reads_in_flight -= 1
+            where = self.stamps[READ], self.grain, addresses, active, WIDEST_ACCESS
+            races.restamp(*where, self.clock[NOW], warps)
+
+        return values, end
+
+
+def acting_as(warp, count):
+    """`active` and `warps` for `count` accesses that one warp or unit makes."""
+    return np.ones(count, bool), np.full(count, warp, np.int64)
