@@ -5,6 +5,7 @@ import numpy as np
 
 from tests.support.emulator.instructions.conversions import from_bf16, to_bf16
 from tests.support.emulator.instructions.table import elementwise, instruction
+from tests.support.emulator.ptx import names
 from tests.support.emulator.registers import dtype_of, is_constant
 
 INTEGER = r"[bsu](?:16|32|64)"
@@ -123,6 +124,20 @@ def compare(program, operands, name, kind):
     test = (FLOAT_COMPARISONS if "f" in kind else COMPARISONS)[name]
     function = (lambda a, b: test(from_bf16(a), from_bf16(b))) if kind == "bf16" else test
     return elementwise(function, *_arrays(program, operands, "pred", kind, kind))
+
+
+@instruction(rf"setp\.({'|'.join(FLOAT_COMPARISONS)})\.(b?f16)x2")
+def compare_pairs(program, operands, name, kind):
+    """The first predicate is for the lower halves."""
+    targets, pairs = names(operands[0]), [program.registers.source(x, "b32") for x in operands[1:]]
+
+    def run():
+        a, b = (from_bf16(x.view("u2")) if kind == "bf16" else x.view("f2") for x in pairs)
+        halves = FLOAT_COMPARISONS[name](a, b).reshape(-1, 2).T
+        for target, half in zip(targets, halves, strict=True):
+            program.registers[target][:] = half
+
+    return run
 
 
 @instruction(r"selp\.[bsuf](16|32|64)")
