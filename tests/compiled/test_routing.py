@@ -1,0 +1,67 @@
+"""The compiled routing kernels against the torch backend, forward and backward."""
+
+import pytest
+import torch
+
+import capmoe
+from capmoe.kernels import tiles
+from tests.ops.test_route_properties import make_logits
+
+FEW = tiles.FEW_TOKENS[-1]  # up to here, one kernel does all the routing
+GROUPS = {"num_groups": 8, "top_groups": 4}
+# Each is (experts, top_k, capacity factor, kind of logits, options).
+ROUTERS = {
+    "plain": (128, 8, 1.25, "skewed", {}),
+    "dropless": (5, 1, None, "ties", {"mask": True}),
+    "by position": (
+        13, 3, 0.5, "broken",
+        {"priority": "position", "normalize_gates": False, "min_capacity": 7},
+    ),
+    "sigmoid in groups": (
+        64, 6, 0.8, "skewed",
+        {"mask": True, "score": "sigmoid", "gate_scale": 2.5, "choice_bias": True, "reroute": 2}
+        | GROUPS,
+    ),
+}  # fmt: skip
+
+
+def route_and_differentiate(backend, logits, top_k, factor, options):
+    logits = logits.clone().requires_grad_()
+    routing = capmoe.route(logits, top_k, factor, backend=backend, **options)
+    weights = torch.linspace(-1, 2, 2 * routing.gates.numel()).view(2, -1, top_k)
+    floats = [routing.gates, routing.scores, routing.balance_loss, routing.z_loss]
+    grads = torch.autograd.grad(floats, logits, [*weights, torch.tensor(3.0), torch.tensor(0.5)])
+    return routing, [*floats, *grads]
+
+
+def assert_equals_the_torch_backend(logits, top_k, factor, **options):
+    (ours, our_floats), (theirs, their_floats) = (
+        route_and_differentiate(backend, logits, top_k, factor, options)
+        for backend in ("triton", "torch")
+    )
+    for name in ("experts", "slots", "load"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+    torch.testing.assert_close(our_floats, their_floats, equal_nan=True)
+    return ours
+
+
+@pytest.mark.parametrize("tokens", [FEW - 3, 2 * FEW + 22])
+@pytest.mark.parametrize("router", ROUTERS)
+def test_every_option(gpu, router, tokens):
+    experts, top_k, factor, kind, options = ROUTERS[router]
+    tensors = {"mask": torch.rand(tokens) > 0.1, "choice_bias": torch.randn(experts) / 10}
+    options = {name: tensors.get(name, value) for name, value in options.items()}
+    logits = make_logits(kind, tokens, experts, 0)
+    routing = assert_equals_the_torch_backend(logits, top_k, factor, **options)
+    assert ("route_few_kernel" in gpu.launches) == (tokens <= FEW)
+    assert factor is None or routing.load.max() > routing.capacity
+
+
+def test_one_token(gpu):
+    assert_equals_the_torch_backend(torch.randn(1, 8), 2, 1.0)
+
+
+def test_queues_too_long_to_sort_in_one_program(gpu):
+    logits = make_logits("plain", 2 * tiles.SORT_CHUNKS[-1] + 400, 3, 0)
+    assert_equals_the_torch_backend(logits, 2, 0.7)
+    assert "merge_kernel" in gpu.launches
