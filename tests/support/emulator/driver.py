@@ -111,10 +111,8 @@ def _pack_arguments(compiled, values):
                 add(*pair)
         elif kind.startswith("tensordesc"):
             layout = next(layouts, None)
-            if layout is None:
-                raise NotImplementedError("a tensor descriptor on a GPU without TMA")
             tensors.append(value.base)
-            params.append(tensor_map(value, layout))
+            params.extend(_without_tma(value) if layout is None else [tensor_map(value, layout)])
             params.extend(struct.pack("q", size) for size in (*value.shape, *value.strides))
         elif kind.startswith("*"):
             tensors.append(value)
@@ -125,3 +123,12 @@ def _pack_arguments(compiled, values):
     for name, kind in compiled.src.signature.items():
         add(kind, values[name])
     return params + SCRATCH_POINTERS, tensors
+
+
+def _without_tma(descriptor):
+    """What Triton passes in place of a tensor map before Hopper."""
+    flags = [descriptor.padding == "nan"]
+    if hasattr(descriptor, "round_f32_to_tf32"):  # not in Triton 3.6
+        flags.append(descriptor.round_f32_to_tf32)
+    fields = descriptor.base.data_ptr(), *descriptor.shape, *descriptor.strides, *flags
+    return [struct.pack("q", field) for field in fields]
