@@ -27,7 +27,7 @@ def _half(pointers, live):
 
 @triton.jit
 def _unpack(rows_ptr, first, COLUMNS: tl.constexpr, TYPE: tl.constexpr, PARTS: tl.constexpr):
-    """PARTS runs of 32 weights from column `first`, of the rows at `rows_ptr` [N, 1, 1].
+    """PARTS runs of 32 weights from column `first`, of the rows at `rows_ptr`: [N, PARTS, 32].
 
     What a run shares, such as its scale, is loaded once for the run.
     """
@@ -59,7 +59,7 @@ def _unpack(rows_ptr, first, COLUMNS: tl.constexpr, TYPE: tl.constexpr, PARTS: t
         high = _byte(block + 128 + 32 * half + lanes, live) >> (2 * quarter) & 3
         step = _half(block + 208, live) * _signed(block + 192 + 2 * part + lanes // 16, live)
         weights = step * ((low | high << 4) - 32).to(tl.float32)
-    return weights.reshape(rows_ptr.shape[0], PARTS * 32)
+    return weights
 
 
 @triton.jit
@@ -77,12 +77,15 @@ def matvec_kernel(
 ):  # fmt: skip
     token = tl.program_id(0)
     rows, rows_ptr = _own_rows(packed_ptr, N, ROW_BYTES, BLOCK_N)
-    products = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    # Not reshaped to two axes: Triton 3.6 then sums over the wrong lanes, and mixes rows.
+    products = tl.zeros((BLOCK_N, BLOCK_K // 32, 32), tl.float32)
+    places = 32 * tl.arange(0, BLOCK_K // 32)[None, :, None] + tl.arange(0, 32)[None, None, :]
     for first in range(0, COLUMNS, BLOCK_K):
-        columns = first + tl.arange(0, BLOCK_K)[None, :]
+        columns = first + places
         x = tl.load(x_ptr + token * COLUMNS + columns, columns < COLUMNS, 0.0).to(tl.float32)
         products += _unpack(rows_ptr, first, COLUMNS, TYPE, BLOCK_K // 32) * x
-    tl.store(out_ptr + token * N + rows, tl.sum(products, 1).to(out_ptr.dtype.element_ty), rows < N)
+    sums = tl.sum(tl.sum(products, 1), 1)
+    tl.store(out_ptr + token * N + rows, sums.to(out_ptr.dtype.element_ty), rows < N)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -97,7 +100,8 @@ def matmat_kernel(
     product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for first in range(0, COLUMNS, BLOCK_K):
         x = load_gathered(x_ptr, tokens, tokens < M, first, COLUMNS, BLOCK_K)
-        weights = _unpack(rows_ptr, first, COLUMNS, TYPE, BLOCK_K // 32).to(x.dtype)
+        weights = _unpack(rows_ptr, first, COLUMNS, TYPE, BLOCK_K // 32)
+        weights = weights.reshape(BLOCK_N, BLOCK_K).to(x.dtype)
         product = tl.dot(weights, x.T, product, input_precision=PRECISION)
     tl.store(
         out_ptr + tokens.to(tl.int64)[None, :] * N + rows[:, None],
