@@ -80,7 +80,7 @@ def candidates(problem: Problem, stage: str) -> list[Tile]:
     """The default first. Those that do not fit the GPU, or spill much, are screened out later."""
     by_weights = stage in ("up_grad", "down_grad")
     if problem.rows <= 64 and not by_weights:
-        tried = _FEW_ROWS
+        tried = [tile for tile in _FEW_ROWS if problem.arch >= 90 or not tile.tma_loads]
     elif problem.arch < 90 or problem.element_bytes == 4 or problem.rows <= 64:
         tried = _POINTERS
     else:
