@@ -5,7 +5,7 @@ PINS ?=
 OUT ?= out
 BIN := $(VENV)/bin
 
-.PHONY: setup test lint sweep bench gpu-check
+.PHONY: setup test test-kernels lint sweep bench gpu-check
 
 setup: $(VENV)/.installed
 
@@ -16,8 +16,15 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps megatron-core
 	touch $@
 
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
 test: setup
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not exhaustive' $(ARGS)
+
+# What `make test` leaves out, and then the compiled kernels for each architecture.
+test-kernels: setup
+	$(PYTEST) -m exhaustive
+	$(PYTEST) --compiled tests/compiled tests/kernels/test_tiles.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -30,7 +30,11 @@ if [[ -z ${TINY:-} && $machine == "no GPU"* ]]; then
 fi
 
 check() {
-  "$python" -m ${TINY:+tests.support.emulated 90} capmoe check ${TINY:+--shapes tiny}
+  if [[ ${TINY:-} ]]; then
+    "$python" -m tests.support.interpreted tests.support.small_check --shapes 5,8,8,2,1
+  else
+    "$python" -m capmoe check
+  fi
 }
 
 # First figures, with no baseline that has to compile or to tune itself.
@@ -46,7 +50,7 @@ tests() {
   local pytest=("$python" -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
     ${TINY:+-k same_bits})
   local status=0
-  part kernels "${pytest[@]}" --ignore tests/kernels/test_compiled.py tests/kernels || status=1
+  part kernels "${pytest[@]}" tests/kernels || status=1
   part others "${pytest[@]}" tests/layers tests/ops tests/storage \
     tests/integrations/test_experts_interface.py || status=1
   return $status

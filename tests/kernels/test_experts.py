@@ -1,9 +1,16 @@
 """What only the expert kernels have: tiles, descriptors, 64-bit offsets and skipped launches."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import capmoe
+from capmoe.bench.shapes import Shape
+from capmoe.bench.stages import Stages
 from capmoe.kernels import experts, tiles
 from capmoe.kernels.combine import combine
 from capmoe.kernels.device import current_gpu, dot_precision
@@ -11,8 +18,15 @@ from capmoe.kernels.project import project
 from capmoe.kernels.tiling import MatmulTiles, Tile
 from capmoe.kernels.up import up
 from capmoe.kernels.weight_grad import weight_grad
+from capmoe.options import ACTIVATIONS
 from capmoe.records import ExpertWeights, RowPlan
-from tests.support.compare import TOLERANCE, assert_near, step
+from tests.support.compare import (
+    TOLERANCE,
+    assert_equals_the_reference,
+    assert_near,
+    assert_same_bits,
+    step,
+)
 from tests.support.strict_interpreter import LAUNCHES
 from train import loop
 from train.model import LanguageModel, ModelConfig
@@ -20,33 +34,75 @@ from train.model import LanguageModel, ModelConfig
 BF16 = torch.bfloat16
 
 
-def assert_equals_the_reference(layer, x):
-    layer.backend = "triton"
-    ours, routing = step(layer, x)
-    layer.backend = "torch"
-    theirs, expected = step(layer, x)
-    assert torch.equal(routing.slots >= 0, expected.slots >= 0)
-    assert_near(ours, theirs, TOLERANCE[x.dtype])
+@pytest.mark.parametrize(
+    "tile",
+    [
+        Tile(64, 128, 64, 4, 2, 4, 1, group=3),
+        Tile(64, 128, 32, 4, 3, 2, 0, tma_loads=True, group=2, load_early=True),
+        Tile(128, 128, 64, 8, 2, 2, 2, tma_stores=True),
+    ],
+    ids=["persistent pointers", "tma loads", "tma stores"],
+)
+def test_a_users_own_tiles(kernels, monkeypatch, tile):
+    if (tile.tma_loads or tile.tma_stores) and current_gpu().arch < 90:
+        pytest.skip("needs TMA")
+    monkeypatch.setattr(experts, "matmul_tiles", lambda problem: MatmulTiles(*[tile] * 6))
+    with torch.device(kernels.device):
+        layer = capmoe.MoE(136, 72, 2, 1, 1.0, bias=True, dtype=BF16)
+        assert_equals_the_reference(layer, torch.randn(260, 136, dtype=BF16))
+
+
+@pytest.mark.exhaustive
+@settings(max_examples=12)
+@given(
+    arch_of_tiles=st.sampled_from([80, 90]),
+    d=st.integers(1, 24).map(lambda n: 16 * n),
+    h=st.integers(1, 24).map(lambda n: 16 * n),
+    activation=st.sampled_from(ACTIVATIONS),
+    bias=st.booleans(),
+)
+@example(arch_of_tiles=80, d=64, h=192, activation="swiglu", bias=False)
+def test_the_default_tiles_shrink_to_any_width(
+    kernels, monkeypatch, arch_of_tiles, d, h, activation, bias
+):
+    def tiles_of(problem):
+        return tiles.default_tiles(problem._replace(arch=min(arch_of_tiles, problem.arch)))
+
+    monkeypatch.setattr(experts, "matmul_tiles", tiles_of)
+    torch.manual_seed(0)
+    with torch.device(kernels.device):
+        layer = capmoe.MoE(d, h, 2, 1, 1.0, activation=activation, bias=bias, dtype=BF16)
+        assert_equals_the_reference(layer, torch.randn(140, d, dtype=BF16))
+
+
+def test_a_tile_map_that_takes_several_turns_to_fill(kernels):
+    """With 1,024 experts, a program locates four tiles at a time."""
+    tile = Tile(16, 32, 16, 4, 2, persistent=1)
+    with torch.device(kernels.device):
+        stages = Stages(Shape(30, 32, 16, 1024, 1), torch.device(kernels.device), BF16, True)
+        expected = stages.results("down", tile._replace(persistent=0))
+        assert_same_bits(stages.results("down", tile), expected)
 
 
 @pytest.mark.parametrize(
-    "table",
-    [
-        tiles.HOPPER,
-        tiles.PORTABLE,
-        MatmulTiles(*[Tile(64, 128, 64, 4, 2, 4, 1, group=3)] * 6),
-        MatmulTiles(*[Tile(64, 128, 32, 4, 3, 4, 0, tma_loads=True, group=2)] * 6),
-        MatmulTiles(*[Tile(128, 128, 64, 8, 2, 2, 2, tma_stores=True)] * 6),
-    ],
-    ids=["hopper", "portable", "persistent pointers", "tma loads", "tma stores"],
+    ("dtype", "h", "bias", "stages"),
+    [(BF16, 24, False, 4), (BF16, 24, True, 3), (BF16, 20, False, 2), (torch.half, 24, False, 0)],
+    ids=["bf16", "bias", "unaligned", "fp16"],
 )
-def test_every_way_of_tiling(kernels, monkeypatch, table):
-    if table is tiles.HOPPER and current_gpu().arch != 90:
-        pytest.skip("these tiles need Hopper's shared memory")
-    monkeypatch.setattr(experts, "matmul_tiles", lambda problem: table)
+def test_grouped_mm_takes_the_stages_that_it_can(kernels, monkeypatch, dtype, h, bias, stages):
+    def tiles_of(problem):
+        return MatmulTiles(*(t._replace(grouped_mm=True) for t in tiles.default_tiles(problem)))
+
+    monkeypatch.setattr(experts, "matmul_tiles", tiles_of)
+    monkeypatch.setattr(F, "grouped_mm", grouped_mm := mock.Mock(wraps=F.grouped_mm))
     with torch.device(kernels.device):
-        layer = capmoe.MoE(264, 136, 3, 2, 1.0, bias=True, dtype=BF16)
-        assert_equals_the_reference(layer, torch.randn(210, 264, dtype=BF16))
+        layer = capmoe.MoE(32, h, 4, 2, 1.0, bias=bias, dtype=dtype)
+        x = torch.randn(70, 32, dtype=dtype)
+        x[:, 0], layer.gate.weight.data[1, 0] = 1, -20  # an idle expert, and so unused rows
+        layer.backend = "triton"
+        step(layer, x)
+        assert grouped_mm.call_count == (stages if current_gpu().arch == 90 else 0)
+        assert_equals_the_reference(layer, x)
 
 
 def test_weights_that_are_not_16_byte_aligned(kernels):

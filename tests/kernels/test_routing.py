@@ -6,6 +6,7 @@ import torch
 import capmoe
 from capmoe.kernels import tiles
 from tests.ops.test_route_properties import check_routing, make_logits
+from tests.support.blocks import EVERY_OPTION
 from tests.support.strict_interpreter import LAUNCHES
 
 
@@ -13,6 +14,7 @@ from tests.support.strict_interpreter import LAUNCHES
 @pytest.mark.parametrize("tokens", [32, 33, 128, 129, 700])
 def test_every_number_of_merge_passes(kernels, monkeypatch, tokens, kind):
     monkeypatch.setattr(tiles, "SORT_CHUNKS", (32,))
+    monkeypatch.setattr(tiles, "FEW_TOKENS", (16,))
     monkeypatch.setattr(tiles, "MERGE_WAYS", 4)
     monkeypatch.setattr(tiles, "ROUTING_PROGRAMS", 2)
     monkeypatch.setattr(tiles, "GROUP_BLOCK", 128)
@@ -36,6 +38,18 @@ def routing_launches(logits, top_k):
     return list(LAUNCHES)
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
+def test_a_decoding_step_takes_four_launches(tokens, options):
+    layer = capmoe.MoE(16, 16, 8, 2, bias=True, backend="triton", **options)
+    LAUNCHES.clear()
+    with torch.no_grad():
+        layer(torch.randn(tokens, 16), torch.ones(tokens, dtype=torch.bool))
+    assert len(LAUNCHES) == 4
+
+
+@pytest.mark.exhaustive
 @pytest.mark.interpreter
 def test_bytes_moved_grow_little_faster_than_the_tokens():
     small, large = (

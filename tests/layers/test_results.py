@@ -143,7 +143,8 @@ def test_each_gradient_can_be_had_alone(moe, trained):
     leaves = [x, *layer.requires_grad_(False).parameters()]
     leaves[trained].requires_grad_()
     (layer(x).square().sum() + capmoe.aux_loss(layer)).backward()
-    assert_same_bits([leaves[trained].grad], [expected])
+    # Not the same bits: a kernel that stores less is compiled anew, and may fuse other products.
+    assert_near([leaves[trained].grad], [expected], TOLERANCE[F32])
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

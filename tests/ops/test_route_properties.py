@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import capmoe
+from capmoe.bench.agreement import without_near_ties
 from capmoe.capacity import as_ratio
 from capmoe.ops.routing import route_logits
 from capmoe.options import route_options
@@ -44,6 +45,13 @@ def check_routing(
     target, logits, top_k, factor, mask=None, min_capacity=0, priority="score", bias=None, **router
 ):
     (tokens, experts), rows = logits.shape, logits.tolist()
+    if router.get("reroute"):
+        # A losing bid's score is not returned, so near-ties, which may go either way, are masked.
+        sigmoid = router.get("score") == "sigmoid"
+        exact = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
+        clear = without_near_ties(exact).to(target.device)
+        assert clear.sum() >= 0.8 * tokens
+        mask = clear if mask is None else mask & clear
     real = [True] * tokens if mask is None else mask.tolist()
     options = route_options(
         experts, top_k, as_ratio(factor), min_capacity, None, priority, **router
@@ -57,17 +65,11 @@ def check_routing(
         ok and oracle.ranking(row, bias=biases, **router)
         for ok, row in zip(usable, rows, strict=True)
     ]
-    # The backend's own scores, since rounding may order near-ties either way.
-    scored = routed
-    if options.reroute:  # a bid may name any expert
-        every = route_options(
-            experts, experts, as_ratio(None), score=router.get("score", "softmax")
-        )
-        scored = route_logits(logits.to(target.device), mask, every, target.backend)
-    scores = [
-        dict(zip(*pair, strict=True))
-        for pair in zip(scored.experts.tolist(), scored.scores.tolist(), strict=True)
-    ]
+    if router.get("reroute"):
+        scores = exact.tolist()
+    else:  # the backend's own scores, which settle its near-ties
+        pairs = zip(routed.experts.tolist(), routed.scores.tolist(), strict=True)
+        scores = [dict(zip(*pair, strict=True)) for pair in pairs]
 
     def strength(token, expert):
         return scores[token][expert] if priority == "score" else 0
@@ -98,7 +100,7 @@ def check_routing(
 @pytest.mark.parametrize("size", SIZES, ids=str)
 @settings(max_examples=20)
 @given(
-    tokens=st.sampled_from([1, 2, 7, 33, 300]),
+    tokens=st.sampled_from([1, 7, 33, 64, 65, 300]),
     kind=st.sampled_from(["plain", "ties", "collapsed", "huge", "forbidden", "broken"]),
     factor=st.sampled_from([0.1, 0.5, 1.0, 1.1, 2.5, None]),
     min_capacity=st.sampled_from([0, 0, 4]),
@@ -147,8 +149,9 @@ def test_rerouting_biases_and_groups_equal_brute_force(
     check_routing(target, logits, top_k, factor, mask, 0, priority, bias, reroute=reroute, **router)
 
 
-def test_the_largest_sizes(target):
-    check_routing(target, make_logits("plain", 40, 1024, 0), 32, 1.0)
+@pytest.mark.parametrize("tokens", [9, pytest.param(65, marks=pytest.mark.exhaustive)])
+def test_the_largest_sizes(target, tokens):
+    check_routing(target, make_logits("plain", tokens, 1024, 0), 32, 1.0)
 
 
 @pytest.mark.parametrize(

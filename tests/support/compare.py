@@ -30,3 +30,12 @@ def assert_near(actual, expected, tolerance):
 def assert_same_bits(actual, expected):
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert torch.equal(ours, theirs), f"tensor {index} differs"
+
+
+def assert_equals_the_reference(layer, x):
+    layer.backend = "triton"
+    ours, routing = step(layer, x)
+    layer.backend = "torch"
+    theirs, expected = step(layer, x)
+    assert torch.equal(routing.slots >= 0, expected.slots >= 0)
+    assert_near(ours, theirs, TOLERANCE[x.dtype])

@@ -6,12 +6,14 @@ python -m tests.support.compile_step ARCH CASE...   with cases like qwen3 or sma
 import json
 import re
 import sys
+from unittest import mock
 
 import torch
 
 from capmoe.bench.dry_run import compile_only
 from capmoe.bench.shapes import parse_shape
-from capmoe.kernels import multiply_quantized
+from capmoe.kernels import multiply_quantized, tiles
+from capmoe.kernels.tiling import Tile
 from capmoe.ops import rows
 from capmoe.ops.experts import run_experts
 from capmoe.ops.routing import route_logits
@@ -55,7 +57,13 @@ def unfused_step():
     torch.autograd.grad(y, [x, *weights], torch.empty_like(y))
 
 
-def quantized_products():
+def tf32_step():
+    torch.set_float32_matmul_precision("high")
+    training_step("small", "float32")
+    torch.set_float32_matmul_precision("highest")
+
+
+def quantized_products(dtype=torch.bfloat16, counts=(1, 20, 512)):
     for kind, block, size in (
         ("Q4_K", 256, 144),
         ("Q6_K", 256, 210),
@@ -63,8 +71,27 @@ def quantized_products():
         ("Q8_0", 32, 34),
     ):
         packed = torch.empty(768, 2048 // block * size, dtype=torch.uint8)
-        for count in (1, 512):
-            multiply_quantized(torch.empty(count, 2048, dtype=torch.bfloat16), packed, kind)
+        for count in counts:
+            multiply_quantized(torch.empty(count, 2048, dtype=dtype), packed, kind)
+
+
+def tf32_quantized_products():
+    torch.set_float32_matmul_precision("high")
+    quantized_products(torch.float32, [512])
+    torch.set_float32_matmul_precision("highest")
+
+
+def pipelined_quantized_products():
+    """With the pipeline that ptxas gets wrong on Hopper."""
+    with mock.patch.object(tiles, "quantized_tile", lambda *_: Tile(128, 128, 64, 8, 3)):
+        quantized_products(counts=[512])
+
+
+def programs_per_multiprocessor(kernel):
+    """On Hopper: 64K registers, given out by eights, and 228 kB less 1 kB for each program."""
+    threads = int(re.search(r"\.reqntid (\d+)", kernel.ptx)[1])
+    registers = threads * -(-kernel.registers // 8) * 8
+    return min(65536 // registers, 228 * 1024 // (kernel.shared_bytes + 1024))
 
 
 def describe(kernel):
@@ -76,6 +103,10 @@ def describe(kernel):
         "registers": kernel.registers,
         "spilled_bytes": kernel.spilled_bytes,
         "shared_bytes": kernel.shared_bytes,
+        "racing_writes": kernel.racing_writes,
+        "programs_per_multiprocessor": programs_per_multiprocessor(kernel),
+        "reductions_from_last_loop_on": kernel.ttgir.rpartition("scf.for")[2].count('tt.reduce"'),
+        "gathered_tile": re.findall(r"async_copy_global_to_local.*?tensor<(\d+x\d+)", kernel.ttgir),
         "matrix_unit": next(
             (op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in kernel.ptx), None
         ),
@@ -92,11 +123,19 @@ def describe(kernel):
     }
 
 
+OTHER_CASES = {
+    "unfused": unfused_step,
+    "tf32": tf32_step,
+    "quantized": quantized_products,
+    "quantized-fp16": lambda: quantized_products(torch.float16, [512]),
+    "quantized-tf32": tf32_quantized_products,
+    "quantized-pipelined": pipelined_quantized_products,
+}
+
 if __name__ == "__main__":
     launches, results = compile_only(int(sys.argv[1])), {}
     for case in sys.argv[2:]:
-        others = {"unfused": unfused_step, "quantized": quantized_products}
-        others[case]() if case in others else training_step(*case.split(":"))
+        OTHER_CASES[case]() if case in OTHER_CASES else training_step(*case.split(":"))
         results[case] = [describe(kernel) for kernel in launches]
         launches.clear()
     print(json.dumps(results))

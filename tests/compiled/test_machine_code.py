@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
+from triton import knobs
 
 MATMULS = ("up", "project", "hidden_grad", "weight_grad")
 ROUTING = ("choose", "group", "sort", "merge")
@@ -14,7 +16,7 @@ SHAPES = ("fine", "qwen3", "wide", "mixtral")
 MATRIX_UNITS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
-def compile_steps(arch, *cases):
+def compile_unchecked(arch, *cases):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.compile_step", str(arch), *cases],
@@ -27,6 +29,17 @@ def compile_steps(arch, *cases):
     return json.loads(done.stdout).items()
 
 
+def compile_steps(arch, *cases):
+    """Each case with its kernels. Whatever else a test asks, all fit, and none races a wgmma."""
+    steps = compile_unchecked(arch, *cases)
+    for case, kernels in steps:
+        assert kernels, case
+        for kernel in kernels:
+            assert kernel["fits"] and not kernel["racing_writes"], (case, kernel)
+            assert not kernel["float_atomics"], (case, kernel)
+    return steps
+
+
 @pytest.mark.parametrize("arch", MATRIX_UNITS)
 def test_the_four_shapes(arch):
     # The last shape has no tuned tiles, so it shows the defaults.
@@ -36,21 +49,31 @@ def test_the_four_shapes(arch):
         assert len(kernels) <= 16
         assert sum(kernel["name"] in ROUTING for kernel in kernels) <= 5
         for kernel in kernels:
-            assert kernel["fits"] and not kernel["float_atomics"], (shape, kernel)
             assert arch != 90 or not kernel["spilled_bytes"], (shape, kernel)
             assert kernel["name"] != "combine" or kernel["wide_accesses"], (shape, kernel)
         for kernel in matmuls:
             assert kernel["matrix_unit"] == MATRIX_UNITS[arch], (shape, kernel)
-            assert kernel["copy_bytes"] in ([], [16]), (shape, kernel)
+            gathers_nothing = arch == 90 and kernel["name"] == "project"
+            assert kernel["copy_bytes"] == ([] if gathers_nothing else [16]), (shape, kernel)
             if arch == 90:
                 assert kernel["tma_loads"], (shape, kernel)
                 assert len(kernel["buffer_depths"]) == 2, (shape, kernel)
                 assert min(kernel["buffer_depths"]) >= 3, (shape, kernel)
 
 
+def test_hopper_keeps_its_matrix_units_busy():
+    ((_, kernels),) = compile_steps(90, "16384,2048,1024,64,8")
+    matmuls = [kernel for kernel in kernels if kernel["name"] in MATMULS]
+    up, down, hidden_grad, down_grad, input_grad, up_grad = matmuls
+    assert [kernel["reductions_from_last_loop_on"] for kernel in (up, down, input_grad)] == [0] * 3
+    assert hidden_grad["programs_per_multiprocessor"] == 2
+    assert set(down_grad["gathered_tile"]) == set(up_grad["gathered_tile"]) == {"64x128"}
+
+
 @pytest.mark.parametrize("arch", [89, 90])
 def test_the_other_defaults_fit(arch):
     cases = [
+        "tf32",
         "decode16",
         "512,2048,768,128,8",
         "1024,2048,768,128,8",
@@ -59,23 +82,35 @@ def test_the_other_defaults_fit(arch):
         "small:float32",
         "1,1,1,1,1:float32:relu:bias",
     ]
-    for case, kernels in compile_steps(arch, *cases):
-        assert kernels and all(kernel["fits"] for kernel in kernels), (case, kernels)
+    assert len(compile_steps(arch, *cases)) == len(cases)
 
 
 @pytest.mark.parametrize(
     ("case", "names"),
-    [("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}), ("unfused", {"project", "bias_grad"})],
-    ids=["router options", "unfused experts"],
+    [
+        ("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}),
+        ("unfused", {"project", "bias_grad"}),
+        ("decode64", {"route_few"}),
+    ],
+    ids=["router options", "unfused experts", "decoding"],
 )
 def test_the_other_paths_do_not_spill(case, names):
     for _, kernels in compile_steps(90, case):
         assert names <= {kernel["name"] for kernel in kernels}
-        assert all(kernel["fits"] and not kernel["spilled_bytes"] for kernel in kernels), kernels
+        assert not any(kernel["spilled_bytes"] for kernel in kernels), kernels
 
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_quantized_products(arch):
-    for _, kernels in compile_steps(arch, "quantized"):
-        assert [kernel["matrix_unit"] for kernel in kernels] == [None, MATRIX_UNITS[arch]] * 4
-        assert all(kernel["fits"] and not kernel["spilled_bytes"] for kernel in kernels), kernels
+    steps = dict(compile_steps(arch, "quantized", "quantized-fp16", "quantized-tf32"))
+    units = [kernel["matrix_unit"] for kernel in steps["quantized"]]
+    assert units == [None, MATRIX_UNITS[arch], MATRIX_UNITS[arch]] * 4
+    assert not any(kernel["spilled_bytes"] for kernel in steps["quantized"]), steps
+
+
+@pytest.mark.skipif(
+    Version(knobs.nvidia.ptxas.version) >= Version("13.3"), reason="this ptxas is free of the fault"
+)
+def test_a_race_with_a_wgmma_is_found():
+    ((_, kernels),) = compile_unchecked(90, "quantized-pipelined")
+    assert any(kernel["racing_writes"] for kernel in kernels)

@@ -1,0 +1,34 @@
+"""`capmoe check` without a GPU, for the interpreter or the emulator to run.
+
+python -m tests.support.interpreted tests.support.small_check [FLAG ...]
+"""
+
+import contextlib
+import sys
+from unittest import mock
+
+import torch
+
+from capmoe.bench import check
+from capmoe.cli import main
+from tests.support.cuda_stand_ins import stand_ins
+
+MOST_TOKENS = 250  # enough for the default layers to get the tiles of large experts
+
+
+@contextlib.contextmanager
+def on_the_cpu():
+    cases = [
+        case._replace(shape=case.shape._replace(tokens=min(case.shape.tokens, MOST_TOKENS)))
+        for case in check.DEFAULT_CASES
+    ]
+    with (
+        stand_ins(),
+        mock.patch.multiple(check, DEFAULT_CASES=cases, find_gpu=lambda: torch.device("cpu")),
+    ):
+        yield
+
+
+if __name__ == "__main__":
+    with on_the_cpu():
+        sys.exit(main(["check", *sys.argv[1:]]))
