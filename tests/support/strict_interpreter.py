@@ -23,6 +23,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tests.support import interpreter_caches
+
 NOBODY, SEVERAL = 0, -1
 LARGEST_TRACKED = 2**30  # a larger storage is only checked for bounds
 
@@ -99,6 +101,7 @@ def install() -> None:
     import triton.language as tl
     from triton.runtime import interpreter
 
+    interpreter_caches.install()
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     handle = interpreter.TensorHandle
 
