@@ -17,8 +17,7 @@ HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 os.environ["CAPMOE_TILES"] = os.path.join(os.devnull, "none")  # not this machine's tuning
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+torch.set_num_threads(1)  # the tensors are small, and on busy cores threads spin for each other
 if not HAS_TRITON:
     collect_ignore = ["kernels", "bench/test_tune.py"]
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import capmoe
 from tests.support.compare import assert_near, assert_same_bits
+from tests.support.marks import exhaustive
 from tests.support.tiny_models import FAMILIES, results, text_batch, tiny_model, transformers
 
 # isort: split
@@ -243,7 +244,7 @@ def test_a_copy_has_its_own_layers(clone):
     assert_same_bits(ours, results(model, batch))
 
 
-@pytest.mark.parametrize("family", ["Qwen2Moe", "GptOss"])
+@pytest.mark.parametrize("family", ["Qwen2Moe", exhaustive("GptOss")])
 def test_it_compiles_whole(family):
     torch.compiler.reset()
     model, batch = convert(tiny_model(family), 0.75), text_batch(padded=True)

@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import capmoe
 from tests.support.blocks import EVERY_OPTION, Stack, gradients
+from tests.support.marks import exhaustive
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +15,7 @@ def fresh_compiler():
 
 @pytest.mark.parametrize(
     ("reentrant", "options"),
-    [(None, {}), (False, {}), (False, EVERY_OPTION)],
+    [exhaustive(None, {}), exhaustive(False, {}), (False, EVERY_OPTION)],
     ids=["plain", "checkpointed", "every option"],
 )
 def test_one_graph_serves_every_size_and_routing(target, reentrant, options):
@@ -32,6 +34,8 @@ def test_one_graph_serves_every_size_and_routing(target, reentrant, options):
     assert counter.frame_count == 1
 
 
+# Probing the CPU's vector instructions and precompiling headers take longer than all the rest.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_a_whole_step_compiles_with_inductor(target):
     model, x, mask = Stack(backend=target.backend), torch.randn(2, 9, 8), torch.rand(2, 9) > 0.2
     model.reentrant = False

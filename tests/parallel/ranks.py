@@ -20,11 +20,21 @@ ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TIMEOUT = 180
 # Imported once, in the process that the ranks are forked from.
-PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
+PRELOADED = [
+    "tests",
+    "pytest",
+    "torch._dynamo.testing",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "train.sweep",
+]
 
 
-def on_ranks(*sizes):
-    """The test runs once for each world size. Its arguments are pickled to the ranks."""
+def on_ranks(*sizes, exhaustive=()):
+    """The test runs once for each world size. Its arguments are pickled to the ranks.
+
+    The sizes in `exhaustive` are left to `make test-kernels`.
+    """
 
     def decorate(body):
         def test(world, **arguments):
@@ -35,10 +45,16 @@ def on_ranks(*sizes):
             [first, *inspect.signature(body).parameters.values()]
         )
         test.body = body
-        worlds = [pytest.param(n, marks=pytest.mark.xdist_group(f"{n}-ranks")) for n in sizes]
+        worlds = [_world(n) for n in sizes] + [
+            _world(n, pytest.mark.exhaustive) for n in exhaustive
+        ]
         return pytest.mark.parametrize("world", worlds, indirect=True)(test)
 
     return decorate
+
+
+def _world(size, *marks):
+    return pytest.param(size, marks=[pytest.mark.xdist_group(f"{size}-ranks"), *marks])
 
 
 def torchrun(size, *arguments):

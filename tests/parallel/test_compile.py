@@ -26,6 +26,7 @@ def test_one_graph_serves_every_batch_and_stops_all_ranks_at_one_too_large():
     assert counter.frame_count == 1
 
 
+@pytest.mark.exhaustive
 @on_ranks(4)
 def test_a_checkpointed_block_on_two_dimensions():
     model, twin = pair(Net(depth=1, checkpointed=True))

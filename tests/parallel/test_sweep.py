@@ -76,6 +76,7 @@ def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
         assert status == 2 and "steps must be the same on all ranks, got 5 on rank 0" in printed
 
 
+@pytest.mark.exhaustive
 def test_under_torchrun(tmp_path):
     (tmp_path / "book.txt").write_bytes(data.default_text()[:60_000])
     flags = ["--text", tmp_path / "book.txt", "--out", tmp_path / "out", "--expert-parallel", "2"]

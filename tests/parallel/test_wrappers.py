@@ -95,7 +95,7 @@ def assert_same_training(wrap):
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
-@on_ranks(2, 4)
+@on_ranks(2, exhaustive=[4])
 def test_training_equals_one_process(wrap):
     assert_same_training(WRAPS[wrap])
 
@@ -154,7 +154,7 @@ def test_the_experts_follow_fsdp_into_bf16(experts_sharded):
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
-@on_ranks(2, 4)
+@on_ranks(2, exhaustive=[4])
 def test_the_choice_bias_counts_every_micro_batch_of_every_rank(wrap):
     model, twin = pair(Net(choice_bias=True, checkpointed=True))
     wrapped, rate = WRAPS[wrap](model), 2**-6

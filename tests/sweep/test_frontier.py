@@ -78,32 +78,35 @@ def test_a_layer_called_twice_counts_twice():
     assert (point.layers[0].calls, point.layers[0].dropped) == (2, 4)
 
 
+def searched_as_if_exhaustively(model, batches, factors, max_cost):
+    """The search under three gates, each checked against trying all the factors."""
+    every = capmoe.frontier(model, batches, factors=factors).points
+    found = []
+    for max_drop_rate in (0, 0.02, 0.3):
+        gate = {"max_drop_rate": max_drop_rate, "max_cost": max_cost}
+        found.append(capmoe.frontier(model, batches, **gate))
+        assert found[-1].best.layers == capmoe.Frontier(points=every, **gate).best.layers
+    return found
+
+
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("max_drop_rate", [0, 0.02, 0.3])
-def test_the_search_finds_what_trying_every_capacity_finds(seed, max_drop_rate):
+def test_the_search_finds_what_trying_every_capacity_finds(seed):
     torch.manual_seed(seed)
     model, batches = Stack(), [torch.randn(24, 8), torch.randn(24, 8)]
-    gate = {"max_drop_rate": max_drop_rate, "max_cost": 3}
     # Shares of 12 and 8 slots: every capacity of either layer ends on a twenty-fourth.
-    every = capmoe.frontier(model, batches, factors=[n / 24 for n in range(12, 60)], **gate)
-    searched = capmoe.frontier(model, batches, **gate)
-    assert searched.best.layers == every.best.layers
-    assert len(searched.points) <= 10
+    for searched in searched_as_if_exhaustively(model, batches, [n / 24 for n in range(12, 60)], 3):
+        assert len(searched.points) <= 10
 
 
 # With seeds 1, 2 and 4 the drop rate meets a limit, and misses it again at a larger capacity.
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("max_drop_rate", [0, 0.02, 0.3])
-def test_the_search_with_rerouting_finds_what_trying_every_capacity_finds(seed, max_drop_rate):
+def test_the_search_with_rerouting_finds_what_trying_every_capacity_finds(seed):
     torch.manual_seed(seed)
     # The offset makes the first wishes lopsided, so they overstate the drops by far.
     model, batches = Stack((8, 8), reroute=1), [torch.randn(128, 8) + 1]
-    gate = {"max_drop_rate": max_drop_rate, "max_cost": 4}
-    every = capmoe.frontier(model, batches, factors=[n / 32 for n in range(16, 66)], **gate)
-    searched = capmoe.frontier(model, batches, **gate)
-    assert searched.best.layers == every.best.layers
-    assert searched.best.reroute_rate > 0
-    assert len(searched.points) <= 14
+    for searched in searched_as_if_exhaustively(model, batches, [n / 32 for n in range(16, 66)], 4):
+        assert searched.best.reroute_rate > 0
+        assert len(searched.points) <= 14
 
 
 def test_rerouting_that_fills_every_slot_is_predicted_at_once():

@@ -1,0 +1,6 @@
+import pytest
+
+
+def exhaustive(*values, **options):
+    """A case that `make test` leaves to `make test-kernels`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
