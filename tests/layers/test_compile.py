@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import capmoe
@@ -34,8 +33,6 @@ def test_one_graph_serves_every_size_and_routing(target, reentrant, options):
     assert counter.frame_count == 1
 
 
-# Probing the CPU's vector instructions and precompiling headers take longer than all the rest.
-@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_a_whole_step_compiles_with_inductor(target):
     model, x, mask = Stack(backend=target.backend), torch.randn(2, 9, 8), torch.rand(2, 9) > 0.2
     model.reentrant = False

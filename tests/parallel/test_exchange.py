@@ -29,6 +29,7 @@ from tests.parallel.twins import (
     moe,
     pair,
 )
+from tests.support import strict_interpreter
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits
 
@@ -203,13 +204,12 @@ def test_autocast_and_the_same_bits_twice():
 @on_ranks(2)
 def test_the_triton_backend():
     pytest.importorskip("triton")
-    import tests.conftest  # installs the interpreter
-
+    strict_interpreter.install()  # the ranks inherit TRITON_INTERPRET, but not this
     layer, twin = sharded(moe(4, bias=True, reroute=1, dtype=torch.float32), 12)
     layer.backend = "triton"
     xs = batches((12, 0), torch.float32)
     assert_same_step(layer, twin, xs, tolerance=TOLERANCE[torch.float32])
-    assert "up_kernel" in {launch.kernel for launch in tests.conftest.strict_interpreter.LAUNCHES}
+    assert "up_kernel" in {launch.kernel for launch in strict_interpreter.LAUNCHES}
 
 
 class Calls(TorchDispatchMode):
