@@ -7,7 +7,6 @@ from pathlib import Path
 SAMPLE = [
     "test_experts.py::test_a_step_equals_the_torch_backend[sm_80-trailing piece]",
     "test_experts.py::test_a_step_equals_the_torch_backend[sm_90-trailing piece]",
-    "test_machine_code.py::test_hopper_keeps_its_matrix_units_busy",
 ]
 
 

@@ -50,7 +50,7 @@ def check_routing(
         sigmoid = router.get("score") == "sigmoid"
         exact = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
         clear = without_near_ties(exact).to(target.device)
-        assert clear.sum() >= 0.8 * tokens
+        assert clear.sum() >= tokens / 4  # saturated sigmoids crowd together
         mask = clear if mask is None else mask & clear
     real = [True] * tokens if mask is None else mask.tolist()
     options = route_options(

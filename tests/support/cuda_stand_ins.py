@@ -52,7 +52,9 @@ class _Watcher(TorchDispatchMode):
         with self:  # look inside the ops that are made of others
             if op.namespace == "capmoe":
                 return op.redispatch(_CPU_KERNEL, *args, **kwargs)
-            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            # An op's own kernel, where it has one, may round differently from its parts.
+            whole = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+            if not whole and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             if _waits_for_the_gpu(op, args, kwargs):
                 self.sync(op)
