@@ -7,6 +7,7 @@ import torch
 
 from capmoe.bench import timing
 from capmoe.cli import main
+from tests.support.marks import exhaustive
 from tests.support.small_check import on_the_cpu
 
 SMALL = ["--shapes", "20,32,16,3,2"]
@@ -21,6 +22,7 @@ def check(gpu, capsys):
     return run
 
 
+@pytest.mark.parametrize("arch", [exhaustive(80), 90])
 def test_the_default_cases_pass(check, gpu):
     status, report = check()
     assert status == 0 and "PASSED: all 8 cases" in report, report

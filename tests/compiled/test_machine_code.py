@@ -10,6 +10,8 @@ import pytest
 from packaging.version import Version
 from triton import knobs
 
+from tests.support.marks import exhaustive
+
 MATMULS = ("up", "project", "hidden_grad", "weight_grad")
 ROUTING = ("choose", "group", "sort", "merge")
 SHAPES = ("fine", "qwen3", "wide", "mixtral")
@@ -40,7 +42,7 @@ def compile_steps(arch, *cases):
     return steps
 
 
-@pytest.mark.parametrize("arch", MATRIX_UNITS)
+@pytest.mark.parametrize("arch", [80, exhaustive(89), 90, exhaustive(100)])
 def test_the_four_shapes(arch):
     # The last shape has no tuned tiles, so it shows the defaults.
     for shape, kernels in compile_steps(arch, *SHAPES, "16384,2048,1024,64,8"):
@@ -70,7 +72,7 @@ def test_hopper_keeps_its_matrix_units_busy():
     assert set(down_grad["gathered_tile"]) == set(up_grad["gathered_tile"]) == {"64x128"}
 
 
-@pytest.mark.parametrize("arch", [89, 90])
+@pytest.mark.parametrize("arch", [exhaustive(89), 90])
 def test_the_other_defaults_fit(arch):
     cases = [
         "tf32",
