@@ -39,15 +39,22 @@ def logit_grad_kernel(
     d_scores = tl.zeros_like(probs)
     for choice in tl.range(K, loop_unroll_factor=4):
         assignments = tokens * K + choice
-        hit = experts == tl.load(experts_ptr + assignments, usable, -1).to(tl.int32)[:, None]
+        expert = tl.load(experts_ptr + assignments, usable, -1).to(tl.int32)
+        hit = experts == expert[:, None]
+        source = hit
         if wishes_ptr is None:
             wished |= hit
         else:
-            wished |= experts == tl.load(wishes_ptr + assignments, usable, -1).to(tl.int32)[:, None]
+            wish = tl.load(wishes_ptr + assignments, usable, -1).to(tl.int32)
+            wished |= experts == wish[:, None]
+            # A gate is made of the weaker of the two scores.
+            row_ptr = logits_ptr + tokens.to(tl.int64) * E
+            stronger = tl.load(row_ptr + expert, usable, 0.0) > tl.load(row_ptr + wish, usable, 0.0)
+            source = experts == tl.where(stronger, wish, expert)[:, None]
         if d_gates_ptr is not None:
             kept = tl.load(rows_ptr + assignments, usable, -1) >= 0
             d_gate = tl.where(kept, scale * tl.load(d_gates_ptr + assignments, usable, 0.0), 0.0)
-            d_gates = tl.where(hit, d_gate[:, None], d_gates)
+            d_gates = tl.where(source, d_gate[:, None], d_gates)
         if d_scores_ptr is not None:
             d_score = tl.load(d_scores_ptr + assignments, usable, 0.0)
             d_scores = tl.where(hit, d_score[:, None], d_scores)

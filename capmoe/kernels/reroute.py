@@ -81,10 +81,14 @@ def bid_kernel(
 
         best = pick_logits(logits_ptr, tokens, tl.maximum(bids, 0), usable, E, K)
         scores = score(best, peak, total, SIGMOID)
-        gates = scale * (shares(best, wished, SIGMOID) if NORMALIZE else scores)
+        # A choice bias can make a bid far stronger than the wish, whose gate is then its limit.
+        weaker = tl.minimum(best, wished)
+        gates = (
+            shares(weaker, wished, SIGMOID) if NORMALIZE else score(weaker, peak, total, SIGMOID)
+        )
         tl.store(bids_ptr + assignments, bids, inside)
         tl.store(bid_scores_ptr + assignments, scores, inside)
-        tl.store(bid_gates_ptr + assignments, gates, inside)
+        tl.store(bid_gates_ptr + assignments, scale * gates, inside)
         tl.store(bid_rows_ptr + assignments, tl.minimum(bids, 0), inside)
 
     tl.store(counts_ptr + program * E + experts, tl.sum(counts, 0), experts < E)

@@ -7,7 +7,7 @@ from torch import Tensor
 from capmoe.capacity import capacity_of
 from capmoe.options import RouteOptions
 from capmoe.records import Routed, RoutedGrads, RoutedSaved
-from capmoe.reference.scores import Scored, choose, score, shares, top_k
+from capmoe.reference.scores import Scored, choose, gate_sources, score, shares, top_k
 
 
 def _queue(
@@ -68,7 +68,11 @@ def route_forward(
         filled = (filled + newcomers).minimum(limit)
 
     kept, scores = slots >= 0, scored.scores.gather(1, experts)
-    gates = shares(scored, wishes, experts) if options.normalize_gates else scores
+    sources = gate_sources(scored, wishes, experts)
+    if options.normalize_gates:
+        gates = shares(scored, wishes, sources)
+    else:
+        gates = scores if sources is experts else scored.scores.gather(1, sources)
     offsets = F.pad(filled.cumsum(0), (1, 0))
     rows = (offsets[experts] + slots).where(kept, -1)
     # The last place takes those without a row.
@@ -99,21 +103,26 @@ def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions
     scored, experts = score(saved.logits, saved.mask, options), saved.experts
     probs, divisor = scored.probs, saved.totals[0].clamp(min=1)
 
-    d_strengths, d_scores = torch.zeros_like(probs), grads.scores
+    d_strengths = torch.zeros_like(probs)
+
+    def through_scores(d_scores: Tensor, columns: Tensor) -> None:
+        pulls = d_scores * scored.scores.gather(1, columns)
+        d_strengths.scatter_add_(1, columns, pulls)
+        if not options.sigmoid:
+            d_strengths.sub_(probs * pulls.sum(1, keepdim=True))
+
     if grads.gates is not None:
         d_gates = grads.gates.where(saved.row_of_assignment >= 0, 0.0) * options.gate_scale
+        wishes = saved.wishes if options.reroute else experts
+        sources = gate_sources(scored, wishes, experts)
         if options.normalize_gates:
-            wishes = saved.wishes if options.reroute else experts
-            pulls = d_gates * shares(scored, wishes, experts)
+            pulls = d_gates * shares(scored, wishes, sources)
             pushes = shares(scored, wishes, wishes) * pulls.sum(1, keepdim=True)
-            d_strengths.scatter_(1, experts, pulls).scatter_add_(1, wishes, -pushes)
+            d_strengths.scatter_(1, sources, pulls).scatter_add_(1, wishes, -pushes)
         else:
-            d_scores = d_gates if d_scores is None else d_scores + d_gates
-    if d_scores is not None:
-        pulls = d_scores * scored.scores.gather(1, experts)
-        d_strengths.scatter_add_(1, experts, pulls)
-        if not options.sigmoid:
-            d_strengths -= probs * pulls.sum(1, keepdim=True)
+            through_scores(d_gates, sources)
+    if grads.scores is not None:
+        through_scores(grads.scores, experts)
     if grads.balance_loss is not None:
         weight = grads.balance_loss * (probs.shape[1] / options.top_k) / divisor
         d_probs = weight * saved.load / divisor

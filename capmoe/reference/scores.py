@@ -18,6 +18,12 @@ class Scored(NamedTuple):
     scores: Tensor
 
 
+def sigmoid(logits: Tensor) -> Tensor:
+    """The same bits wherever a logit stands. torch's own rounds a CPU tensor's end differently."""
+    small = logits.abs().neg_().exp_()
+    return small.where(logits < 0, 1.0).div_(small.add_(1))
+
+
 def score(logits: Tensor, mask: Tensor | None, options: RouteOptions) -> Scored:
     finite = logits.amax(1, keepdim=True).isfinite()
     real = torch.ones_like(finite) if mask is None else mask[:, None]
@@ -26,7 +32,7 @@ def score(logits: Tensor, mask: Tensor | None, options: RouteOptions) -> Scored:
         logits = logits.where(usable, 0.0)
     strengths = F.logsigmoid(logits) if options.sigmoid else logits
     probs = strengths.softmax(1)
-    scores = logits.sigmoid() if options.sigmoid else probs
+    scores = sigmoid(logits) if options.sigmoid else probs
     return Scored(usable, real & ~finite, logits, strengths, probs, scores)
 
 
@@ -36,6 +42,16 @@ def shares(scored: Scored, wishes: Tensor, experts: Tensor) -> Tensor:
     peak = wished.amax(1, keepdim=True)
     total = (wished - peak).exp().sum(1, keepdim=True)
     return (scored.strengths.gather(1, experts) - peak).exp() / total
+
+
+def gate_sources(scored: Scored, wishes: Tensor, experts: Tensor) -> Tensor:
+    """Whose score each gate is made of: the expert's, or that of the wish if it is the weaker.
+
+    A choice bias can send a rerouted assignment to a far stronger expert than it wished for.
+    """
+    if experts is wishes:
+        return experts
+    return wishes.where(scored.logits.gather(1, experts) > scored.logits.gather(1, wishes), experts)
 
 
 def top_k(keys: Tensor, k: int) -> Tensor:

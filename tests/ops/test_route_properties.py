@@ -162,6 +162,8 @@ def test_the_largest_sizes(target, tokens):
         (7, 60, {}),
         (3, 13, {"reroute": 2}),
         (3, 13, {"score": "sigmoid", "gate_scale": 2.5}),
+        (3, 13, {"reroute": 2, "choice_bias": 0.2}),
+        (2, 12, {"score": "sigmoid", "reroute": 1, "choice_bias": 0.5}),
         (2, 12, {"score": "sigmoid", "reroute": 1, "num_groups": 3, "top_groups": 2}),
     ],
     ids=str,
@@ -172,6 +174,8 @@ def test_values_and_gradients_equal_autograd(target, top_k, experts, router, kin
     logits = make_logits(kind, 150, experts, 0).to(target.device).requires_grad_()
     mask = torch.rand(150) > 0.2
     options = {"mask": mask, "normalize_gates": normalize, "backend": target.backend, **router}
+    if "choice_bias" in router:
+        options["choice_bias"] = router["choice_bias"] * torch.randn(experts)
     ours = capmoe.route(logits, top_k, 0.9, **options)
     wishes = capmoe.route(logits, top_k, None, **options).experts
     assert (ours.experts != wishes).any() == ("reroute" in router)

@@ -92,3 +92,28 @@ def test_groups_are_judged_by_their_two_best(route):
 def test_a_bias_of_the_wrong_shape_is_named(route):
     with pytest.raises(ValueError, match=r"choice_bias must have shape \(2,\).*got \(3,\)"):
         route([[1, 0]], choice_bias=torch.zeros(3))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("weak", [-15.0, -100.0])
+def test_a_rerouted_gate_is_no_larger_than_that_of_its_wish(target, weak, normalize):
+    logits = torch.tensor([[-3, -3, weak, weak]] * 4, requires_grad=True)
+    options = {"score": "sigmoid", "choice_bias": torch.tensor([0, 0, 0.1, 0.1])}
+    options |= {"normalize_gates": normalize, "backend": target.backend}
+    rerouted = capmoe.route(logits, 2, 1.0, reroute=1, **options)
+    wished = capmoe.route(logits, 2, None, **options)
+    assert rerouted.experts.tolist() == [[2, 3], [2, 3], [0, 1], [0, 1]]
+    torch.testing.assert_close(rerouted.gates, wished.gates, rtol=1e-6, atol=0)
+    grads = [torch.autograd.grad(r.gates[:, 0].sum(), logits)[0] for r in (rerouted, wished)]
+    torch.testing.assert_close(*grads, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_identical_tokens_tie_wherever_they_stand(score, dtype):
+    torch.manual_seed(0)
+    for trial in range(200):
+        logits = torch.randn(1, 3 + trial % 5, dtype=dtype).repeat(33 + trial % 7, 1)
+        routing = capmoe.route(logits, 2, None, score=score)
+        assert (routing.slots == torch.arange(len(logits))[:, None]).all()
+        assert (routing.gates == routing.gates[0]).all()

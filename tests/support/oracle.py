@@ -80,7 +80,9 @@ def gates_and_losses(
     logits = logits.where(real[:, None], 0.0)
     every = logits.softmax(1) if score == "softmax" else logits.sigmoid()
     scores = every.gather(1, experts) * real[:, None]
-    gates = scores / every.gather(1, wishes).sum(1, keepdim=True) if normalize else scores
+    wished = every.gather(1, wishes)
+    gates = wished.where(scores > wished, scores)
+    gates = gates / wished.sum(1, keepdim=True) if normalize else gates
     asked = real[:, None] & (logits.gather(1, wishes) > -math.inf)
     load = wishes[asked].bincount(minlength=num_experts).double()
     mean_probs = (every / every.sum(1, keepdim=True))[real].mean(0)
