@@ -28,6 +28,5 @@ def update_choice_bias(
         dist.all_reduce(demands, group=group)
     sizes = [len(router.demand) for router in routers]
     for router, demand in zip(routers, demands.split(sizes), strict=True):
-        bias = router.get_buffer("e_score_correction_bias")
-        bias.add_((demand.sum() - len(demand) * demand).sign().to(bias), alpha=rate)
+        router.step_bias(rate * (demand.sum() - len(demand) * demand).sign().float())
         router.demand.zero_()

@@ -70,7 +70,9 @@ def aux_loss(model: nn.Module) -> Tensor:
 def _weighted_losses(layer: MoE, latest: LatestPass) -> list[Tensor]:
     losses = ((layer.balance_weight, latest.balance_loss), (layer.z_weight, latest.z_loss))
     terms = [weight * loss for weight, loss in losses if weight]
-    trains = layer.training and (latest.reentrant or layer._router.weight.requires_grad)
+    # Under LoRA the router is frozen, but the pass that this one replaced had a gradient.
+    wanted = latest.reentrant or latest.displaced_a_gradient or layer._router.weight.requires_grad
+    trains = layer.training and wanted
     if terms and trains and torch.is_grad_enabled() and not latest.grad_enabled:
         raise RuntimeError(
             "the auxiliary loss has lost its gradient, because an MoE layer's latest forward pass "

@@ -99,8 +99,10 @@ class MaskSupply:
     def current(self) -> Tensor | None:
         if in_backward() and not (self.open and self.open[-1].opened_in_backward):
             return self._as_in_forward()
-        block = None if torch.compiler.is_compiling() else self.own_block()
-        return self.mask if block is None else block.mask
+        if torch.compiler.is_compiling():
+            return self.mask
+        block = self.own_block()
+        return None if block is None else block.mask
 
     def _as_in_forward(self) -> Tensor | None:
         node = torch._C._current_autograd_node()._sequence_nr()

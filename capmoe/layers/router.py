@@ -14,6 +14,7 @@ class Router(nn.Module):
     """Not an nn.Linear, which adapters and quantizers would replace with a less precise one."""
 
     e_score_correction_bias: Tensor | None
+    _last_bias: Tensor | None = None  # as the last step left it, where no cast of buffers reaches
 
     def __init__(
         self,
@@ -49,6 +50,15 @@ class Router(nn.Module):
         self.follow_bias()
         tally(self.demand, load)
 
+    def step_bias(self, steps: Tensor) -> None:
+        """Add `steps` in fp32, even if a wrapper has cast the buffer since the last ones."""
+        bias = self.get_buffer("e_score_correction_bias")
+        if bias.dtype != torch.float32:
+            last = bias.float() if self._last_bias is None else self._last_bias.to(bias.device)
+            only_rounded = last.to(bias.dtype) == bias
+            self.e_score_correction_bias = bias = last.where(only_rounded, bias.float())
+        self._last_bias = bias.add_(steps.to(bias)).clone()
+
     def follow_bias(self) -> None:
         """FSDP and `load_state_dict(assign=True)` move buffers without telling their module."""
         bias = self.e_score_correction_bias
@@ -68,6 +78,12 @@ class Router(nn.Module):
             self.e_score_correction_bias = before.to(after.device, torch.float32)
         self.follow_bias()
         return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        if self.e_score_correction_bias is not None:  # `assign=True` brings the stored dtype
+            self.e_score_correction_bias = self.e_score_correction_bias.float()
+            self._last_bias = None
 
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}"

@@ -184,3 +184,26 @@ def test_the_bias_balances_a_skewed_router():
 def test_updating_a_model_without_the_bias_is_an_error():
     with pytest.raises(ValueError, match="choice_bias=True"):
         capmoe.update_choice_bias(capmoe.MoE(4, 4, 2))
+
+
+@pytest.mark.parametrize("how", ["assigned", "cast before every pass"])
+def test_the_steps_of_the_bias_are_never_lost_to_bf16(how):
+    twin = capmoe.MoE(8, 8, 4, choice_bias=True, dtype=torch.bfloat16)
+    twin.gate.e_score_correction_bias.fill_(1.0)
+    layer = capmoe.MoE(8, 8, 4, choice_bias=True, device="meta")
+    state = {name: value.to(torch.bfloat16, copy=True) for name, value in twin.state_dict().items()}
+    layer.load_state_dict(state, assign=True)
+    assert layer.gate.e_score_correction_bias.dtype == torch.float32
+    x = 50 * torch.randn(1, 8).bfloat16().repeat(16, 1)  # the same loads in every step
+    for each in (layer, twin):
+        each.top_k = 1
+        for _ in range(5):
+            if each is layer and how != "assigned":  # as FSDP1 casts buffers
+                bias = layer.gate.e_score_correction_bias
+                bias.data = bias.data.bfloat16()
+            each(x)
+            capmoe.update_choice_bias(each)
+    assert torch.equal(layer.gate.e_score_correction_bias, twin.gate.e_score_correction_bias)
+    torch.testing.assert_close(
+        (twin.gate.e_score_correction_bias - 1).abs(), torch.full((4,), 5e-3)
+    )

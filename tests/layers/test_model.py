@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -199,3 +200,19 @@ def test_a_forgotten_mask_is_an_error(monkeypatch):
     losses[1].backward()
     with pytest.raises(RuntimeError, match="call backward sooner"):
         losses[0].backward()
+
+
+def test_a_thread_without_a_mask_gets_none():
+    layer, x = capmoe.MoE(8, 8, 4, 2, None), torch.randn(8, 8)
+    expected = layer(x)
+    with capmoe.padding_mask(layer, torch.arange(8) < 3), ThreadPoolExecutor(1) as other:
+        assert torch.equal(other.submit(layer, x).result(), expected)
+
+
+def test_a_reference_pass_over_a_frozen_router_does_not_replace_the_loss_silently():
+    model, x = Stack().requires_grad_(False), torch.randn(12, 8, requires_grad=True)
+    model(x)
+    with torch.no_grad():
+        model(x)
+    with pytest.raises(RuntimeError, match="lost its gradient"):
+        capmoe.aux_loss(model)
