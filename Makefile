@@ -24,7 +24,7 @@ test: setup
 # What `make test` leaves out, and then the compiled kernels for each architecture.
 test-kernels: setup
 	$(PYTEST) -m exhaustive
-	$(PYTEST) --compiled tests/compiled tests/kernels/test_tiles.py
+	$(PYTEST) --compiled tests/compiled tests/kernels/test_tiles.py tests/ops/test_placed_padding.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,21 +3,28 @@
 from capmoe.capacity import expert_capacity
 from capmoe.counts import Stats
 from capmoe.layers.balancing import update_choice_bias
-from capmoe.layers.model import aux_loss, padding_mask, stats
+from capmoe.layers.collection import collect
+from capmoe.layers.model import aux_loss, metrics, padding_mask, stats
 from capmoe.layers.moe import MoE
+from capmoe.ops.choices import assign_slots
 from capmoe.ops.routing import route
 from capmoe.records import Routing
 from capmoe.sweep.gate import Frontier
 from capmoe.sweep.search import frontier
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Frontier",
     "MoE",
     "Routing",
     "Stats",
+    "assign_slots",
     "aux_loss",
+    "collect",
     "expert_capacity",
     "frontier",
+    "metrics",
     "padding_mask",
     "route",
     "stats",

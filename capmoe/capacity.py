@@ -38,6 +38,10 @@ def as_ratio(factor: float | None, name: str = "capacity_factor") -> tuple[int, 
     return int(fraction.numerator), int(fraction.denominator)
 
 
+def is_dropless(ratio: tuple[int, int]) -> bool:
+    return ratio[0] >= MAX_EXPERTS * ratio[1]
+
+
 def capacity_of(
     num_tokens: Any, num_experts: int, top_k: int, ratio: tuple[int, int], min_capacity: int
 ) -> Any:

@@ -2,11 +2,12 @@
 
 import struct
 import warnings
+from collections.abc import Callable
 from typing import Literal, NamedTuple, cast
 
 import torch
 
-from capmoe.capacity import DROPLESS, capacity_of
+from capmoe.capacity import capacity_of, is_dropless
 from capmoe.checks import (
     MAX_ASSIGNMENTS,
     MAX_EXPERTS,
@@ -18,16 +19,33 @@ from capmoe.checks import (
     check_weight,
 )
 
-Activation = Literal["swiglu", "geglu", "relu", "gelu"]
+Activation = Literal[
+    "swiglu", "geglu", "geglu_tanh", "reglu2", "relu", "relu2", "gelu", "gelu_tanh"
+]
+Nonlinearity = Callable[[torch.Tensor], torch.Tensor]
 Backend = Literal["auto", "triton", "torch"]
 Priority = Literal["score", "position"]
 Score = Literal["softmax", "sigmoid"]
 
-ACTIVATIONS = ("swiglu", "geglu", "relu", "gelu")
-GATED_ACTIVATIONS = ("swiglu", "geglu")
+GATED_ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "reglu2")
+ACTIVATIONS = (*GATED_ACTIVATIONS, "relu", "relu2", "gelu", "gelu_tanh")
 BACKENDS = ("auto", "triton", "torch")
 PRIORITIES = ("score", "position")
 SCORES = ("softmax", "sigmoid")
+
+
+def is_gated(activation: Activation | Nonlinearity, gated: bool | None) -> bool:
+    """A name says whether it is gated. Of a function, the caller must."""
+    if callable(activation):
+        if not isinstance(gated, bool):
+            raise ValueError(
+                f"gated must be True or False when activation is a function, got {gated!r}"
+            )
+        return gated
+    check_option("activation", activation, ACTIVATIONS)
+    named = activation in GATED_ACTIVATIONS
+    check_option(f"with activation={activation!r}, gated", gated, (None, named))
+    return named
 
 
 def as_scale_bits(gate_scale: float) -> int:
@@ -53,10 +71,16 @@ class RouteOptions(NamedTuple):
     num_groups: int
     top_groups: int
     scale_bits: int
+    # Dropless only: padding gets rows and gates like any token, but is in no count and no loss.
+    places_padding: int = 0
 
     @property
     def gate_scale(self) -> float:
         return struct.unpack("d", struct.pack("q", self.scale_bits))[0]
+
+    @property
+    def dropless(self) -> bool:
+        return is_dropless((self.factor_numerator, self.factor_denominator))
 
     @property
     def limits_groups(self) -> bool:
@@ -101,7 +125,7 @@ def route_options(
         min_capacity=check_int("min_capacity", min_capacity, 0, MAX_ASSIGNMENTS),
         normalize_gates=1 if normalize else 0,
         by_position=int(priority == "position"),
-        reroute=0 if ratio == DROPLESS else reroute,
+        reroute=0 if reroute and is_dropless(ratio) else reroute,
         sigmoid=int(score == "sigmoid"),
         num_groups=int(num_groups),
         top_groups=top_groups,

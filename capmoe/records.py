@@ -4,6 +4,7 @@ T tokens, d model width, h expert hidden width, E experts, k choices a token, C 
 R = min(T * k, E * C) rows. Assignment t * k + j is token t's choice j.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,6 +41,13 @@ class RowPlan(NamedTuple):
 
     offsets: Tensor  # [E + 1] int32: expert e owns rows offsets[e] to offsets[e + 1]
     assignment_of_row: Tensor  # [R] int32: -1 from row offsets[E] on
+    row_of_assignment: Tensor  # [T, k] int32: -1 without a slot
+
+
+class RowMap(NamedTuple):
+    """Assignments to rows in any order, such as that of the messages between ranks."""
+
+    assignment_of_row: Tensor  # int32: -1 for an unused row
     row_of_assignment: Tensor  # [T, k] int32: -1 without a slot
 
 
@@ -116,11 +124,21 @@ class RoutedSaved(NamedTuple):
     totals: Tensor
 
 
+# From a sharded weight to this rank's part of it; None where the experts are not sharded.
+Localize = Callable[[Tensor], Tensor] | None
+
+
 class ExpertWeights(NamedTuple):
     up: Tensor  # [E, 2h, d], gate half first; [E, h, d] when not gated
     down: Tensor  # [E, d, h]
     up_bias: Tensor | None  # [E, 2h] or [E, h]
     down_bias: Tensor | None  # [E, d]
+
+    def local(self, localize: Localize) -> "ExpertWeights":
+        if localize is None:
+            return self
+        biases = [bias if bias is None else localize(bias) for bias in self[2:]]
+        return ExpertWeights(localize(self.up), localize(self.down), *biases)
 
     def to(self, dtype: torch.dtype) -> "ExpertWeights":
         biases = [bias if bias is None else bias.to(dtype) for bias in self[2:]]

@@ -5,14 +5,27 @@ import triton.language as tl
 
 
 @triton.jit
+def _sigmoid(x):
+    # Five instructions; tl.sigmoid's range checks in exp and the division more than double it.
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def nonlinearity(x, ACTIVATION: tl.constexpr):
     """The value and the slope at x. The compiler removes whichever is not used."""
     if ACTIVATION == "swiglu":
-        # Five instructions; tl.sigmoid's range checks in exp and the division more than double it.
-        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
-        sigmoid = root * root
+        sigmoid = _sigmoid(x)
         value = x * sigmoid
         slope = sigmoid + value * (1 - sigmoid)
+    elif ACTIVATION == "gelu_tanh" or ACTIVATION == "geglu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and u = sqrt(2 / pi) * (x + 0.044715 x^3).
+        sigmoid = _sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        value = x * sigmoid
+        slope = sigmoid + value * (1 - sigmoid) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    elif ACTIVATION == "relu2" or ACTIVATION == "reglu2":
+        positive = tl.where(x <= 0, 0.0, x)
+        value, slope = positive * positive, 2 * positive
     elif ACTIVATION == "relu":
         value = tl.where(x <= 0, 0.0, x)  # NaN stays NaN, as in torch
         slope = tl.where(x <= 0, 0.0, 1.0)

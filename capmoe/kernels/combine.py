@@ -7,7 +7,6 @@ from torch import Tensor
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, next_power_of_2
 from capmoe.kernels.operands import load_gathered
-from capmoe.records import RowPlan
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -34,13 +33,13 @@ def combine_kernel(
     )
 
 
-def combine(rows: Tensor, gates: Tensor | None, plan: RowPlan) -> Tensor:
+def combine(rows: Tensor, gates: Tensor | None, row_of_assignment: Tensor) -> Tensor:
     """[R, d] to [T, d]."""
-    (num_tokens, top_k), d = plan.row_of_assignment.shape, rows.shape[1]
+    (num_tokens, top_k), d = row_of_assignment.shape, rows.shape[1]
     out = rows.new_empty(num_tokens, d)
     block_t, block_d = tiles.combine_block(next_power_of_2(d))
     combine_kernel[(cdiv(num_tokens, block_t) * cdiv(d, block_d),)](
-        rows, gates, plan.row_of_assignment, out, num_tokens,
+        rows, gates, row_of_assignment, out, num_tokens,
         D=d, K=top_k, BLOCK_T=block_t, BLOCK_D=block_d,
     )  # fmt: skip
     return out

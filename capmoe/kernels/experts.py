@@ -21,7 +21,7 @@ def experts_forward(
     hidden, saved = up(x, weights, plan, activation, keep, tiles.up)
     y = project(hidden, weights.down, weights.down_bias, plan, True, tiles.down)
     del hidden
-    return combine(y, gates, plan), saved
+    return combine(y, gates, plan.row_of_assignment), saved
 
 
 def experts_backward(
@@ -49,9 +49,9 @@ def experts_backward(
     del gated_hidden
     if d_pre is not None:
         if needs.x:
-            grads["x"] = combine(
-                project(d_pre, weights.up, None, plan, False, tiles.input_grad), None, plan
-            )
+            d_rows = project(d_pre, weights.up, None, plan, False, tiles.input_grad)
+            grads["x"] = combine(d_rows, None, plan.row_of_assignment)
+            del d_rows
         if needs.up:
             grads["up"] = weight_grad(x, d_pre, plan, False, tiles.up_grad)
         if needs.up_bias:

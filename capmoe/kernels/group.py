@@ -33,8 +33,8 @@ def _sum_programs(table_ptr, programs, split, E: tl.constexpr, BLOCK_P: tl.const
 
 @triton.jit
 def summarize(
-    load, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr, balance_ptr, z_ptr,
-    programs, numerator, denominator, min_capacity,
+    counts, loads_ptr, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr,
+    balance_ptr, z_ptr, T, programs, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BLOCK_P: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.arange(0, MAX_PROGRAMS)
@@ -44,6 +44,10 @@ def summarize(
 
     share = tl.cdiv(num_real.to(tl.int64) * K * numerator, denominator.to(tl.int64) * E)
     limit = tl.minimum(tl.maximum(share, min_capacity), num_real).to(tl.int32)
+    load = counts
+    if loads_ptr is not None:  # padding has slots too
+        load, _ = _sum_programs(loads_ptr, programs, 0, E, BLOCK_P)
+        limit = T
     tl.store(totals_ptr, num_real)
     tl.store(totals_ptr + 1, num_usable)
     tl.store(totals_ptr + 2, limit)
@@ -51,9 +55,9 @@ def summarize(
     experts = tl.arange(0, load.shape[0])
     tl.store(load_ptr + experts, load, experts < E)
     tl.store(starts_ptr, 0)
-    tl.store(starts_ptr + 1 + experts, tl.cumsum(load, 0), experts < E)
+    tl.store(starts_ptr + 1 + experts, tl.cumsum(counts, 0), experts < E)
     tl.store(offsets_ptr, 0)
-    tl.store(offsets_ptr + 1 + experts, tl.cumsum(tl.minimum(load, limit), 0), experts < E)
+    tl.store(offsets_ptr + 1 + experts, tl.cumsum(tl.minimum(counts, limit), 0), experts < E)
 
     probs, _ = _sum_programs(probs_ptr, programs, 0, E, BLOCK_P)
     divisor = tl.maximum(num_real, 1).to(tl.float32)
@@ -73,25 +77,25 @@ def weakness(scores_ptr, assignments, inside):
     do_not_specialize=["T", "tokens_per_program", "numerator", "denominator", "min_capacity"]
 )
 def group_kernel(
-    experts_ptr, scores_ptr, rows_ptr, counts_ptr, probs_ptr, tallies_ptr, cursors_ptr, keys_ptr,
-    load_ptr, totals_ptr, starts_ptr, offsets_ptr, balance_ptr, z_ptr,
+    experts_ptr, scores_ptr, rows_ptr, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr,
+    keys_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr, balance_ptr, z_ptr,
     T, tokens_per_program, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_A: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     # A program for each of the previous stage's, and a last one for the sums.
     program, programs = tl.program_id(0), tl.num_programs(0) - 1
-    load, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
+    counts, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
     if program == programs:
         summarize(
-            load, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr,
-            balance_ptr, z_ptr, programs, numerator, denominator, min_capacity,
+            counts, loads_ptr, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr,
+            offsets_ptr, balance_ptr, z_ptr, T, programs, numerator, denominator, min_capacity,
             E, K, BLOCK_P, MAX_PROGRAMS,
         )  # fmt: skip
     else:
-        experts = tl.arange(0, load.shape[0])
+        experts = tl.arange(0, counts.shape[0])
         cursors_ptr += program * E
-        tl.store(cursors_ptr + experts, tl.cumsum(load, 0) - load + before, experts < E)
+        tl.store(cursors_ptr + experts, tl.cumsum(counts, 0) - counts + before, experts < E)
         tl.debug_barrier()
         end = tl.minimum((program + 1) * tokens_per_program, T) * K
         for first in range(program * tokens_per_program * K, end, BLOCK_A):
@@ -112,8 +116,8 @@ def group(partials: Partials, options: RouteOptions, out: Routed) -> tuple[Tenso
     keys = out.slots.new_empty(out.slots.numel())
     starts, cursors = torch.empty_like(out.offsets), torch.empty_like(partials.counts)
     group_kernel[(programs + 1,)](
-        out.experts, out.scores, out.row_of_assignment, partials.counts, partials.probs,
-        partials.tallies, cursors, keys, out.load, out.totals, starts, out.offsets,
+        out.experts, out.scores, out.row_of_assignment, partials.counts, partials.loads,
+        partials.probs, partials.tallies, cursors, keys, out.load, out.totals, starts, out.offsets,
         out.balance_loss, out.z_loss, out.slots.shape[0], partials.tokens_per_program,
         options.factor_numerator, options.factor_denominator, options.min_capacity,
         E=num_experts, K=options.top_k, BY_POSITION=bool(options.by_position),

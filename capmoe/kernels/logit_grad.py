@@ -24,12 +24,13 @@ def logit_grad_kernel(
     d_logits_ptr, d_scores_ptr, d_gates_ptr, d_balance_ptr, d_z_ptr,
     logits_ptr, mask_ptr, experts_ptr, wishes_ptr, rows_ptr, load_ptr, totals_ptr, T, scale,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
-    BLOCK_T: tl.constexpr,
+    PLACES_PADDING: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
     experts = tl.arange(0, triton.next_power_of_2(E))[None, :]
     real = real_tokens(mask_ptr, tokens, T)
-    logits, peak, usable = load_logits(logits_ptr, tokens, real, E)
+    routed = tokens < T if PLACES_PADDING else real
+    logits, peak, usable = load_logits(logits_ptr, tokens, routed, E)
     probs, total = normalized_scores(logits, peak, SIGMOID)
     divisor = tl.maximum(tl.load(totals_ptr), 1).to(tl.float32)
 
@@ -74,14 +75,17 @@ def logit_grad_kernel(
         d_probs += d_scores
     if d_balance_ptr is not None:
         load = tl.load(load_ptr + experts, experts < E, 0).to(tl.float32)
-        d_probs += tl.load(d_balance_ptr) * (E / K) / divisor * load / divisor
+        d_balance = tl.load(d_balance_ptr) * (E / K) / divisor * load / divisor
+        d_probs += tl.where(real[:, None], d_balance, 0.0) if PLACES_PADDING else d_balance
     d_strengths += probs * (d_probs - tl.sum(probs * d_probs, 1)[:, None])
 
     d_logits = d_strengths * sigmoid(-logits) if SIGMOID else d_strengths
     if d_z_ptr is not None:
         logsumexp = peak + tl.log(total)
+        if PLACES_PADDING:
+            logsumexp = tl.where(real[:, None], logsumexp, 0.0)
         d_logits += tl.load(d_z_ptr) * 2 / divisor * logsumexp * softmax(logits, peak)[0]
-    unusable = tl.where(real, float("nan"), 0.0)[:, None]
+    unusable = tl.where(routed, float("nan"), 0.0)[:, None]
     tl.store(
         d_logits_ptr + tokens.to(tl.int64)[:, None] * E + experts,
         tl.where(usable[:, None], d_logits, unusable),
@@ -99,6 +103,7 @@ def logit_grad(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) ->
         saved.wishes if options.reroute else None, saved.row_of_assignment, saved.load,
         saved.totals, num_tokens, options.gate_scale,
         E=num_experts, K=options.top_k, NORMALIZE=bool(options.normalize_gates),
-        SIGMOID=bool(options.sigmoid), BLOCK_T=block, num_warps=tiles.ROUTING_WARPS,
+        SIGMOID=bool(options.sigmoid), PLACES_PADDING=bool(options.places_padding),
+        BLOCK_T=block, num_warps=tiles.ROUTING_WARPS,
     )  # fmt: skip
     return d_logits

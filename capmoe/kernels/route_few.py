@@ -23,16 +23,17 @@ EXPERT_SHIFT = tl.constexpr(48)
 
 @triton.jit
 def _queue(
-    out, counts_ptr, probs_ptr, tallies_ptr, starts_ptr, T, numerator, denominator, min_capacity,
+    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr,
+    T, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The work of `group` and `rank`, on the choices in `out`."""
     tl.debug_barrier()
     experts = tl.arange(0, triton.next_power_of_2(E))
     summarize(
-        tl.load(counts_ptr + experts, experts < E, 0), probs_ptr, tallies_ptr, out.load,
+        tl.load(counts_ptr + experts, experts < E, 0), loads_ptr, probs_ptr, tallies_ptr, out.load,
         out.totals, starts_ptr, out.offsets, out.balance_loss, out.z_loss,
-        1, numerator, denominator, min_capacity, E, K, 1, 1,
+        T, 1, numerator, denominator, min_capacity, E, K, 1, 1,
     )  # fmt: skip
     places = tl.arange(0, KEYS)
     inside = places < T * K
@@ -55,7 +56,7 @@ def _queue(
 @triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
 def route_few_kernel(
     logits_ptr, mask_ptr, bias_ptr, out, wishes_ptr, bids, asked_ptr,
-    counts_ptr, probs_ptr, tallies_ptr, starts_ptr,
+    counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr,
     T, R, scale, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
@@ -63,11 +64,11 @@ def route_few_kernel(
 ):  # fmt: skip
     choose_kernel(
         logits_ptr, mask_ptr, bias_ptr, out.experts, wishes_ptr, out.scores, out.gates, out.slots,
-        out.row_of_assignment, out.assignment_of_row, counts_ptr, probs_ptr, tallies_ptr,
+        out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr, probs_ptr, tallies_ptr,
         T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
     )  # fmt: skip
     _queue(
-        out, counts_ptr, probs_ptr, tallies_ptr, starts_ptr, T, numerator, denominator,
+        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, numerator, denominator,
         min_capacity, E, K, BY_POSITION, KEYS,
     )  # fmt: skip
     if REROUTE > 0:
@@ -80,8 +81,8 @@ def route_few_kernel(
                 counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
             )  # fmt: skip
             _queue(
-                bids, counts_ptr, probs_ptr, tallies_ptr, starts_ptr, T, numerator, denominator,
-                min_capacity, E, K, BY_POSITION, KEYS,
+                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, T, numerator,
+                denominator, min_capacity, E, K, BY_POSITION, KEYS,
             )  # fmt: skip
             tl.debug_barrier()
             admit_kernel(
@@ -100,14 +101,15 @@ def route_few(
     most_tokens = next(most for most in tiles.FEW_TOKENS if most >= num_tokens)
     constants = router_constants(num_experts, options)
     block, warps = tiles.few_tokens_block(most_tokens, constants["BLOCK_T"])
-    partials = Partials.empty(logits, 1, num_tokens)
+    partials = Partials.empty(logits, 1, num_tokens, options)
     wishes = bids = asked = None
     if options.reroute:
         wishes, bids = out.wishes, Routed.empty(logits, options._replace(reroute=0))
         asked = out.load.new_empty(options.reroute, num_experts)
     route_few_kernel[(1,)](
         logits, mask, bias, out, wishes, bids, asked,
-        partials.counts, partials.probs, partials.tallies, out.offsets.new_empty(num_experts + 1),
+        partials.counts, partials.loads, partials.probs, partials.tallies,
+        out.offsets.new_empty(num_experts + 1),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,
         BY_POSITION=bool(options.by_position), REROUTE=options.reroute,

@@ -6,6 +6,7 @@ from torch import nn
 
 from capmoe.checks import check_weight
 from capmoe.layers.model import moe_layers
+from capmoe.layers.router import biased_router
 
 
 @torch.no_grad()
@@ -18,7 +19,9 @@ def update_choice_bias(
     call, summed over the ranks of `group`, or of the whole world if torch.distributed is running.
     """
     rate = check_weight("rate", rate)
-    routers = [layer._router for layer in moe_layers(model).values() if layer.choice_bias]
+    routers = [
+        biased_router(layer.gate) for layer in moe_layers(model).values() if layer.choice_bias
+    ]
     if not routers:
         raise ValueError("model must hold an MoE layer with choice_bias=True, but it has none")
     for router in routers:

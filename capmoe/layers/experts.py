@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from capmoe.checks import check_option
+from capmoe.layers.shared import activate
 from capmoe.ops.experts import run_experts
-from capmoe.options import ACTIVATIONS, GATED_ACTIVATIONS, Activation
-from capmoe.records import ExpertWeights, RowPlan
+from capmoe.ops.rows import combine, grouped_linear, spread
+from capmoe.options import Activation, Nonlinearity
+from capmoe.records import ExpertWeights, Localize, RowPlan
 
 
 class Experts(nn.Module):
@@ -21,16 +23,15 @@ class Experts(nn.Module):
         d_hidden: int,
         num_experts: int,
         *,
-        activation: Activation,
+        activation: Activation | Nonlinearity,
+        gated: bool,
         bias: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        check_option("activation", activation, ACTIVATIONS)
         check_option("bias", bias, (True, False))
         self.activation = activation
-        gated = activation in GATED_ACTIVATIONS
         self._up_name = "gate_up_proj" if gated else "up_proj"
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -58,9 +59,19 @@ class Experts(nn.Module):
             if bias is not None:
                 _draw(bias, bound)
 
-    def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
+    def forward(
+        self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
+    ) -> Tensor:
         # The cast is autocast's, or the one that FSDP does not make for parameters it ignores.
-        return run_experts(x, gates, self.weights.to(x.dtype), plan, self.activation, backend)
+        weights = self.weights.local(localize).to(x.dtype)
+        if not callable(self.activation):
+            return run_experts(x, gates, weights, plan, self.activation, backend)
+        layout = (plan, False, backend)
+        pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
+        halves = pre.chunk(2, 1) if self._up_name == "gate_up_proj" else (pre,)
+        hidden = activate(self.activation, *halves).to(x.dtype)
+        rows = grouped_linear(hidden, weights.down, weights.down_bias, *layout)
+        return combine(rows, gates, plan, backend)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(p.shape)}" for name, p in self.named_parameters())

@@ -1,34 +1,35 @@
 """The mixture-of-experts layer."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
 from capmoe import checks
-from capmoe.capacity import DROPLESS, as_ratio, fair_drop_rate
+from capmoe.capacity import fair_drop_rate
 from capmoe.counts import Stats
+from capmoe.layers import settings
+from capmoe.layers.call import Call
+from capmoe.layers.context import Calls
+from capmoe.layers.dispatch import Dispatcher
 from capmoe.layers.experts import Experts
-from capmoe.layers.latest import LatestPass
-from capmoe.layers.padding import MaskSupply
-from capmoe.layers.router import Router
-from capmoe.layers.shared import SharedExpert
+from capmoe.layers.pickles import upgraded
+from capmoe.layers.router import Router, biased_router
+from capmoe.layers.shared import SharedExpert, accept_plural_keys
 from capmoe.ops.backend import resolve
+from capmoe.ops.choices import plan_of
 from capmoe.ops.logits import autocast_dtype
 from capmoe.ops.routing import route_logits
 from capmoe.ops.tally import in_backward
 from capmoe.options import (
-    BACKENDS,
-    GATED_ACTIVATIONS,
     Activation,
     Backend,
+    Nonlinearity,
     Priority,
     RouteOptions,
     Score,
-    as_scale_bits,
-    route_options,
+    is_gated,
     warn_if_not_causal,
 )
 from capmoe.records import Routed, Routing
@@ -43,8 +44,42 @@ class MoE(nn.Module):
 
     Each token asks for its `top_k` best experts. Each expert has
     ceil(capacity_factor * tokens * top_k / num_experts) slots, fills them strongest first and
-    drops the rest; `capacity_factor=None` is dropless. Add `capmoe.aux_loss(model)` to the loss.
+    drops the rest. Add `capmoe.aux_loss(model)` to the loss.
+
+    `gate` is the router, and can be replaced by any module that maps tokens [T, d_model] to logits
+    [T, num_experts]. The options that shape no parameter can be set between calls.
+
+    Args:
+        d_model: The width of a token.
+        d_hidden: The hidden width of each expert.
+        num_experts: How many experts there are, at most 1,024.
+        top_k: How many experts each token asks for, at most 32.
+        capacity_factor: An expert's slots over its fair share of the tokens. None is dropless.
+        activation: "swiglu", "geglu", "geglu_tanh" or "reglu2", which are gated; "relu", "relu2",
+            "gelu" or "gelu_tanh"; or any elementwise function, which is not fused.
+        gated: With a function as `activation`, whether its result multiplies a second projection.
+        bias: Whether the experts' projections have biases.
+        eval_capacity_factor: The factor in eval mode: "same", a number, or None for dropless.
+        min_capacity: The fewest slots that an expert has.
+        normalize_gates: Whether a token's gates are divided by their sum. None means top_k > 1.
+        priority: The order in which slots are filled: "score", or "position", which is causal.
+        reroute: Rounds in which an assignment without a slot tries another expert.
+        score: What logits become: "softmax" over the experts, or the "sigmoid" of each.
+        gate_scale: Multiplies the gates, after they are normalised.
+        choice_bias: Whether tokens choose by score plus a bias, which `update_choice_bias` moves.
+        num_groups: The experts form this many equal groups.
+        top_groups: A token chooses within its best groups, this many.
+        shared_hidden: The hidden width of a dense expert that every real token passes through.
+        shared_gate: Whether that expert is weighted by a sigmoid gate of its own.
+        balance_weight: The weight of the balance loss in `aux_loss`.
+        z_weight: The weight of the z-loss in `aux_loss`.
+        backend: "triton", "torch", or "auto" for Triton on the GPUs that it supports.
+        device: Where the parameters are made, as for `nn.Linear`.
+        dtype: The parameters' dtype, as for `nn.Linear`.
     """
+
+    gate: Router | Any  # or a module of the user's
+    experts: Experts | Any  # or transformers', or mapped ones
 
     def __init__(
         self,
@@ -54,7 +89,8 @@ class MoE(nn.Module):
         top_k: int = 2,
         capacity_factor: float | None = 1.25,
         *,
-        activation: Activation = "swiglu",
+        activation: Activation | Nonlinearity = "swiglu",
+        gated: bool | None = None,
         bias: bool = False,
         eval_capacity_factor: float | Literal["same"] | None = "same",
         min_capacity: int = 0,
@@ -89,14 +125,11 @@ class MoE(nn.Module):
         self.gate_scale = gate_scale
         self.num_groups = num_groups
         self.top_groups = top_groups
-        self.balance_weight = checks.check_weight("balance_weight", balance_weight)
-        self.z_weight = checks.check_weight("z_weight", z_weight)
+        self.balance_weight = balance_weight
+        self.z_weight = z_weight
         self.backend = backend
-        self._generating = 0  # calls of a transformers model's `generate` that are under way
-        # In a pretrained model, a dropless layer computes padding too, as the original did.
-        self._mirrors_original = False
+        self._start_afresh()
         self._route_options()
-        checks.check_option("backend", backend, BACKENDS)
         checks.check_option("dtype", dtype, (None, *checks.FLOAT_DTYPES))
         checks.check_option("choice_bias", choice_bias, (True, False))
         checks.check_option("shared_gate", shared_gate, (True, False))
@@ -110,76 +143,49 @@ class MoE(nn.Module):
         self.gate = Router(
             d_model, num_experts, choice_bias=choice_bias, device=device, dtype=dtype
         )
-        self.experts = Experts(
-            d_model,
-            d_hidden,
-            num_experts,
-            activation=activation,
-            bias=bias,
-            device=device,
-            dtype=dtype,
-        )
+        gated = is_gated(activation, gated)
+        like: dict[str, Any] = {"gated": gated, "bias": bias, "device": device, "dtype": dtype}
+        self.experts = Experts(d_model, d_hidden, num_experts, activation=activation, **like)
         self.shared_expert: SharedExpert | None = None
         if shared_hidden is not None:
-            self.shared_expert = SharedExpert(
-                d_model, shared_hidden, activation=activation, bias=bias, device=device, dtype=dtype
-            )
+            self.shared_expert = SharedExpert(d_model, shared_hidden, activation=activation, **like)
         self.shared_expert_gate = (
             nn.Linear(d_model, 1, False, device, dtype) if shared_gate else None
         )
-        self._flops_per_row = (6 if activation in GATED_ACTIVATIONS else 4) * d_model * d_hidden
-        # Set when the experts are elsewhere: (experts, tokens, routed, capacity, backend) to y.
-        self._exchange: Callable[[Any, Tensor, Routed, int, str], Tensor] | None = None
-        self._latest: LatestPass | None = None
-        self._masks = MaskSupply()
+        self._choice_bias = choice_bias
+        self._flops_per_row = (6 if gated else 4) * d_model * d_hidden
+        self._dispatcher = Dispatcher()
+        # Whether a dropless call computes the padding that a `with` block marks, but counts none.
+        self._computes_padding = False
         self._warned = False
 
-    @property
-    def capacity_factor(self) -> float | None:
-        return self._factor
+    def _start_afresh(self) -> None:
+        """Build what a copy or a pickle of the layer leaves out."""
+        self._calls, self._encoded = Calls(), settings.Encoded(self)
 
-    @capacity_factor.setter
-    def capacity_factor(self, factor: float | None) -> None:
-        self._ratio, self._factor = as_ratio(factor), factor
-
-    @property
-    def eval_capacity_factor(self) -> float | Literal["same"] | None:
-        return self._eval_factor
-
-    @eval_capacity_factor.setter
-    def eval_capacity_factor(self, factor: float | Literal["same"] | None) -> None:
-        if isinstance(factor, str) and factor != "same":
-            raise ValueError(
-                f"eval_capacity_factor must be 'same', a number or None, got {factor!r}"
-            )
-        self._eval_ratio = None if factor == "same" else as_ratio(factor, "eval_capacity_factor")
-        self._eval_factor = factor
-
-    @property
-    def gate_scale(self) -> float:
-        return self._gate_scale
-
-    @gate_scale.setter
-    def gate_scale(self, scale: float) -> None:
-        self._scale_bits, self._gate_scale = as_scale_bits(scale), scale
-
-    @property
-    def _router(self) -> Router:
-        return _unwrapped(self.gate)
+    def __setattr__(self, name: str, value: Any) -> None:
+        check = settings.CHECKS.get(name)
+        if check is None:
+            super().__setattr__(name, value)
+        elif name not in vars(self) or value is not vars(self)[name]:
+            check(name, value)
+            super().__setattr__(name, value)
+            if "_encoded" in vars(self):
+                self._encoded = settings.Encoded(self)
 
     @property
     def choice_bias(self) -> bool:
-        return self._router.e_score_correction_bias is not None
+        return self._choice_bias
 
     @property
     def stats(self) -> Stats | None:
-        """The latest forward pass's counts, with no host sync; None before the first."""
-        return None if self._latest is None else self._latest.stats()
+        """The latest call's counts, with no host sync; None before the first."""
+        return None if self._calls.latest is None else self._calls.latest.stats()
 
     def reset_parameters(self) -> None:
         for part in (self.gate, self.experts, self.shared_expert, self.shared_expert_gate):
             if part is not None:
-                part.reset_parameters()
+                _reset(part)
 
     @overload
     def forward(
@@ -195,6 +201,11 @@ class MoE(nn.Module):
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> Tensor | tuple[Tensor, Routing]:
         """`mask` has the leading shape of x, and is true for a real token."""
+        y, routed, capacity = self._call(x, mask, return_routing)
+        return (y, routed.public(capacity)) if return_routing else y
+
+    def _call(self, x: Tensor, mask: Tensor | None, shown: bool) -> tuple[Tensor, Routed, int]:
+        """The output, its routing and the capacity. Routing that is `shown` places no padding."""
         dtype = self._check_input(x)
         options, backend = self._route_options(), resolve(self.backend, x)
         tokens = x.reshape(-1, self.d_model)
@@ -203,35 +214,66 @@ class MoE(nn.Module):
         if not self.training and not torch.compiler.is_compiling():
             self._warn_if_tiny(tokens.shape[0], capacity)
 
-        serves_all = mask is None and self._mirrors_original and self._ratio_now() == DROPLESS
-        if mask is None and (supplied := self._masks.current()) is not None:
+        places_padding = mask is None and self._computes_padding and options.dropless
+        if mask is None and (supplied := self._calls.mask()) is not None:
             mask = supplied.to(x.device)  # a model's layers may be on several devices
-        counted = None if mask is None else checks.flat_mask(mask, "x", x)
-        mask = None if serves_all else counted
+        skipped = None
         if mask is not None:
-            # Selected, not multiplied: NaN in padding must not reach the router's weight gradient.
-            tokens = tokens.where(mask[:, None], 0.0)
+            mask = checks.flat_mask(mask, "x", x)
+            if places_padding:
+                options = options._replace(places_padding=1)
+            else:
+                # Selected, not multiplied: NaN in padding must not reach the router's gradient.
+                skipped = ~mask[:, None]
+                tokens = tokens.masked_fill(skipped, 0.0)
         tokens = tokens.contiguous()
 
-        logits, bias = self.gate(tokens), self._router.e_score_correction_bias
+        logits = self._checked_logits(self.gate(tokens), tokens)
+        router = biased_router(self.gate) if self._choice_bias else None
+        bias = None if router is None else router.e_score_correction_bias
         routed = route_logits(logits, mask, options, backend, bias)
-        if self._exchange is None:
-            y = self.experts(tokens.to(dtype), routed.gates, routed.plan, backend)
-        else:
-            y = self._exchange(self.experts, tokens.to(dtype), routed, capacity, backend)
+        y = self._dispatcher(
+            self.experts, tokens.to(dtype), routed.gates, routed.plan, options, backend
+        )
         if (shared := self._shared(tokens)) is not None:
-            y = y + (shared if mask is None else shared.where(mask[:, None], 0.0))
-        y = y.view(x.shape)
+            y = y + (shared if skipped is None else shared.masked_fill(skipped, 0.0))
 
-        if serves_all and counted is not None:
-            routed = route_logits(logits, counted, options, backend, bias)
-        if self.training and bias is not None and not self._generating:
-            self._router.count(routed.load)
+        if router is not None and self.training and not self._calls.context().generating:
+            router.count(routed.load)
         if not in_backward():
-            # Compiled code does not look at the previous pass, or it would be guarded on it.
-            previous = None if torch.compiler.is_compiling() else self._latest
-            self._record(LatestPass(routed, options, self._flops_per_row, self.training, previous))
-        return (y, routed.public(capacity)) if return_routing else y
+            self._calls.record(Call(routed, options, self._flops_per_row, self.training))
+        if shown and options.places_padding:
+            routed = route_logits(logits, mask, options._replace(places_padding=0), backend, bias)
+        return y.view(x.shape), routed, capacity
+
+    def run_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        """Each token's sum of gate * expert(token), for a result of `assign_slots` or `route`.
+
+        The layer's router and shared expert take no part, and `stats` and `aux_loss` see no call.
+        """
+        dtype, options = self._check_input(x), self._route_options()
+        tokens = x.reshape(-1, self.d_model).to(dtype)
+        if not isinstance(routing, Routing):
+            raise TypeError(f"routing must be a capmoe.Routing, got {type(routing).__name__}")
+        wanted = (len(tokens), self.num_experts, x.device)
+        if (found := (len(routing.slots), len(routing.load), routing.slots.device)) != wanted:
+            text = "{} tokens and {} experts on {}".format
+            raise ValueError(f"routing must be for {text(*wanted)}, got {text(*found)}")
+        self._dispatcher.check_fits(routing.slots.shape[1], routing.capacity, options)
+        gates = routing.gates.to(torch.promote_types(dtype, torch.float32))
+        backend = resolve(self.backend, x)
+        y = self._dispatcher(self.experts, tokens, gates, plan_of(routing), options, backend)
+        return y.view(x.shape)
+
+    def _checked_logits(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """A router of the user's own may give anything."""
+        checks.check_float_tensor("the output of the layer's gate", logits)
+        if logits.shape != (tokens.shape[0], self.num_experts):
+            raise ValueError(
+                f"the layer's gate must give logits of shape [tokens, experts], "
+                f"{(tokens.shape[0], self.num_experts)}, got {tuple(logits.shape)}"
+            )
+        return logits.to(torch.promote_types(tokens.dtype, torch.float32))
 
     def _shared(self, tokens: Tensor) -> Tensor | None:
         if self.shared_expert is None:
@@ -240,35 +282,21 @@ class MoE(nn.Module):
         gate = self.shared_expert_gate
         return y if gate is None else y * gate(tokens).sigmoid()
 
-    def _record(self, latest: LatestPass) -> None:
-        if torch.compiler.is_compiling():
-            # Dynamo refuses writes inside a checkpoint because recomputation would skip them,
-            # which is just what is wanted here. This lifts the check for this write alone.
-            torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
-                _set_latest, self, latest
-            )
-        else:
-            _set_latest(self, latest)
-
-    def _ratio_now(self) -> tuple[int, int]:
-        if self._generating:
-            return self._eval_ratio or DROPLESS
-        return self._ratio if self.training or self._eval_ratio is None else self._eval_ratio
-
     def _route_options(self) -> RouteOptions:
-        return route_options(
-            self.num_experts,
-            self.top_k,
-            self._ratio_now(),
-            self.min_capacity,
-            self.normalize_gates,
-            self.priority,
-            reroute=self.reroute,
-            score=self.score,
-            scale_bits=self._scale_bits,
-            num_groups=self.num_groups,
-            top_groups=self.top_groups,
+        mode = "training" if self.training else "eval"
+        return self._encoded.options(
+            self, "generating" if self._calls.context().generating else mode
         )
+
+    def _plain_experts(self) -> Any:
+        """The experts, from inside any adapters that have wrapped them."""
+        if hasattr(self.experts, "down_proj"):
+            return self.experts
+        return next(part for part in self.experts.modules() if hasattr(part, "down_proj"))
+
+    def _expert_weight(self) -> Tensor:
+        """A tensor with the experts' device and dtype."""
+        return self._plain_experts().down_proj
 
     def _check_input(self, x: Tensor) -> torch.dtype:
         """The dtype that the experts compute in."""
@@ -278,20 +306,23 @@ class MoE(nn.Module):
                 f"x must have d_model = {self.d_model} as its last dimension, "
                 f"got shape {tuple(x.shape)}"
             )
-        weight = _unwrapped(self.experts).down_proj
+        weight = self._expert_weight()
         if x.device != weight.device:
             raise ValueError(f"x must be on the layer's device, {weight.device}, got {x.device}")
         autocast = autocast_dtype(x.device)
         if autocast is not None and torch.float64 not in (x.dtype, weight.dtype):
             return autocast
-        # FSDP casts the router and x, but not the sharded experts, which it is told to ignore.
-        cast_by_fsdp = self._exchange is not None and x.dtype == self._router.weight.dtype
-        if x.dtype != weight.dtype and not cast_by_fsdp:
+        if x.dtype != weight.dtype and not self._only_the_router_was_cast(x.dtype):
             raise TypeError(
                 f"x must have the layer's dtype, {weight.dtype}, got {x.dtype}: "
                 "cast one of them, or use torch.autocast"
             )
         return x.dtype
+
+    def _only_the_router_was_cast(self, dtype: torch.dtype) -> bool:
+        """A mixed-precision wrapper casts the router and x, but must ignore sharded experts."""
+        cast = all(weight.dtype == dtype for weight in self.gate.parameters())
+        return cast and not self._dispatcher.is_local
 
     def _warn_if_tiny(self, num_tokens: int, capacity: int) -> None:
         if self._warned or capacity >= TINY_CAPACITY:
@@ -308,33 +339,33 @@ class MoE(nn.Module):
             )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # DeepSeek's name for the shared expert has a plural that Qwen's lacks.
-        theirs, ours = f"{prefix}shared_experts.", f"{prefix}shared_expert."
         if self.shared_expert is not None:
-            for key in [key for key in state_dict if key.startswith(theirs)]:
-                state_dict[ours + key.removeprefix(theirs)] = state_dict.pop(key)
+            accept_plural_keys(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy has run no pass of its own, and tensors inside a graph cannot be copied.
-        return {**super().__getstate__(), "_latest": None, "_masks": MaskSupply()}
+        # A copy has made no call of its own, and tensors inside a graph cannot be copied.
+        state = super().__getstate__()
+        return {name: state[name] for name in state if name not in ("_calls", "_encoded")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded(state) if "_masks" in state else state)
+        self._start_afresh()
 
     def extra_repr(self) -> str:
         always = ("d_model", "d_hidden", "num_experts", "top_k", "capacity_factor")
         shown = {name: getattr(self, name) for name in always}
-        shown["activation"] = _unwrapped(self.experts).activation
+        shown["activation"] = self._plain_experts().activation
         for name, default in (MoE.__init__.__kwdefaults__ or {}).items():
             if getattr(self, name, default) != default:
                 shown[name] = getattr(self, name)
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
 
-def _unwrapped(module: Any) -> Any:
-    """The module inside PEFT's adapters, which pass on calls but not attributes."""
-    while "base_layer" in module._modules:
-        module = module.base_layer
-    return module
-
-
-def _set_latest(layer: MoE, latest: LatestPass) -> None:
-    layer._latest = latest
+def _reset(module: nn.Module) -> None:
+    """A router of the user's own may leave `reset_parameters` to its parts."""
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()  # type: ignore[operator]
+    else:
+        for part in module.children():
+            _reset(part)

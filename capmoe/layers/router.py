@@ -87,3 +87,16 @@ class Router(nn.Module):
 
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}"
+
+
+def biased_router(gate: nn.Module) -> Router:
+    """The `Router` that holds a layer's choice bias: the gate itself, or one inside it."""
+    routers = [module for module in gate.modules() if isinstance(module, Router)]
+    if len(routers) > 1:  # a wrapper that holds copies passes on the attributes of the one in use
+        routers = [router for router in routers if router.weight is getattr(gate, "weight", None)]
+    if len(routers) != 1 or routers[0].e_score_correction_bias is None:
+        raise ValueError(
+            "with choice_bias=True the bias lives in the layer's original gate, so a router of "
+            f"your own must hold that module exactly once, got {type(gate).__name__}"
+        )
+    return routers[0]

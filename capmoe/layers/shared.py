@@ -1,24 +1,24 @@
 """The shared expert: a dense MLP that every token passes through."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from capmoe.options import GATED_ACTIVATIONS, Activation
-
-_NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
-    "swiglu": F.silu,
-    "geglu": F.gelu,
-    "gelu": F.gelu,
-    "relu": F.relu,
-}
+from capmoe.options import Activation, Nonlinearity
+from capmoe.reference.experts import NONLINEARITIES
 
 
-def activate(activation: str, pre: Tensor, up: Tensor | None = None) -> Tensor:
-    opened = _NONLINEARITIES[activation](pre)
+def activate(activation: str | Nonlinearity, pre: Tensor, up: Tensor | None = None) -> Tensor:
+    opened = activation(pre) if callable(activation) else NONLINEARITIES[activation][0](pre)
     return opened if up is None else opened * up
+
+
+def accept_plural_keys(state_dict: dict[str, Any], prefix: str) -> None:
+    """Some checkpoints, such as DeepSeek's, call the one shared expert `shared_experts`."""
+    theirs, ours = f"{prefix}shared_experts.", f"{prefix}shared_expert."
+    for key in [key for key in state_dict if key.startswith(theirs)]:
+        state_dict[ours + key.removeprefix(theirs)] = state_dict.pop(key)
 
 
 class SharedExpert(nn.Module):
@@ -27,14 +27,14 @@ class SharedExpert(nn.Module):
         d_model: int,
         d_hidden: int,
         *,
-        activation: Activation,
+        activation: Activation | Nonlinearity,
+        gated: bool,
         bias: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         self.activation = activation
-        gated = activation in GATED_ACTIVATIONS
         self.gate_proj = nn.Linear(d_model, d_hidden, bias, device, dtype) if gated else None
         self.up_proj = nn.Linear(d_model, d_hidden, bias, device, dtype)
         self.down_proj = nn.Linear(d_hidden, d_model, bias, device, dtype)

@@ -1,18 +1,20 @@
 """The one place that picks a backend."""
 
+import contextlib
 import functools
-import importlib
 import warnings
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from capmoe import reference
+from capmoe._compat import constant_when_compiled
 from capmoe.checks import check_option
 from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
 from capmoe.ops.logits import without_autocast
+from capmoe.ops.stages import Stages, TritonStages
 from capmoe.options import BACKENDS
 
 
@@ -31,6 +33,7 @@ def resolve(backend: str, tensor: Tensor) -> str:
     return backend
 
 
+@constant_when_compiled
 def _on_gpu(backend: str, device: torch.device) -> str:
     if is_supported_gpu(device):
         return "triton"
@@ -44,25 +47,29 @@ def _on_gpu(backend: str, device: torch.device) -> str:
     return "torch"
 
 
-# What torch.compiler.assume_constant_result does, without importing Dynamo along with capmoe.
-_on_gpu._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-def run_stage(backend: str, stage: str, tensor: Tensor, *args: Any) -> Any:
-    """Call a stage function, which both backends have, on the tensor's device."""
+@contextlib.contextmanager
+def stages_for(backend: str, tensor: Tensor) -> Iterator[Stages]:
+    """A backend's stages, ready to run on the tensor's device."""
     if backend == "torch":
         with without_autocast(tensor.device):
-            return getattr(reference, stage)(*args)
+            yield reference
+    else:
+        with kernels_for(tensor) as kernels:
+            yield kernels
+
+
+@contextlib.contextmanager
+def kernels_for(tensor: Tensor) -> Iterator[TritonStages]:
     kernels = _import_kernels()
     kernels.check_runs_on(tensor.device)
     # Triton launches on the current device, wherever its arguments are.
     with torch.cuda.device_of(tensor):
-        return getattr(kernels, stage)(*args)
+        yield kernels
 
 
 def dense(*tensors: Any) -> list[Any]:
@@ -71,12 +78,13 @@ def dense(*tensors: Any) -> list[Any]:
 
 
 @functools.cache
-def _import_kernels() -> ModuleType:
+def _import_kernels() -> TritonStages:
     try:
-        return importlib.import_module("capmoe.kernels")
+        from capmoe import kernels
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
         raise RuntimeError(
             "the Triton backend needs the triton package: install it, or pass backend='torch'"
         ) from error
+    return kernels

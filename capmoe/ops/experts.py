@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capmoe.ops.backend import dense, run_stage
+from capmoe.ops.backend import dense, stages_for
 from capmoe.ops.register import register
 from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
 
@@ -36,9 +36,9 @@ def _forward(
     """The output and, if `keep`, the pre-activations, whose rows from offsets[E] on are unused."""
     weights = ExpertWeights(*dense(up, down, up_bias, down_bias))
     plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
-    return run_stage(
-        backend, "experts_forward", x, *dense(x, gates), weights, plan, activation, keep
-    )
+    x, gates = dense(x, gates)
+    with stages_for(backend, x) as stages:
+        return stages.experts_forward(x, gates, weights, plan, activation, keep)
 
 
 def _forward_fake(x: Tensor, gates: Tensor, up: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -65,10 +65,10 @@ def _gradients(
 ) -> list[Tensor]:
     weights = ExpertWeights(*dense(up, down, up_bias, down_bias))
     plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
-    tensors = dense(grad, x, gates, saved)
-    return run_stage(
-        backend, "experts_backward", x, *tensors, weights, plan, activation, ExpertNeeds(*needs)
-    )
+    grad, x, gates, saved = dense(grad, x, gates, saved)
+    with stages_for(backend, x) as stages:
+        wanted = ExpertNeeds(*needs)
+        return stages.experts_backward(grad, x, gates, saved, weights, plan, activation, wanted)
 
 
 def _gradients_fake(grad: Tensor, saved: Tensor, *args: Any) -> list[Tensor]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe._compat import ops_are_watched
+
 Function = Callable[..., Any]
 
 
@@ -17,9 +19,7 @@ def _watched(tensors: list[Tensor]) -> bool:
     return (
         any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors)
         or tensors[0].is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.profiler._is_profiler_enabled
+        or ops_are_watched()
         or torch.jit.is_tracing()
     )
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe._compat import constant_when_compiled
 from capmoe.capacity import as_ratio
 from capmoe.checks import check_assignments, check_float_tensor, flat_mask
-from capmoe.ops.backend import dense, resolve, run_stage
+from capmoe.ops.backend import dense, resolve, stages_for
 from capmoe.ops.register import register
 from capmoe.options import (
     Backend,
@@ -46,7 +47,7 @@ def route(
     if logits.dim() != 2:
         raise ValueError(f"logits must have shape [tokens, experts], got {tuple(logits.shape)}")
     num_tokens, num_experts = logits.shape
-    ratio, scale_bits = _as_integers(_pinned(capacity_factor), _pinned(gate_scale))
+    ratio, scale_bits = encoded_numbers(capacity_factor, gate_scale)
     options = route_options(
         num_experts,
         top_k,
@@ -71,6 +72,10 @@ def route(
     return routed.public(options.capacity(num_tokens, num_experts))
 
 
+def encoded_numbers(factor: float | None, gate_scale: float) -> tuple[tuple[int, int], int]:
+    return _as_integers(_pinned(factor), _pinned(gate_scale))
+
+
 def _pinned(number: Any) -> Any:
     """Under dynamic=True a float is symbolic, and its fraction and bits cannot be traced."""
     if torch.compiler.is_compiling() and isinstance(number, (int, float)):
@@ -78,12 +83,9 @@ def _pinned(number: Any) -> Any:
     return number
 
 
+@constant_when_compiled
 def _as_integers(factor: float | None, gate_scale: float) -> tuple[tuple[int, int], int]:
     return as_ratio(factor), as_scale_bits(gate_scale)
-
-
-# What torch.compiler.assume_constant_result does, without importing Dynamo along with capmoe.
-_as_integers._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _check_choice_bias(bias: Tensor, logits: Tensor) -> None:
@@ -114,8 +116,9 @@ def _forward(
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
-    inputs = dense(logits, mask, bias)
-    return tuple(run_stage(backend, "route_forward", logits, *inputs, RouteOptions(*options)))
+    logits, mask, bias = dense(logits, mask, bias)
+    with stages_for(backend, logits) as stages:
+        return tuple(stages.route_forward(logits, mask, bias, RouteOptions(*options)))
 
 
 def _forward_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -139,7 +142,8 @@ def _gradient(
 ) -> Tensor:
     grads = RoutedGrads(*dense(d_scores, d_gates, d_balance_loss, d_z_loss))
     saved = RoutedSaved(*dense(logits, mask, experts, wishes, row_of_assignment, load, totals))
-    return run_stage(backend, "route_backward", logits, grads, saved, RouteOptions(*options))
+    with stages_for(backend, logits) as stages:
+        return stages.route_backward(grads, saved, RouteOptions(*options))
 
 
 def _gradient_fake(*args: Any) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capmoe.ops.backend import dense, run_stage
+from capmoe.ops.backend import dense, stages_for
 from capmoe.ops.register import register
-from capmoe.records import RowPlan
+from capmoe.records import RowMap, RowPlan
 
 
 def plan_rows(experts: Tensor, num_experts: int) -> RowPlan:
@@ -30,7 +30,7 @@ def plan_rows(experts: Tensor, num_experts: int) -> RowPlan:
 
 def spread(x: Tensor, plan: RowPlan, backend: str) -> Tensor:
     """Each row's token: [T, d] to [R, d]."""
-    return _spread(x, *plan, backend)
+    return _spread(x, plan.assignment_of_row, plan.row_of_assignment, backend)
 
 
 def grouped_linear(
@@ -46,51 +46,71 @@ def grouped_linear(
     return _linear(rows, weight.to(rows.dtype), bias, plan.offsets, inputs_first, backend)
 
 
-def combine(rows: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
+def combine(rows: Tensor, gates: Tensor | None, plan: RowPlan | RowMap, backend: str) -> Tensor:
     """Each token's sum of its rows times their gates: [R, d] and [T, k] to [T, d]."""
-    return _combine(rows, gates, *plan, backend)
+    return _combine(rows, gates, plan.assignment_of_row, plan.row_of_assignment, backend)
 
 
-def _take(values: Tensor, indices: Tensor) -> Tensor:
-    """values[indices], and zeros for an index of -1."""
-    found = (indices >= 0).view(*indices.shape, *[1] * (values.dim() - 1))
-    return values[indices.clamp(min=0)].where(found, 0.0)
+def gather_rows(source: Tensor, index: Tensor) -> Tensor:
+    """An index of -1 gives any row, since zeroing it would take another pass."""
+    if len(source) == 0:  # a rank with no tokens has rows all the same
+        return source.new_zeros(len(index), source.shape[1])
+    return source.index_select(0, index.clamp(min=0))
 
 
 def _spread_forward(
-    x: Tensor, offsets: Tensor, assignment_of_row: Tensor, row_of_assignment: Tensor, backend: str
+    x: Tensor, assignment_of_row: Tensor, row_of_assignment: Tensor, backend: str
 ) -> Tensor:
-    return _take(x, assignment_of_row // row_of_assignment.shape[1]).contiguous()
+    rows = gather_rows(x, assignment_of_row // row_of_assignment.shape[1])
+    return rows.masked_fill_(assignment_of_row[:, None] < 0, 0.0)
 
 
-def _spread_fake(x: Tensor, offsets: Tensor, assignment_of_row: Tensor, *args: Any) -> Tensor:
+def _spread_fake(x: Tensor, assignment_of_row: Tensor, *args: Any) -> Tensor:
     return x.new_empty(assignment_of_row.shape[0], x.shape[1])
 
 
 def _spread_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, *plan, ctx.backend = inputs
-    ctx.save_for_backward(*plan)
+    _, *row_map, ctx.backend = inputs
+    ctx.save_for_backward(*row_map)
 
 
 def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # Autograd's own formula for indexing adds with atomics.
-    return _combine(grad, None, *ctx.saved_tensors, ctx.backend), None, None, None, None
+    return _combine(grad, None, *ctx.saved_tensors, ctx.backend), None, None, None
 
 
 def _combine_forward(
     rows: Tensor,
     gates: Tensor | None,
-    offsets: Tensor,
     assignment_of_row: Tensor,
     row_of_assignment: Tensor,
     backend: str,
 ) -> Tensor:
-    plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
-    return run_stage(backend, "combine_rows", rows, *dense(rows, gates), plan)
+    rows, gates, row_of_assignment = dense(rows, gates, row_of_assignment)
+    with stages_for(backend, rows) as stages:
+        return stages.combine_rows(rows, gates, row_of_assignment)
 
 
 def _combine_fake(rows: Tensor, *args: Any) -> Tensor:
     return rows.new_empty(args[-2].shape[0], rows.shape[1])
+
+
+def _combine_gradients(
+    grad: Tensor, rows: Tensor, gates: Tensor, assignment_of_row: Tensor, row_of_assignment: Tensor
+) -> tuple[Tensor, Tensor]:
+    """An op, so that a compiled graph has one form on all ranks, even on one with no tokens."""
+    d_rows = gather_rows(grad, assignment_of_row // gates.shape[1])
+    d_rows.mul_(gather_rows(gates.reshape(-1, 1), assignment_of_row))
+    wide = grad.to(gates.dtype)
+    dots = [(wide * gather_rows(rows, index)).sum(1) for index in row_of_assignment.unbind(1)]
+    d_gates = torch.stack(dots, 1).where(row_of_assignment >= 0, 0.0)
+    return d_rows.masked_fill_(assignment_of_row[:, None] < 0, 0.0), d_gates
+
+
+def _combine_gradients_fake(
+    grad: Tensor, rows: Tensor, gates: Tensor, *args: Any
+) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(rows.shape), gates.new_empty(gates.shape)
 
 
 def _combine_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -99,14 +119,10 @@ def _combine_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    rows, gates, *tensors = ctx.saved_tensors
-    plan = RowPlan(*tensors)
-    d_rows, d_gates = spread(grad, plan, ctx.backend), None
-    if gates is not None:
-        if ctx.needs_input_grad[1]:
-            d_gates = _take((d_rows.to(gates.dtype) * rows).sum(1), plan.row_of_assignment)
-        d_rows = (d_rows * _take(gates.flatten(), plan.assignment_of_row)[:, None]).to(rows.dtype)
-    return d_rows, d_gates, None, None, None, None
+    rows, gates, *row_map = ctx.saved_tensors
+    if gates is None:
+        return _spread(grad, *row_map, ctx.backend), None, None, None, None
+    return *_combine_grads(grad, rows, gates, *row_map), None, None, None
 
 
 def _linear_forward(
@@ -117,8 +133,9 @@ def _linear_forward(
     inputs_first: bool,
     backend: str,
 ) -> Tensor:
-    tensors = dense(rows, weight, bias, offsets)
-    return run_stage(backend, "grouped_linear", rows, *tensors, inputs_first)
+    rows, weight, bias, offsets = dense(rows, weight, bias, offsets)
+    with stages_for(backend, rows) as stages:
+        return stages.grouped_linear(rows, weight, bias, offsets, inputs_first)
 
 
 def _linear_fake(rows: Tensor, weight: Tensor, *args: Any) -> Tensor:
@@ -128,8 +145,9 @@ def _linear_fake(rows: Tensor, weight: Tensor, *args: Any) -> Tensor:
 def _weight_gradients(
     grad: Tensor, rows: Tensor, offsets: Tensor, inputs_first: bool, needs: list[bool], backend: str
 ) -> list[Tensor]:
-    tensors = dense(grad, rows, offsets)
-    return run_stage(backend, "linear_weight_grads", rows, *tensors, inputs_first, *needs)
+    grad, rows, offsets = dense(grad, rows, offsets)
+    with stages_for(backend, rows) as stages:
+        return stages.linear_weight_grads(grad, rows, offsets, inputs_first, *needs)
 
 
 def _weight_gradients_fake(
@@ -162,5 +180,6 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _spread = register("spread", _spread_forward, _spread_fake, _spread_setup, _spread_backward)
 _combine = register("combine", _combine_forward, _combine_fake, _combine_setup, _combine_backward)
+_combine_grads = register("combine_backward", _combine_gradients, _combine_gradients_fake)
 _linear = register("grouped_linear", _linear_forward, _linear_fake, _linear_setup, _linear_backward)
 _linear_weight_grads = register("linear_weight_grads", _weight_gradients, _weight_gradients_fake)

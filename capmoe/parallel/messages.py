@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.records import RowPlan
+from capmoe.records import RowMap, RowPlan
 
 # A count travels as four base-256 digits, which every float dtype holds exactly. Its raw bits
 # would not survive a compiler that copies bf16 by way of fp32.
@@ -36,14 +36,8 @@ class Layout(NamedTuple):
         return self.header_rows + self.token_rows
 
 
-class Places(NamedTuple):
-    """The sender's map between its assignments and the rows of its messages, end to end."""
-
-    assignment_of_row: Tensor  # [P * M] int32: -1 for a header or spare row
-    row_of_assignment: Tensor  # [T, k] int32: -1 without a slot
-
-
-def outbound_places(plan: RowPlan, layout: Layout) -> Places:
+def outbound_places(plan: RowPlan, layout: Layout) -> RowMap:
+    """The sender's map between its assignments and the P * M rows of its messages."""
     bounds = plan.offsets[:: layout.local_experts].long()
     starts, ends = bounds[:-1], bounds[1:]
 
@@ -54,7 +48,7 @@ def outbound_places(plan: RowPlan, layout: Layout) -> Places:
     own_rows = plan.row_of_assignment.long()
     ranks = torch.searchsorted(ends.contiguous(), own_rows, right=True)
     places = ranks * layout.rows + layout.header_rows + own_rows - starts[ranks]
-    return Places(
+    return RowMap(
         assignment_of_row=F.pad(assignments, (layout.header_rows, 0), value=-1).flatten(),
         row_of_assignment=places.where(own_rows >= 0, -1).int(),
     )

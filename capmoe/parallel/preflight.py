@@ -62,13 +62,13 @@ def _checked_facts(
     facts: dict[str, Any] = {"dim": index, "max_tokens": max_tokens, "the MoE layers": [*layers]}
     for name, layer in layers.items():
         where = f"layer {name!r}" if name else "the layer"
-        if not isinstance(layer._exchange, Exchange):
+        if not isinstance(layer._dispatcher, Exchange):
             _check_not_wrapped(model, layer)
             _check_experts(where, layer, mesh.size(index))
-        elif (layer._exchange.mesh, layer._exchange.dim) != (mesh, index):
+        elif (layer._dispatcher.mesh, layer._dispatcher.dim) != (mesh, index):
             raise ValueError(
-                f"{where} is already sharded over dimension {layer._exchange.dim} of "
-                f"{layer._exchange.mesh}: move to another mesh through a checkpoint"
+                f"{where} is already sharded over dimension {layer._dispatcher.dim} of "
+                f"{layer._dispatcher.mesh}: move to another mesh through a checkpoint"
             )
         for key, weight in layer.experts.named_parameters():
             state = (

@@ -6,11 +6,10 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from capmoe._compat import hide_from_ddp
 from capmoe.layers.model import moe_layers
 from capmoe.parallel.exchange import Exchange
-from capmoe.parallel.local import LocalForward
 from capmoe.parallel.preflight import check_on_all_ranks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,10 +36,9 @@ def expert_parallel(
     placements = [Shard(0) if each == index else Replicate() for each in range(mesh.ndim)]
     # Found first, since layers may share experts; by id, so that each whole tensor is freed early.
     layers = moe_layers(model).values()
-    whole = {layer.experts for layer in layers if layer._exchange is None}
+    whole = {layer.experts for layer in layers if layer._dispatcher.is_local}
     shards: dict[int, nn.Parameter] = {}
     for layer in layers:
-        exchange = Exchange(layer, mesh, index, max_tokens)
         experts = layer.experts
         if experts in whole:
             whole.remove(experts)
@@ -49,8 +47,7 @@ def expert_parallel(
                     shard = distribute_tensor(weight.detach().contiguous(), mesh, placements)
                     shards[id(weight)] = nn.Parameter(shard, weight.requires_grad)
                 experts.register_parameter(name, shards[id(weight)])
-            experts.forward = LocalForward(experts, mesh, exchange.replica_dims)  # type: ignore[method-assign, assignment]
-        layer._exchange = exchange
+        layer._dispatcher = Exchange(layer.num_experts, mesh, index, max_tokens)
     _hide_from_ddp(model)
     return model
 
@@ -60,7 +57,7 @@ def expert_parameters(model: nn.Module) -> KeysView[nn.Parameter]:
 
     They are `fully_shard`'s `ignored_params`, and need an optimizer group of their own under DDP.
     """
-    layers = [layer for layer in moe_layers(model).values() if layer._exchange is not None]
+    layers = [layer for layer in moe_layers(model).values() if not layer._dispatcher.is_local]
     if not layers:
         raise ValueError("model must have been through expert_parallel, but no layer is sharded")
     return dict.fromkeys(p for layer in layers for p in layer.experts.parameters()).keys()
@@ -70,9 +67,4 @@ def _hide_from_ddp(model: nn.Module) -> None:
     """DDP would give every rank the first one's experts, and average unrelated gradients."""
     sharded = expert_parameters(model)
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded]
-    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
-    # The wrapper of torch.compile(model) passes on this list, but puts a prefix on the names.
-    ignored += [f"_orig_mod.{name}" for name in names]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-        model, list(dict.fromkeys(ignored))
-    )
+    hide_from_ddp(model, names)

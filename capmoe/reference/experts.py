@@ -5,6 +5,7 @@ Backward follows SonicMoE: <dOut W2, A> = <dOut, Y>, so only x and the pre-activ
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,17 +15,32 @@ from capmoe.options import GATED_ACTIVATIONS
 from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
 
 _aten = torch.ops.aten
+# So few rows stay in cache together, and a Python loop would cost as much as their matmuls.
+FEW_ROWS = 256
+
+
+def _relu2_backward(grad: Tensor, pre: Tensor, grad_input: Tensor | None = None) -> Tensor:
+    return torch.mul(grad, 2 * pre.relu(), out=grad_input)
+
+
+_GELU = (F.gelu, _aten.gelu_backward)
+_GELU_TANH = (partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"))
+_RELU2 = (lambda pre: pre.relu().square(), _relu2_backward)
 # Each nonlinearity, and its backward as a function of (gradient, input).
-_NONLINEARITIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+NONLINEARITIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "swiglu": (F.silu, _aten.silu_backward),
-    "geglu": (F.gelu, _aten.gelu_backward),
-    "gelu": (F.gelu, _aten.gelu_backward),
+    "geglu": _GELU,
+    "gelu": _GELU,
+    "geglu_tanh": _GELU_TANH,
+    "gelu_tanh": _GELU_TANH,
+    "reglu2": _RELU2,
+    "relu2": _RELU2,
     "relu": (F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
 }
 
 
 def _activate(pre: Tensor, activation: str) -> Tensor:
-    function, _ = _NONLINEARITIES[activation]
+    function, _ = NONLINEARITIES[activation]
     if activation not in GATED_ACTIVATIONS:
         return function(pre)
     gate, up = pre.chunk(2, dim=1)
@@ -33,7 +49,7 @@ def _activate(pre: Tensor, activation: str) -> Tensor:
 
 def _activate_backward(grad: Tensor, pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The activations again, and the gradient of the pre-activations. Overwrites `grad`."""
-    function, backward = _NONLINEARITIES[activation]
+    function, backward = NONLINEARITIES[activation]
     if activation not in GATED_ACTIVATIONS:
         return function(pre), backward(grad, pre)
     gate, up = pre.chunk(2, dim=1)
@@ -62,16 +78,44 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, out: Te
     return torch.addmm(bias[expert], x, weight[expert].T, out=out)
 
 
+def _can_group(x: Tensor, weights: ExpertWeights) -> bool:
+    """What torch's grouped_mm takes: no float64, no bias, and rows of whole 16-byte pieces."""
+    return (
+        x.dtype != torch.float64
+        and weights.up_bias is weights.down_bias is None
+        and all(width * x.itemsize % 16 == 0 for width in weights.down.shape[1:])
+    )
+
+
+def _forward_of_few_rows(
+    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
+) -> tuple[Tensor, Tensor]:
+    ends, assignments = plan.offsets[1:], plan.assignment_of_row
+    used = assignments[: int(ends[-1])].long()
+    tokens = used.div(gates.shape[1], rounding_mode="floor")
+    pre = F.grouped_mm(x.index_select(0, tokens), weights.up.mT, offs=ends)
+    hidden = _activate(pre.to(gates.dtype), activation).to(x.dtype)
+    y = F.grouped_mm(hidden, weights.down.mT, offs=ends).to(gates.dtype)
+    out = _no_output(x, gates).index_add_(0, tokens, y.mul_(gates.take(used).unsqueeze(1)))
+    saved = F.pad(pre, (0, 0, 0, len(assignments) - len(used))) if keep else pre[:0]
+    return out.to(x.dtype), saved
+
+
+def _no_output(x: Tensor, gates: Tensor) -> Tensor:
+    """Zero, or NaN for a token whose gates are NaN."""
+    return gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True).mul_(0))
+
+
 def experts_forward(
     x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """The output [T, d] and, if `keep`, the pre-activations [R, 2h or h] that backward needs."""
+    if x.is_cpu and len(plan.assignment_of_row) <= FEW_ROWS and _can_group(x, weights):
+        return _forward_of_few_rows(x, gates, weights, plan, activation, keep)
     width = weights.up.shape[1]
     saved = x.new_empty(len(plan.assignment_of_row) if keep else 0, width)
     saved[int(plan.offsets[-1]) :] = 0
-    # Zero, or NaN for a token whose gates are NaN.
-    out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
-    row_gates = _row_gates(gates, plan)
+    out, row_gates = _no_output(x, gates), _row_gates(gates, plan)
     for expert, rows, tokens in _segments(plan):
         inputs = x.index_select(0, tokens)
         pre = saved[rows] if keep else x.new_empty(len(tokens), width)

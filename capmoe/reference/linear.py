@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.records import RowPlan
-
 
 def _segments(offsets: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in itertools.pairwise(offsets.tolist())]
@@ -38,10 +36,10 @@ def linear_weight_grads(
     return grads
 
 
-def combine_rows(rows: Tensor, gates: Tensor | None, plan: RowPlan) -> Tensor:
+def combine_rows(rows: Tensor, gates: Tensor | None, row_of_assignment: Tensor) -> Tensor:
     wide = torch.promote_types(rows.dtype, torch.float32)
-    total = rows.new_zeros(len(plan.row_of_assignment), rows.shape[1], dtype=wide)
-    for choice, own in enumerate(plan.row_of_assignment.T):
+    total = rows.new_zeros(len(row_of_assignment), rows.shape[1], dtype=wide)
+    for choice, own in enumerate(row_of_assignment.T):
         values = rows[own].where(own[:, None] >= 0, 0.0)
         total += values if gates is None else values * gates[:, choice, None]
     return total.to(rows.dtype)

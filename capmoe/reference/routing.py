@@ -1,31 +1,44 @@
 """Choices to slots and the row plan, and the gradient of the logits."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.capacity import capacity_of
-from capmoe.options import RouteOptions
+from capmoe.options import UNSCALED, RouteOptions
 from capmoe.records import Routed, RoutedGrads, RoutedSaved
-from capmoe.reference.scores import Scored, choose, gate_sources, score, shares, top_k
+from capmoe.reference.scores import Scored, choose, gate_sources, logsumexp, score, shares, top_k
+
+
+class Queues(NamedTuple):
+    """The assignments in one line: by expert, strongest first, and last those that ask nothing."""
+
+    order: Tensor  # [T * k]: the assignment at each place
+    places: Tensor  # [T, k]: the place of each assignment
+    ranks: Tensor  # [T, k]: its place among its expert's
+    lengths: Tensor  # [E]
+    starts: Tensor  # [E + 1]
 
 
 def _queue(
-    experts: Tensor, asked: Tensor, scored: Scored, options: RouteOptions
-) -> tuple[Tensor, Tensor]:
-    """Each assignment's place in its expert's queue, and the queues' lengths."""
-    num_experts = scored.scores.shape[1]
-    # Assignments that ask for nothing wait in an extra queue, which admits nobody.
-    queues = experts.where(asked, num_experts).flatten()
-    lengths = queues.bincount(minlength=num_experts + 1)
+    experts: Tensor, asked: Tensor | None, scores: Tensor, num_experts: int, options: RouteOptions
+) -> Queues:
+    queues = experts if asked is None else experts.where(asked, num_experts)
+    ids = queues.view(-1)
     # Stable sorts give a tie to the earlier token.
-    order = places = torch.arange(len(queues), device=queues.device)
-    if not options.by_position:
-        order = scored.scores.gather(1, experts).flatten().argsort(descending=True, stable=True)
-    order = order[queues[order].argsort(stable=True)]
-    starts = lengths.cumsum(0) - lengths
-    ranks = torch.empty_like(places).scatter_(0, order, places) - starts[queues]
-    return ranks.view_as(experts), lengths[:-1].clone()
+    if options.by_position:
+        order = ids.argsort(stable=True)
+    elif scores.dtype == torch.float32:  # a score is not negative, so it sorts as its bits do
+        order = (queues << 32).sub_(scores.view(torch.int32)).view(-1).argsort(stable=True)
+    else:
+        order = scores.view(-1).argsort(descending=True, stable=True)
+        order = order[ids[order].argsort(stable=True)]
+    places = torch.empty_like(experts)
+    places.view(-1).scatter_(0, order, torch.arange(len(ids), device=ids.device))
+    lengths = ids.bincount(minlength=num_experts)[:num_experts]
+    starts = F.pad(lengths.cumsum(0), (1, 0))
+    return Queues(order, places, places - starts.take(queues), lengths, starts)
 
 
 def _bids(
@@ -45,56 +58,93 @@ def _bids(
     return bids, bidding
 
 
+def _rerouted(
+    wishes: Tensor,
+    slots: Tensor,
+    filled: Tensor,
+    asked: Tensor | None,
+    preferences: Tensor,
+    scores: Tensor,
+    limit: int,
+    options: RouteOptions,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Experts, slots, and how many slots each expert has filled, after the rounds of rerouting."""
+    experts = wishes
+    for _ in range(options.reroute):
+        waiting = slots < 0 if asked is None else asked & (slots < 0)
+        bids, bidding = _bids(preferences, experts, waiting, filled < limit)
+        newcomers = _queue(bids, bidding, scores.gather(1, bids), len(filled), options)
+        ranks = newcomers.ranks + filled[bids]
+        admitted = bidding & (ranks < limit)
+        experts, slots = bids.where(admitted, experts), ranks.where(admitted, slots)
+        filled = (filled + newcomers.lengths).clamp(max=limit)
+    return experts, slots, filled
+
+
+def _losses(scored: Scored, load: Tensor, num_real: int, k: int) -> tuple[Tensor, Tensor]:
+    divisor, probs = max(num_real, 1), scored.if_counted(scored.probs)
+    balance_loss = probs.sum(0).mul_(load).sum().mul_(len(load) / k / divisor**2)
+    logsumexps = scored.if_counted(logsumexp(scored))
+    return balance_loss, logsumexps.square_().sum().div_(divisor)
+
+
 def route_forward(
     logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
 ) -> Routed:
     (num_tokens, num_experts), k = logits.shape, options.top_k
     scored = score(logits, mask, options)
-    usable, broken = scored.usable, scored.broken
-    num_real = usable.sum() + broken.sum()
-    ratio = (options.factor_numerator, options.factor_denominator)
-    limit = capacity_of(num_real, num_experts, k, ratio, options.min_capacity)
+    num_real = num_tokens if mask is None else int(mask.sum())
+    num_counted = num_real if scored.counted is None else int(scored.counted.sum())
+    limit = num_tokens if options.places_padding else options.capacity(num_real, num_experts)
 
     wishes, preferences = choose(scored, bias, options)
-    asked = usable & (scored.logits.gather(1, wishes) > -torch.inf)
-    ranks, load = _queue(wishes, asked, scored, options)
-    experts, slots, filled = wishes, ranks.where(asked & (ranks < limit), -1), load.minimum(limit)
-    for _ in range(options.reroute):
-        bids, bidding = _bids(preferences, experts, asked & (slots < 0), filled < limit)
-        ranks, newcomers = _queue(bids, bidding, scored, options)
-        ranks += filled[bids]
-        admitted = bidding & (ranks < limit)
-        experts, slots = bids.where(admitted, experts), ranks.where(admitted, slots)
-        filled = (filled + newcomers).minimum(limit)
+    experts, scores, asked = wishes, scored.scores.gather(1, wishes), None
+    if scored.usable is not None:
+        asked = scored.usable & (scored.logits.gather(1, wishes) > -torch.inf)
+    queues = _queue(wishes, asked, scores, num_experts, options)
+    load, kept = queues.lengths, None
+    if asked is None and (limit == num_tokens or int(load.max()) <= limit):  # the line is the plan
+        slots, offsets, rows, assignments = queues.ranks, queues.starts, queues.places, queues.order
+    else:
+        fits = queues.ranks < limit
+        kept = fits if asked is None else asked & fits
+        slots, filled = queues.ranks.where(kept, -1), load.clamp(max=limit)
+        if options.reroute:
+            experts, slots, filled = _rerouted(
+                wishes, slots, filled, asked, preferences, scored.scores, limit, options
+            )
+            kept, scores = slots >= 0, scored.scores.gather(1, experts)
+        offsets = F.pad(filled.cumsum(0), (1, 0))
+        rows = offsets.take(experts).add_(slots).where(kept, -1)
+        # The last place takes those without a row.
+        assignments = rows.new_full((options.max_rows(num_tokens, num_experts) + 1,), -1)
+        assignments = assignments.put_(rows, torch.arange(rows.numel(), device=rows.device))[:-1]
 
-    kept, scores = slots >= 0, scored.scores.gather(1, experts)
     sources = gate_sources(scored, wishes, experts)
     if options.normalize_gates:
         gates = shares(scored, wishes, sources)
     else:
-        gates = scores if sources is experts else scored.scores.gather(1, sources)
-    offsets = F.pad(filled.cumsum(0), (1, 0))
-    rows = (offsets[experts] + slots).where(kept, -1)
-    # The last place takes those without a row.
-    assignment_of_row = rows.new_full((options.max_rows(num_tokens, num_experts) + 1,), -1)
-    assignment_of_row[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
-
-    divisor = num_real.clamp(min=1)
-    mean_probs = (scored.probs * usable).sum(0) / divisor
-    balance_loss = num_experts / k * (mean_probs * load).sum() / divisor
-    z_loss = scored.logits.logsumexp(1, keepdim=True).where(usable, 0.0).square().sum() / divisor
+        gates = scored.scores.gather(1, sources)
+    if options.scale_bits != UNSCALED:
+        gates *= options.gate_scale
+    if options.places_padding and asked is not None:
+        load = wishes[asked & scored.counted].bincount(minlength=num_experts)  # type: ignore[operator]
+    balance_loss, z_loss = _losses(scored, load, num_real, k)
+    if num_counted < num_real:
+        balance_loss.fill_(torch.nan)
+        z_loss.fill_(torch.nan)
     return Routed(
-        scores=scores.where(usable, 0.0).masked_fill(broken, torch.nan),
-        gates=(gates * options.gate_scale).where(kept, 0.0).masked_fill(broken, torch.nan),
-        balance_loss=balance_loss.masked_fill(broken.any(), torch.nan),
-        z_loss=z_loss.masked_fill(broken.any(), torch.nan),
+        scores=scored.blanked(scores),
+        gates=scored.blanked(gates if kept is None else gates.where(kept, 0.0)),
+        balance_loss=balance_loss,
+        z_loss=z_loss,
         experts=experts,
-        wishes=wishes if options.reroute else wishes.new_empty(0, k),
+        wishes=wishes.clone() if options.reroute else wishes.new_empty(0, k),
         slots=slots,
         load=load,
-        totals=torch.stack([num_real, usable.sum(), limit]),
+        totals=load.new_tensor([num_real, num_counted, limit]),
         offsets=offsets.int(),
-        assignment_of_row=assignment_of_row[:-1].int(),
+        assignment_of_row=assignments.int(),
         row_of_assignment=rows.int(),
     )
 
@@ -126,10 +176,10 @@ def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions
     if grads.balance_loss is not None:
         weight = grads.balance_loss * (probs.shape[1] / options.top_k) / divisor
         d_probs = weight * saved.load / divisor
-        d_strengths += probs * (d_probs - (probs * d_probs).sum(1, keepdim=True))
+        d_strengths += scored.if_counted(probs * (d_probs - (probs * d_probs).sum(1, keepdim=True)))
 
     d_logits = d_strengths * (-scored.logits).sigmoid() if options.sigmoid else d_strengths
     if grads.z_loss is not None:
-        logsumexp = scored.logits.logsumexp(1, keepdim=True)
-        d_logits += grads.z_loss * 2 / divisor * logsumexp * scored.logits.softmax(1)
-    return d_logits.where(scored.usable, 0.0).masked_fill(scored.broken, torch.nan)
+        logsumexps = scored.if_counted(logsumexp(scored))
+        d_logits += grads.z_loss * 2 / divisor * logsumexps * scored.logits.softmax(1)
+    return scored.blanked(d_logits)

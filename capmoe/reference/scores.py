@@ -1,5 +1,6 @@
 """What a router makes of its logits: scores, and the order in which a token wants its experts."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,29 @@ from torch import Tensor
 
 from capmoe.options import RouteOptions
 
+# Up to this many keys, sorting each row takes less time than looking for ties.
+FEW_KEYS = 1024
+
 
 class Scored(NamedTuple):
-    usable: Tensor  # [T, 1]: a real token with a finite largest logit
-    broken: Tensor  # [T, 1]: a real token without one
+    """The three masks are [T, 1], and None in the usual call: no padding, and finite logits."""
+
+    usable: Tensor | None  # a token that is routed, and whose largest logit is finite
+    broken: Tensor | None  # one that is routed without such a logit
+    counted: Tensor | None  # usable, and not padding
     logits: Tensor  # zero in rows that are not usable
     strengths: Tensor  # log scores, up to a constant for each row: ratios survive an underflow
     probs: Tensor  # the scores over their sum
     scores: Tensor
+
+    def blanked(self, values: Tensor) -> Tensor:
+        """Zero for a token that is not routed, and NaN for a broken one."""
+        if self.usable is None or self.broken is None:
+            return values
+        return values.where(self.usable, 0.0).masked_fill(self.broken, torch.nan)
+
+    def if_counted(self, values: Tensor) -> Tensor:
+        return values if self.counted is None else values.where(self.counted, 0.0)
 
 
 def sigmoid(logits: Tensor) -> Tensor:
@@ -25,23 +41,35 @@ def sigmoid(logits: Tensor) -> Tensor:
 
 
 def score(logits: Tensor, mask: Tensor | None, options: RouteOptions) -> Scored:
-    finite = logits.amax(1, keepdim=True).isfinite()
-    real = torch.ones_like(finite) if mask is None else mask[:, None]
-    usable = real & finite
-    if not usable.all():
+    usable = broken = counted = None
+    if mask is not None or not math.isfinite(logits.sum()):
+        finite = logits.amax(1, keepdim=True).isfinite()
+        counted = finite if mask is None else finite & mask[:, None]
+        usable = finite if options.places_padding else counted
+        broken = ~finite if mask is None or options.places_padding else ~finite & mask[:, None]
         logits = logits.where(usable, 0.0)
     strengths = F.logsigmoid(logits) if options.sigmoid else logits
     probs = strengths.softmax(1)
     scores = sigmoid(logits) if options.sigmoid else probs
-    return Scored(usable, real & ~finite, logits, strengths, probs, scores)
+    return Scored(usable, broken, counted, logits, strengths, probs, scores)
+
+
+def logsumexp(scored: Scored) -> Tensor:
+    """Of each token's logits: [T, 1]. A softmax has already taken the exponentials."""
+    if scored.strengths is not scored.logits:
+        return scored.logits.logsumexp(1, keepdim=True)
+    return scored.logits.amax(1, keepdim=True).sub_(scored.probs.amax(1, keepdim=True).log_())
 
 
 def shares(scored: Scored, wishes: Tensor, experts: Tensor) -> Tensor:
     """The scores of `experts` over the sum of the scores of `wishes`."""
     wished = scored.strengths.gather(1, wishes)
     peak = wished.amax(1, keepdim=True)
-    total = (wished - peak).exp().sum(1, keepdim=True)
-    return (scored.strengths.gather(1, experts) - peak).exp() / total
+    weights = wished.sub_(peak).exp_()
+    total = weights.sum(1, keepdim=True)
+    if experts is not wishes:
+        weights = scored.strengths.gather(1, experts).sub_(peak).exp_()
+    return weights.div_(total)
 
 
 def gate_sources(scored: Scored, wishes: Tensor, experts: Tensor) -> Tensor:
@@ -56,6 +84,8 @@ def gate_sources(scored: Scored, wishes: Tensor, experts: Tensor) -> Tensor:
 
 def top_k(keys: Tensor, k: int) -> Tensor:
     """The columns of each row's k largest keys, the lower one on a tie."""
+    if keys.numel() <= FEW_KEYS:
+        return keys.argsort(dim=1, descending=True, stable=True)[:, :k].contiguous()
     best, columns = keys.topk(min(k + 1, keys.shape[1]))
     # topk breaks ties anyhow, and sorting every row is slower.
     tied = (best[:, 1:] == best[:, :-1]).any(1).nonzero().squeeze(1)
@@ -69,7 +99,9 @@ def choose(scored: Scored, bias: Tensor | None, options: RouteOptions) -> tuple[
     """Each token's wishes [T, k], and its preferences [T, E]: -inf for an expert it may not use."""
     preferences = scored.logits
     if bias is not None:
-        preferences = _unless_forbidden(scored.scores + bias, scored).where(scored.usable, 0.0)
+        preferences = _unless_forbidden(scored.scores + bias, scored)
+        if scored.usable is not None:
+            preferences = preferences.where(scored.usable, 0.0)
     if not options.limits_groups:
         return top_k(preferences, options.top_k), preferences
 

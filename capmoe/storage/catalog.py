@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from capmoe.layers.moe import MoE
+from capmoe.options import GATED_ACTIVATIONS
 from capmoe.storage.mapping import MappedFile
 from capmoe.storage.names import FORMAT_VERSION, GGUF_NAMES, PROJECTIONS, number_layers, respell
 from capmoe.storage.tensors import Stored, read_gguf, read_safetensors
@@ -173,7 +174,7 @@ class _Parts:
     def layer(self, options: dict[str, Any]) -> StoredLayer:
         router = self.need("gate.weight", 2)
         num_experts, d = router.checked(*router.shape).shape
-        gated = options.get("activation") in ("swiglu", "geglu") or any(
+        gated = options.get("activation") in GATED_ACTIVATIONS or any(
             re.match(r"(experts|shared_expert)\.(\d+\.)?gate_", part) for part in self.parts
         )
         kinds = PROJECTIONS if gated else PROJECTIONS[1:]

@@ -183,12 +183,13 @@ class ExpertFile:
             value = small[name].to(device, tensor.dtype).view(tensor.shape)
             value = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
             setattr(layer.get_submodule(owner), attribute, value)
-        layer.gate.follow_bias()
+        if layer.choice_bias:
+            layer.gate.follow_bias()
 
         experts = MappedExperts(
             stored.routed, _routed_biases(small), layer.experts.activation, self._pager, like
         )
-        layer.experts = experts.train(layer.training)  # type: ignore[assignment]
+        layer.experts = experts.train(layer.training)
         for kind, matrix in stored.shared.items():
             bias = small.get(f"shared_expert.{kind}_proj.bias")
             linear = MappedLinear(

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capmoe.layers.shared import activate
-from capmoe.ops.backend import resolve, run_stage
+from capmoe.ops.backend import kernels_for, resolve
 from capmoe.ops.logits import autocast_dtype, without_autocast
 from capmoe.ops.routing import route_logits
 from capmoe.records import RowPlan
@@ -32,7 +32,8 @@ def multiply(x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backe
     if backend == "torch":
         y = cpu.multiply(x, rows, matrix.kind)
     else:
-        y = run_stage(backend, "multiply_quantized", x, x.contiguous(), rows, matrix.type_name)
+        with kernels_for(x) as kernels:
+            y = kernels.multiply_quantized(x.contiguous(), rows, matrix.type_name)
     return y if bias is None else y.add_(bias)
 
 
@@ -127,9 +128,13 @@ class MappedExperts(nn.Module):
     def _guess_for(self, layer: Any, x: Tensor) -> None:
         """The residual stream changes slowly, so the next router can be asked about this input."""
         x = x.to(layer.gate.weight.device)
-        backend, bias = resolve(layer.backend, x), layer.gate.e_score_correction_bias
+        backend, bias = (
+            resolve(layer.backend, x),
+            getattr(layer.gate, "e_score_correction_bias", None),
+        )
         # Not through `__call__`, whose hooks would record these logits as the layer's.
-        load = route_logits(layer.gate.forward(x), None, layer._route_options(), backend, bias).load
+        logits = layer._checked_logits(layer.gate.forward(x), x)
+        load = route_logits(logits, None, layer._route_options(), backend, bias).load
         likely = load.nonzero().flatten().tolist()
         self.pager.guess([span for expert in likely for span in layer.experts.spans[expert]])
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.router import Router
 from capmoe.options import ACTIVATIONS
 from capmoe.storage.names import PROJECTIONS, number_layers
 
@@ -19,9 +20,18 @@ def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:
                 f"cannot store {name or 'the layer'}: its {type(layer.experts).__name__} has a "
                 f"layout or an activation of its own, not one of {', '.join(ACTIVATIONS)}"
             )
-        if layer._exchange is not None:
+        if not _is_one_matrix(layer.gate):
+            raise ValueError(
+                f"cannot store {name or 'the layer'}: a file holds a router as one matrix, but its "
+                f"gate is a {type(layer.gate).__name__}; merge any adapter into it first"
+            )
+        if not layer._dispatcher.is_local:
             raise ValueError(f"cannot store {name or 'the layer'}: its experts are on other ranks")
     return {number: (name, layers[name]) for name, number in number_layers(layers).items()}
+
+
+def _is_one_matrix(gate: nn.Module) -> bool:
+    return isinstance(gate, Router) or (type(gate) is nn.Linear and gate.bias is None)
 
 
 def shared_expert(layer: MoE) -> Any:
@@ -32,7 +42,7 @@ def small_tensors(layer: MoE) -> dict[str, Tensor]:
     """The routers, which stay in memory, by their names in the layer."""
     found = {
         "gate.weight": layer.gate.weight,
-        "gate.e_score_correction_bias": layer.gate.e_score_correction_bias,
+        "gate.e_score_correction_bias": getattr(layer.gate, "e_score_correction_bias", None),
         "shared_expert_gate.weight": getattr(layer.shared_expert_gate, "weight", None),
     }
     return {name: tensor for name, tensor in found.items() if tensor is not None}

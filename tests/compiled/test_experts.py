@@ -26,6 +26,15 @@ MATMULS = {"up_kernel", "project_kernel", "hidden_grad_kernel", "weight_grad_ker
         pytest.param(40, (136, 72, 3, 2, 1.0), F16, {}, id="32 rows"),
         pytest.param(7, (648, 72, 13, 3, None), BF16, {}, id="decoding"),
         pytest.param(70, (136, 40, 3, 2, 0.7), F32, {"activation": "relu"}, id="fp32"),
+        *(
+            pytest.param(40, (72, 40, 2, 1, 1.0), dtype, {"activation": name}, id=name)
+            for name, dtype in (
+                ("geglu_tanh", F32),
+                ("gelu_tanh", BF16),
+                ("reglu2", BF16),
+                ("relu2", F32),
+            )
+        ),
         pytest.param(7, (1, 1, 2, 1, 1.0), F32, {"bias": True}, id="one column"),
     ],
 )

@@ -91,10 +91,12 @@ def test_the_other_defaults_fit(arch):
     ("case", "names"),
     [
         ("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}),
+        ("qwen3:bfloat16:geglu_tanh", {"up", "hidden_grad"}),
+        ("qwen3:bfloat16:relu2", {"up", "hidden_grad"}),
         ("unfused", {"project", "bias_grad"}),
         ("decode64", {"route_few"}),
     ],
-    ids=["router options", "unfused experts", "decoding"],
+    ids=["router options", "tanh GELU", "relu2", "unfused experts", "decoding"],
 )
 def test_the_other_paths_do_not_spill(case, names):
     for _, kernels in compile_steps(90, case):

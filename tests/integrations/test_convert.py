@@ -34,7 +34,7 @@ def test_dropless_equals_the_original(target, family):
 
 
 def test_an_activation_that_is_not_fused_is_still_exact():
-    model = tiny_model("Qwen3Moe", hidden_act="gelu_pytorch_tanh", initializer_range=0.5)
+    model = tiny_model("Qwen3Moe", hidden_act="mish", initializer_range=0.5)
     expected = results(model, text_batch())
     assert_near(results(convert(model), text_batch()), expected, 1e-5)
 
@@ -125,6 +125,39 @@ def test_threads_keep_their_own_masks():
         assert_same_bits(threads.map(logits, masks), expected)
 
 
+def test_generating_in_one_thread_leaves_anothers_capacity():
+    model, ids, meanwhile = convert(tiny_model("Olmoe").eval(), 0.25), text_batch()["input_ids"], []
+
+    def forward_in_another_thread(_, scores):
+        with ThreadPoolExecutor(1) as thread:
+            meanwhile.append(thread.submit(model, ids).result().logits)
+        return scores
+
+    model.generate(ids, max_new_tokens=1, logits_processor=[forward_in_another_thread])
+    assert torch.equal(meanwhile[0], model(ids).logits)
+
+
+def test_ctrl_c_in_a_masked_forward_leaves_no_mask():
+    model, batch = convert(tiny_model("Olmoe").eval(), 2.0), text_batch(padded=True)
+    expected = model(batch["input_ids"]).logits
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.model.layers[1].register_forward_pre_hook(interrupt):
+        with pytest.raises(KeyboardInterrupt):
+            model(**batch)
+    assert torch.equal(model(batch["input_ids"]).logits, expected)
+
+
+@pytest.mark.parametrize("family", ["Olmoe", "GptOss"])
+def test_a_masked_dropless_pass_routes_once(family):
+    model = convert(tiny_model(family))
+    with torch.profiler.profile() as profile:
+        model(**text_batch(padded=True))
+    assert sum(event.name == "capmoe::route" for event in profile.events()) == 2
+
+
 @pytest.mark.parametrize("family", ["DeepseekV3", "GptOss"])
 def test_lora_on_the_experts_and_the_router(family):
     peft = pytest.importorskip("peft")
@@ -206,7 +239,6 @@ def test_converting_again_replaces_the_settings():
     convert(model, capacity_factor=2.0, z_weight=0.1)
     assert layers_of(model) == layers
     assert [(m.capacity_factor, m.reroute, m.z_weight) for m in layers] == [(2.0, 0, 0.1)] * 2
-    assert len(model.model._forward_pre_hooks) == 1
     assert "capacity_factor=2.0" in repr(model)
 
 

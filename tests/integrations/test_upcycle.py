@@ -59,7 +59,6 @@ def test_it_generates_dropless_trains_apart_and_reloads():
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("Gemma", {}, "layers.0.mlp, a GemmaMLP: its activation must be .*GELUTanh"),
         ("Mixtral", {}, "a MixtralSparseMoeBlock: its nn.Linear modules must be"),
         ("Llama", {"top_k": 9}, r"top_k must be at most num_experts \(4\)"),
         ("Llama", {"layers": [0, 2]}, "layers must be between -2 and 1, got 2"),

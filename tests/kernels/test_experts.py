@@ -133,7 +133,7 @@ def test_offsets_past_int32(kernels, tma):
     d_up = weight_grad(x, hidden, plan, False, tile)
     expected = (weights.up[0].float() @ x[row].float()).relu()
     assert_near(
-        [hidden[row], combine(y, None, plan)[0], d_up[0]],
+        [hidden[row], combine(y, None, plan.row_of_assignment)[0], d_up[0]],
         [expected, weights.down[0].float() @ expected, expected.outer(x[row].float())],
         TOLERANCE[BF16],
     )

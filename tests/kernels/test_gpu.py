@@ -142,3 +142,21 @@ def test_the_check_for_users_passes(capsys):
     with contextlib.nullcontext() if FULL_SIZE else on_the_cpu():
         assert main(["check", *([] if FULL_SIZE else ["--shapes", "5,8,8,2,1"])]) == 0
     assert "PASSED" in capsys.readouterr().out
+
+
+def test_choices_made_elsewhere_need_no_host_sync(cuda):
+    layer, x = moe(8, 2), torch.randn(TOKENS, D_MODEL, device=DEVICE)
+    mask = torch.arange(TOKENS, device=DEVICE) > 4
+
+    def run():
+        weights, experts = layer.gate(x).softmax(1).topk(2)
+        y = layer.run_experts(x, capmoe.assign_slots(experts, weights, 8, 0.9, mask=mask))
+        return [y, *torch.autograd.grad(y.sum(), list(layer.parameters()))]
+
+    expected = run()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(found, expected)

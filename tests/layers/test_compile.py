@@ -55,9 +55,9 @@ def test_compiled_blocks_inside_an_eager_checkpoint():
     def run():
         with capmoe.padding_mask(model, mask):
             loss = model(x).sum() + capmoe.aux_loss(model)
-        recorded = [block.mlp._latest for block in model.blocks]
+        recorded = [block.mlp._calls.latest for block in model.blocks]
         grads = gradients(model, loss)
-        assert [block.mlp._latest for block in model.blocks] == recorded
+        assert [block.mlp._calls.latest for block in model.blocks] == recorded
         return grads
 
     expected = run()
@@ -72,6 +72,15 @@ def test_a_new_factor_takes_effect():
     for factor, capacity in ((1.0, 50), (1.1, 55), (None, 400)):
         layer.capacity_factor = factor
         assert compiled(x, return_routing=True)[1].capacity == layer.stats.capacity == capacity
+
+
+def test_a_factor_that_changes_on_every_step_stops_compiling():
+    layer, x, counter = capmoe.MoE(8, 8, 4), torch.randn(64, 8), CompileCounterWithBackend("eager")
+    compiled = torch.compile(layer, backend=counter, fullgraph=True)
+    for step in range(20):
+        layer.capacity_factor = 1.4 - 0.03 * step
+        assert torch.equal(compiled(x), layer(x))
+    assert counter.frame_count <= 3
 
 
 def test_route_compiles():

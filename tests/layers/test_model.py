@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import capmoe
-from capmoe.layers import padding
+from capmoe.layers import recompute
 from tests.support.blocks import Stack, gradients
 from tests.support.compare import assert_same_bits
 
@@ -32,14 +32,12 @@ def test_a_model_needs_a_layer(function):
         function(nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize(
-    "earlier", ["step", "step without aux_loss", "sum only", "validation", "no_grad"]
-)
+@pytest.mark.parametrize("earlier", ["step", "step without aux_loss", "validation", "no_grad"])
 def test_a_skipped_layer_adds_nothing(earlier):
     model, x = Stack(), torch.randn(12, 8)
     with torch.set_grad_enabled(earlier not in ("validation", "no_grad")):
         loss = model.train(earlier != "validation")(x).sum()
-    if earlier in ("step", "sum only"):
+    if earlier == "step":
         loss = loss + capmoe.aux_loss(model)
     if earlier.startswith("step"):
         loss.backward()
@@ -83,9 +81,9 @@ def test_recomputation_records_nothing():
     model = Stack()
     model.reentrant = False
     loss = model(torch.randn(12, 8)).sum() + capmoe.aux_loss(model)
-    recorded = [block.mlp._latest for block in model.blocks]
+    recorded = [block.mlp._calls.latest for block in model.blocks]
     loss.backward()
-    assert [block.mlp._latest for block in model.blocks] == recorded
+    assert [block.mlp._calls.latest for block in model.blocks] == recorded
 
 
 def test_backward_releases_the_graph():
@@ -191,7 +189,7 @@ def test_a_mask_given_inside_the_checkpoint():
 
 
 def test_a_forgotten_mask_is_an_error(monkeypatch):
-    monkeypatch.setattr(padding, "REMEMBERED_BLOCKS", 2)
+    monkeypatch.setattr(recompute, "REMEMBERED_BLOCKS", 2)
     model, losses = Stack(), []
     model.reentrant = False
     for _ in range(3):

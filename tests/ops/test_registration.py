@@ -59,8 +59,8 @@ def test_experts(target, bias):
 @pytest.mark.parametrize("inputs_first", [False, True])
 def test_separate_steps(target, inputs_first):
     plan, backend = plan_rows(torch.tensor([[0, 1], [1, 2], [2, 0]]), 2), target.backend
-    opcheck(ops.spread, (leaf(3, 4), *plan, backend))
-    opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan, backend))
+    opcheck(ops.spread, (leaf(3, 4), *plan[1:], backend))
+    opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan[1:], backend))
     weight = leaf(2, 4, 5) if inputs_first else leaf(2, 5, 4)
     opcheck(
         ops.grouped_linear, (leaf(6, 4), weight, leaf(2, 5), plan.offsets, inputs_first, backend)

@@ -73,7 +73,7 @@ def assert_same_training(wrap):
     model, twin = pair(Net(bias=True, **EVERY_OPTION))
     wrapped = wrap(model)
     groups = [list(model.parameters())]
-    if model.blocks[0].mlp._exchange is not None:
+    if not model.blocks[0].mlp._dispatcher.is_local:
         experts = expert_parameters(model)
         groups = [experts, [p for p in model.parameters() if p not in experts]]
     # Adam divides by a gradient's size, so with a tiny eps it would magnify rounding.

@@ -50,7 +50,8 @@ def public_names():
             for member, part in vars(value).items() if inspect.isclass(value) else ():
                 if not member.startswith("_"):
                     names[f"{path}.{member}"] = parameters(part) if inspect.isfunction(part) else []
-    return names
+    layer = capmoe.MoE(1, 1, 1, 1)
+    return {f"capmoe:MoE.{name}": [] for name in vars(layer) if name[0] != "_"} | names
 
 
 def run_layer(layer, x):

@@ -7,7 +7,7 @@ from tests.support.compare import TOLERANCE, assert_near
 from tests.support.stored import Type, dequantize, gguf, random_blocks
 
 # isort: split
-from capmoe.ops.backend import run_stage
+from capmoe.ops.backend import kernels_for
 from capmoe.storage import cpu, quantize
 
 GGML_ERROR = 0.0714
@@ -68,7 +68,8 @@ def multiply(target, x, packed, kind):
     packed = torch.as_tensor(packed)
     if target.backend == "torch":
         return cpu.multiply(x, packed, Type[kind])
-    return run_stage("triton", "multiply_quantized", x, x, packed, kind)
+    with kernels_for(x) as kernels:
+        return kernels.multiply_quantized(x, packed, kind)
 
 
 @pytest.mark.parametrize(

@@ -91,10 +91,18 @@ def gates_and_losses(
     return scores, gate_scale * gates * (slots >= 0), balance, z_loss
 
 
+def _gelu_tanh(x):
+    return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
 ACTIVATIONS = {
     "swiglu": lambda pre: F.silu(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1],
     "geglu": lambda pre: F.gelu(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1],
+    "geglu_tanh": lambda pre: _gelu_tanh(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1],
+    "reglu2": lambda pre: F.relu(pre.chunk(2, -1)[0]) ** 2 * pre.chunk(2, -1)[1],
     "relu": F.relu,
+    "relu2": lambda pre: F.relu(pre) ** 2,
+    "gelu_tanh": _gelu_tanh,
     "gelu": F.gelu,
 }
 

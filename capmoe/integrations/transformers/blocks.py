@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from capmoe.integrations.transformers.experts import fused_activation, run_planned, weights_of
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
-from capmoe.records import RowPlan
+from capmoe.records import Localize, RowPlan
 
 
 class _Adopted(nn.Module):
@@ -32,8 +32,10 @@ class AdoptedExperts(_Adopted):
     def activation(self) -> str:
         return fused_activation(self) or "its own"
 
-    def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
-        return run_planned(self, x, gates, plan, backend)
+    def forward(
+        self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
+    ) -> Tensor:
+        return run_planned(self, x, gates, plan, backend, localize)
 
 
 @functools.cache
@@ -73,6 +75,7 @@ class ConvertedBlock(MoE):
         router.register_buffer("e_score_correction_bias", None if bias is None else bias.float())
         _become(router, AdoptedRouter)
         router.reset_demand()
+        self._choice_bias = bias is not None
         _become(block.experts, AdoptedExperts)
         # In the block's order, which is that of a saved optimizer state.
         self._modules.clear()
@@ -118,8 +121,8 @@ class GptOssBlock(ConvertedBlock):
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> tuple[Tensor, Any]:
         """Its decoder layer expects the gates as a second output."""
-        y, routing = super().forward(x, mask, return_routing=True)
-        return y, routing if return_routing else routing.gates
+        y, routed, capacity = self._call(x, mask, return_routing)
+        return y, routed.public(capacity) if return_routing else routed.gates
 
 
 # By transformers' class name: the layer that takes the block's place.

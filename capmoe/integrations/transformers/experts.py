@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import GELUActivation, SiLUActivation
+from transformers.activations import GELUActivation, GELUTanh, ReLUSquaredActivation, SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
 from capmoe import checks
@@ -17,17 +17,20 @@ from capmoe.ops.backend import resolve
 from capmoe.ops.experts import run_experts
 from capmoe.ops.logits import autocast_dtype
 from capmoe.ops.rows import combine, grouped_linear, plan_rows, spread
-from capmoe.records import ExpertWeights, RowPlan
+from capmoe.records import ExpertWeights, Localize, RowPlan
 
 
 def known_activation(function: Any, gated: bool) -> str | None:
     """capmoe's name for exactly this function, if it has one."""
     if type(function) in (SiLUActivation, nn.SiLU) or function is F.silu:
         return "swiglu" if gated else None
-    if type(function) is GELUActivation or (
-        type(function) is nn.GELU and function.approximate == "none"
-    ):
+    approximate = function.approximate if type(function) is nn.GELU else None
+    if type(function) is GELUActivation or approximate == "none":
         return "geglu" if gated else "gelu"
+    if type(function) is GELUTanh or approximate == "tanh":
+        return "geglu_tanh" if gated else "gelu_tanh"
+    if type(function) is ReLUSquaredActivation:
+        return "reglu2" if gated else "relu2"
     return "relu" if type(function) is nn.ReLU and not gated else None
 
 
@@ -67,8 +70,10 @@ def _activate(experts: Any, pre: Tensor) -> Tensor:
     return experts._apply_gate(pre)
 
 
-def run_planned(experts: Any, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
-    weights, activation = weights_of(experts), fused_activation(experts)
+def run_planned(
+    experts: Any, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
+) -> Tensor:
+    weights, activation = weights_of(experts).local(localize), fused_activation(experts)
     if activation is not None:
         return run_experts(x, gates, weights.to(x.dtype), plan, activation, backend)
     layout = (plan, experts.is_transposed, backend)

@@ -19,7 +19,8 @@ MLP_NAMES = ("mlp", "feed_forward")
 LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("fc1", "fc2"))
 # These would change the outputs, or are the MLP's to decide.
 FIXED_OPTIONS = (
-    "activation", "bias", "device", "dtype", "gate_scale", "normalize_gates", "shared_hidden",
+    "activation", "bias", "device", "dtype", "gate_scale", "gated", "normalize_gates",
+    "shared_hidden",
 )  # fmt: skip
 
 
@@ -88,8 +89,8 @@ def _describe(name: str, mlp: nn.Module) -> _Dense:
     activation = known_activation(function, gated=len(ups) == 2)
     if activation is None:
         raise ValueError(
-            f"{refusal}: its activation must be a gated SiLU, an exact GELU or an ungated ReLU, "
-            f"got {function!r}"
+            f"{refusal}: its activation must be a gated SiLU, a GELU, a squared ReLU or an ungated "
+            f"ReLU, got {function!r}"
         )
     dense = _Dense(ups, down, activation)
     if not _computes(mlp, dense):

@@ -1,17 +1,17 @@
 """What a transformers model must tell its MoE layers: which tokens are padding, and when it
 generates."""
 
+import contextlib
 import inspect
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from capmoe.layers.context import generating, masked
 from capmoe.layers.moe import MoE
-from capmoe.layers.padding import Block
-
-_COUNTING = threading.Lock()
 
 
 def _layers(model: nn.Module) -> list[MoE]:
@@ -21,15 +21,16 @@ def _layers(model: nn.Module) -> list[MoE]:
 def wire(model: nn.Module) -> None:
     """Safe to call again, after more layers have been added."""
     for layer in _layers(model):
-        layer._mirrors_original = True
+        layer._computes_padding = True  # so that a dropless model gives the original's outputs
+    module: Any
     for module in model.modules():
         layers = _layers(module) if hasattr(module, "config") else []
         if layers and hasattr(type(module), "generate") and "generate" not in vars(module):
-            module.generate = _Generate(module)  # type: ignore[assignment]
+            module.generate = _Generate(module)
         if layers and _is_decoder(module):
             if not hasattr(module, "_capmoe_padding"):
-                module._capmoe_padding = _Padding(module)  # type: ignore[assignment]
-            module._capmoe_padding.layers = layers  # type: ignore[union-attr]
+                module._capmoe_padding = module.forward = _MaskedForward(module)
+            module._capmoe_padding.layers = layers
 
 
 def _is_decoder(module: nn.Module) -> bool:
@@ -46,30 +47,62 @@ def _arguments(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
-class _Padding:
-    """`padding_mask` around each call of a decoder, as a pair of hooks."""
+def _mask_of_call(
+    arguments: tuple[str, ...], layers: list[MoE], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor | None:
+    """A decoder call's own mask, or else that of a `padding_mask` around it."""
+    given = {**dict(zip(arguments, args, strict=False)), **kwargs}
+    tokens = given.get("input_ids")
+    tokens = given.get("inputs_embeds") if tokens is None else tokens
+    cache = given.get("cache", given.get("past_key_values"))
+    mask = _real_tokens(given.get("attention_mask"), tokens, cache)
+    return layers[0]._calls.mask() if mask is None else mask
+
+
+class _MaskedForward:
+    """A decoder's `forward` inside its mask. Hooks would not end the block after a Ctrl-C."""
 
     def __init__(self, decoder: nn.Module) -> None:
-        self.arguments = _arguments(decoder)
+        self.decoder, self.arguments = decoder, _arguments(decoder)
+        self.replaced: Callable[..., Any] | None = vars(decoder).get("forward")  # by a device map
         self.layers: list[MoE] = []
-        decoder.register_forward_pre_hook(self.enter, with_kwargs=True)
-        decoder.register_forward_hook(self.exit, always_call=True)
 
+    @property
+    def __wrapped__(self) -> Any:
+        return self.replaced or type(self.decoder).forward.__get__(self.decoder)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mask = _mask_of_call(self.arguments, self.layers, args, kwargs)
+        with masked([layer._calls for layer in self.layers], mask):
+            if self.replaced is not None:
+                return self.replaced(*args, **kwargs)
+            return type(self.decoder).forward(self.decoder, *args, **kwargs)
+
+
+class _Padding:
+    """The pair of hooks on the decoder of a model that 0.1.0 pickled.
+
+    They serve its first call, and then give way to a `_MaskedForward`.
+    """
+
+    arguments: tuple[str, ...]
+    layers: list[MoE]
+
+    @torch.compiler.disable
     def enter(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = {**dict(zip(self.arguments, args, strict=False)), **kwargs}
-        tokens = given.get("input_ids")
-        tokens = given.get("inputs_embeds") if tokens is None else tokens
-        cache = given.get("cache", given.get("past_key_values"))
-        mask = _real_tokens(given.get("attention_mask"), tokens, cache)
-        if mask is None and (outer := self.layers[0]._masks.own_block()) is not None:
-            mask = outer.mask
-        block = Block.open(mask)
-        for layer in self.layers:
-            layer._masks.enter(block)
+        mask = _mask_of_call(self.arguments, self.layers, args, kwargs)
+        block = vars(self)[str(threading.get_ident())] = contextlib.ExitStack()
+        block.enter_context(masked([layer._calls for layer in self.layers], mask))
 
-    def exit(self, *_: object) -> None:
-        for layer in self.layers:
-            layer._masks.exit(layer._latest)
+    @torch.compiler.disable
+    def exit(self, decoder: nn.Module, *_: object) -> None:
+        vars(self).pop(str(threading.get_ident())).close()
+        for hooks in (decoder._forward_pre_hooks, decoder._forward_hooks):
+            for key in [key for key in hooks if getattr(hooks[key], "__self__", None) is self]:
+                del hooks[key]
+        if vars(decoder).get("_capmoe_padding") is self:
+            del decoder._capmoe_padding
+            wire(decoder)
 
 
 def _real_tokens(mask: object, tokens: Tensor | None, cache: Any) -> Tensor | None:
@@ -100,15 +133,5 @@ class _Generate:
         return type(self.model).generate.__get__(self.model)  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layers = _layers(self.model)
-        _count_generation(layers, 1)
-        try:
+        with generating([layer._calls for layer in _layers(self.model)]):
             return self.__wrapped__(*args, **kwargs)
-        finally:
-            _count_generation(layers, -1)
-
-
-def _count_generation(layers: list[MoE], change: int) -> None:
-    with _COUNTING:
-        for layer in layers:
-            layer._generating += change

@@ -1,0 +1,109 @@
+"""Every private name of torch that capmoe uses. tests/test_compat.py has a test for each."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def backward_number() -> int:
+    """Which backward pass this thread is running, counted from 0; -1 outside of one."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread creates them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def was_freed(node: Any) -> bool:
+    """Whether backward has run through a Python or compiled node, and freed what it saved."""
+    try:
+        getattr(node, "_raw_saved_tensors", None)
+    except RuntimeError:
+        return True
+    return False
+
+
+def inside_autograd_function() -> bool:
+    """As in a reentrant checkpoint's forward. Unlike no_grad, it turns off forward mode too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def ops_are_watched() -> bool:
+    """Whether a dispatch mode, a functorch transform or the profiler wants to see every op."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo along with capmoe."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compiler_is_loaded() -> bool:
+    """If it is not, nothing has been compiled, and asking Dynamo anything would import it."""
+    return "torch._dynamo" in sys.modules
+
+
+def call_with_side_effects(function: Callable[..., None], *args: Any) -> None:
+    """Dynamo refuses writes inside a checkpoint, since recomputation skips them. Allow these."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            function, *args
+        )
+    else:
+        function(*args)
+
+
+def assert_without_sync(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def all_reduce(tensor: Tensor, op: str, group: Any) -> Tensor:
+    """As a new tensor. Unlike the public collectives, this and the next can be compiled."""
+    import torch.distributed._functional_collectives as collectives
+
+    return collectives.wait_tensor(collectives.all_reduce(tensor, op, group))
+
+
+def all_to_all(rows: Tensor, group: Any) -> Tensor:
+    """An equal share of the rows to each rank, with a gradient."""
+    import torch.distributed._functional_collectives as collectives
+
+    if rows.requires_grad:
+        arrived = collectives.all_to_all_single_autograd(rows, None, None, group)
+    else:  # in torch 2.11 the other has no kernel for inference mode
+        arrived = collectives.all_to_all_single(rows, None, None, group)
+    return arrived.wait() if isinstance(arrived, collectives.AsyncCollectiveTensor) else arrived
+
+
+def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    """Add to the parameters that DistributedDataParallel neither broadcasts nor averages."""
+    # The wrapper of torch.compile(model) passes on this list, but puts a prefix on the names.
+    compiled = [f"_orig_mod.{name}" for name in names]
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names, *compiled]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, list(dict.fromkeys(ignored))
+    )

@@ -1,0 +1,101 @@
+"""What is kept of one call of a layer, for its losses and its counts."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from capmoe import _compat
+from capmoe.capacity import capacity_of
+from capmoe.counts import Stats
+from capmoe.options import RouteOptions
+from capmoe.records import Routed
+
+
+class Call:
+    """Holds outputs of the routing op as they are, so that recording a call launches nothing."""
+
+    def __init__(self, routed: Routed, options: RouteOptions, flops_per_row: int, training: bool):
+        self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
+        self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
+        self.offsets = routed.offsets
+        self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
+        self.placed_padding = bool(options.places_padding)
+        self.training, self.grad_enabled = training, torch.is_grad_enabled()
+        self.compiled = torch.compiler.is_compiling()
+        self.reentrant = not self.compiled and _compat.inside_autograd_function()
+        self.replaced_a_gradient = False
+        self.finished = False  # backward has run through it
+        self.finished_by: int | None = None  # which backward pass, if that was seen
+        self.watched = False
+        self.watch()
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.balance_loss.requires_grad
+
+    def replace(self, previous: "Call | None") -> None:
+        """Note whether this call, made with gradients off, hides a loss that was to be trained."""
+        if previous is not None and not self.grad_enabled:
+            previous.watch()
+            pending = previous.training and previous.awaits_backward
+            self.replaced_a_gradient = pending or previous.replaced_a_gradient
+
+    def when_finished(self, action: Callable[[], None]) -> None:
+        def unless_retained(*_: object) -> None:
+            if not _compat.backward_keeps_graph():
+                action()
+
+        assert self.balance_loss.grad_fn is not None
+        self.balance_loss.grad_fn.register_hook(unless_retained)
+
+    def watch(self) -> None:
+        """Let go of the autograd graph when backward frees it.
+
+        Otherwise it would keep the gradient accumulators of all earlier layers alive into the next
+        step, tied to this step's stream, which breaks CUDA graph capture. A compiled call has no
+        node until its graph returns, so whoever reads a call watches it first.
+        """
+        if torch.compiler.is_compiling() or self.watched or self.balance_loss.grad_fn is None:
+            return
+        self.watched, reference = True, weakref.ref(self)
+
+        def finish() -> None:
+            if (call := reference()) is not None:
+                call._finish(_compat.backward_number())
+
+        if self.compiled and _compat.was_freed(self.balance_loss.grad_fn):
+            self._finish(None)
+        else:
+            self.when_finished(finish)
+
+    def _finish(self, backward: int | None) -> None:
+        self.balance_loss, self.z_loss = self.balance_loss.detach(), self.z_loss.detach()
+        self.finished, self.finished_by = True, backward
+
+    def stats(self) -> Stats:
+        num_experts, top_k = self.load.shape[0], self.slots.shape[1]
+        real_tokens, tokens, limit = self.totals.unbind()
+        assignments, kept = self.load.sum(), self.offsets[-1].long()
+        served = (self.slots >= 0).any(1).sum()
+        if self.placed_padding:  # the call was dropless, and its slots are not all for real tokens
+            limit, kept, served = real_tokens, assignments, tokens
+        baseline = capacity_of(real_tokens, num_experts, top_k, (1, 1), self.min_capacity)
+
+        def flops(rows: Tensor) -> Tensor:
+            return rows.to(torch.float64) * self.flops_per_row
+
+        # Copies, because a CUDA graph's next replay overwrites the routing op's outputs.
+        return Stats(
+            tokens=tokens.clone(),
+            assignments=assignments,
+            dropped=assignments - kept,
+            rerouted=kept - self.load.minimum(limit).sum(),
+            dropped_tokens=tokens - served,
+            load=self.load.clone(),
+            capacity=limit.clone(),
+            buffer_flops=flops(limit * num_experts),
+            baseline_flops=flops(baseline * num_experts),
+            executed_flops=flops(kept),
+        )

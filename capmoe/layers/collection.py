@@ -1,0 +1,82 @@
+"""`collect`: the losses and counts of exactly the layer calls inside a `with` block."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from capmoe.counts import Stats
+from capmoe.layers import totals
+from capmoe.layers.context import Link
+from capmoe.layers.model import moe_layers, padding_mask
+from capmoe.layers.totals import NamedCall
+
+
+class Collection:
+    """What `collect` gives. It can be read inside its block and after it, in any order."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = moe_layers(model)
+        self._contexts = [layer._calls.context() for layer in self._layers.values()]
+        self._outer = [context.collected for context in self._contexts]
+        self._starts = [Link(None, None) if link is None else link for link in self._outer]
+        self._ends: list[Link | None] | None = None
+
+    def _open(self) -> None:
+        for context, start in zip(self._contexts, self._starts, strict=True):
+            context.collected = start
+
+    def _close(self) -> None:
+        self._ends = [context.collected for context in self._contexts]
+        for context, outer in zip(self._contexts, self._outer, strict=True):
+            if outer is None:  # otherwise an outer block goes on with the same list
+                context.collected = None
+
+    def _calls(self) -> list[NamedCall]:
+        ends = self._ends or [context.collected for context in self._contexts]
+        found = []
+        for (name, layer), start, link in zip(
+            self._layers.items(), self._starts, ends, strict=True
+        ):
+            own = []
+            while link is not None and link is not start:
+                own.append(NamedCall(name, layer, link.call))
+                link = link.earlier
+            found += own[::-1]
+        return found
+
+    @property
+    def aux_loss(self) -> Tensor:
+        """The weighted balance and z-losses, summed over the calls."""
+        calls = self._calls()
+        for _, layer, call in calls:
+            if call.reentrant and call.training and torch.is_grad_enabled():
+                totals.refuse_lost_gradient(layer)
+        return totals.weighted_loss(calls, self._layers)
+
+    @property
+    def stats(self) -> Stats:
+        """The counts, summed over the calls."""
+        return totals.summed_stats(self._calls())
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """As `capmoe.metrics`, for these calls."""
+        return totals.metrics_of(self._calls())
+
+
+@contextlib.contextmanager
+def collect(model: nn.Module, mask: Tensor | None = None) -> Iterator[Collection]:
+    """Collect every call that this thread makes to the model's MoE layers inside the block.
+
+    A layer that is called twice counts twice, and recomputation does not count. `mask` is
+    supplied as by `padding_mask`.
+    """
+    collection = Collection(model)
+    try:
+        collection._open()
+        with contextlib.nullcontext() if mask is None else padding_mask(model, mask):
+            yield collection
+    finally:
+        collection._close()

@@ -1,0 +1,27 @@
+"""How a layer's rows reach its experts."""
+
+from torch import Tensor, nn
+
+from capmoe.options import RouteOptions
+from capmoe.records import RowPlan
+
+
+class Dispatcher:
+    """For experts on this device. `capmoe.parallel` has one for experts on other ranks."""
+
+    is_local = True
+
+    def __call__(
+        self,
+        experts: nn.Module,
+        tokens: Tensor,
+        gates: Tensor,
+        plan: RowPlan,
+        options: RouteOptions,
+        backend: str,
+    ) -> Tensor:
+        """Each token's sum of gate * expert(token): [T, d] and [T, k] to [T, d]."""
+        return experts(tokens, gates, plan, backend)
+
+    def check_fits(self, top_k: int, capacity: int, options: RouteOptions) -> None:
+        """Raise if a routing that was made elsewhere is more than the layer's `options` allow."""

@@ -1,0 +1,92 @@
+"""Losses, counts and metrics, added up over layer calls."""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capmoe.counts import Stats
+from capmoe.layers.call import Call
+from capmoe.layers.moe import MoE
+
+
+class NamedCall(NamedTuple):
+    name: str
+    layer: MoE
+    call: Call
+
+
+def _sum(values: list[Tensor]) -> Tensor:
+    """A model's layers may be on several devices."""
+    return functools.reduce(lambda total, value: total + value.to(total.device), values)
+
+
+def weighted_loss(calls: list[NamedCall], layers: dict[str, MoE]) -> Tensor:
+    terms = [
+        weight * loss
+        for _, layer, call in calls
+        for weight, loss in (
+            (layer.balance_weight, call.balance_loss),
+            (layer.z_weight, call.z_loss),
+        )
+        if weight
+    ]
+    if terms:
+        return _sum(terms)
+    return torch.zeros((), device=next(iter(layers.values()))._expert_weight().device)
+
+
+def refuse_lost_gradient(layer: MoE) -> None:
+    if layer.balance_weight or layer.z_weight:
+        raise RuntimeError(
+            "the auxiliary loss has lost its gradient, because an MoE layer's forward pass ran "
+            "with gradients off: checkpoint with use_reentrant=False, and put only the training "
+            "pass inside capmoe.collect, or call aux_loss before any pass under torch.no_grad()"
+        )
+
+
+def summed_stats(calls: list[NamedCall]) -> Stats:
+    if not calls:
+        raise RuntimeError("stats needs a forward pass, and no MoE layer of the model has run one")
+    return functools.reduce(operator.add, [call.stats() for _, _, call in calls])
+
+
+def metrics_of(calls: list[NamedCall]) -> dict[str, Tensor]:
+    total, by_layer = summed_stats(calls), {}
+    for name in dict.fromkeys(name for name, _, _ in calls):
+        own = [each for each in calls if each.name == name]
+        stats = summed_stats(own)
+        by_layer[name] = {
+            **_rates(stats),
+            "max_load_ratio": stats.load.max() * len(stats.load) / stats.assignments.clamp(min=1),
+            "idle_experts": (stats.load == 0).sum(),
+            **_mean_losses(own),
+        }
+
+    def of_layers(key: str) -> Tensor:
+        return torch.stack([found[key].to(total.load.device) for found in by_layer.values()])
+
+    overall = {
+        **_rates(total),
+        "max_load_ratio": of_layers("max_load_ratio").max(),
+        "idle_experts": of_layers("idle_experts").sum(),
+        **_mean_losses(calls),
+    }
+    flat = {f"moe/{key}": value for key, value in overall.items()}
+    for name, found in by_layer.items():
+        if name:  # otherwise the model is this one layer
+            flat |= {f"moe/{name}/{key}": value for key, value in found.items()}
+    return flat
+
+
+def _rates(stats: Stats) -> dict[str, Tensor]:
+    return {"drop_rate": stats.drop_rate, "reroute_rate": stats.reroute_rate}
+
+
+def _mean_losses(calls: list[NamedCall]) -> dict[str, Tensor]:
+    return {
+        "balance_loss": _sum([call.balance_loss.detach() for _, _, call in calls]) / len(calls),
+        "z_loss": _sum([call.z_loss.detach() for _, _, call in calls]) / len(calls),
+    }

@@ -1,0 +1,76 @@
+"""What a backend is. The packages `capmoe.reference` and `capmoe.kernels` are the two."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from capmoe.options import RouteOptions
+from capmoe.records import ExpertNeeds, ExpertWeights, Routed, RoutedGrads, RoutedSaved, RowPlan
+
+
+class Stages(Protocol):
+    """Every tensor is contiguous, and no stage changes its inputs."""
+
+    def route_forward(
+        self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions, /
+    ) -> Routed: ...
+
+    def route_backward(
+        self, grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions, /
+    ) -> Tensor: ...
+
+    def experts_forward(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        weights: ExpertWeights,
+        plan: RowPlan,
+        activation: str,
+        keep: bool,
+        /,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def experts_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        gates: Tensor,
+        saved: Tensor,
+        weights: ExpertWeights,
+        plan: RowPlan,
+        activation: str,
+        needs: ExpertNeeds,
+        /,
+    ) -> list[Tensor]: ...
+
+    def grouped_linear(
+        self,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor,
+        inputs_first: bool,
+        /,
+    ) -> Tensor: ...
+
+    def linear_weight_grads(
+        self,
+        grad: Tensor,
+        rows: Tensor,
+        offsets: Tensor,
+        inputs_first: bool,
+        weight: bool,
+        bias: bool,
+        /,
+    ) -> list[Tensor]: ...
+
+    def combine_rows(
+        self, rows: Tensor, gates: Tensor | None, row_of_assignment: Tensor, /
+    ) -> Tensor: ...
+
+
+class TritonStages(Stages, Protocol):
+    def check_runs_on(self, device: torch.device, /) -> None: ...
+
+    def multiply_quantized(self, x: Tensor, packed: Tensor, type_name: str, /) -> Tensor: ...

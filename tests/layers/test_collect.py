@@ -1,0 +1,181 @@
+"""`collect` and `metrics`, and that reading a loss or a count changes nothing."""
+
+import gc
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import capmoe
+from tests.support.blocks import Stack, gradients
+from tests.support.compare import assert_same_bits
+
+
+def loss_of(layer, x, mask=None):
+    routing = layer(x, mask, return_routing=True)[1]
+    return layer.balance_weight * routing.balance_loss + layer.z_weight * routing.z_loss
+
+
+def test_reading_changes_nothing_in_any_order():
+    model = Stack()
+    model(torch.randn(12, 8))
+    parts = [model, *model.blocks]
+    first = [(capmoe.aux_loss(part), capmoe.stats(part).tokens) for part in parts]
+    assert first[0][0].item() == pytest.approx((first[1][0] + first[2][0]).item())
+    for index in itertools.chain(*itertools.permutations(range(3))):
+        assert (capmoe.aux_loss(parts[index]), capmoe.stats(parts[index]).tokens) == first[index]
+
+
+def test_a_layer_that_is_called_twice_counts_twice():
+    layer, (a, b) = capmoe.MoE(8, 8, 4, z_weight=0.1), torch.randn(2, 12, 8)
+    with capmoe.collect(layer) as step:
+        expected = loss_of(layer, a) + loss_of(layer, b)
+    layer(a)
+    torch.testing.assert_close(step.aux_loss, expected)
+    assert step.stats.tokens == 24
+
+
+def test_an_abandoned_batch_does_not_reach_the_next_step():
+    model = Stack()
+    with capmoe.collect(model) as abandoned:
+        model(torch.full((12, 8), torch.nan))
+    with capmoe.collect(model) as step:
+        model(torch.randn(12, 8), skip=[1])
+    assert abandoned.aux_loss.isnan()
+    assert step.aux_loss == capmoe.aux_loss(model.blocks[0])
+    assert [grad is None for grad in gradients(model, step.aux_loss)] == [False] + [True] * 5
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_micro_batches_of_a_pipeline_keep_their_own(checkpointed):
+    model, batches, masks = Stack(), torch.randn(3, 12, 8), torch.rand(3, 12) > 0.3
+
+    def forward(x, mask):
+        with capmoe.collect(model, mask) as step:
+            y = model(x)
+        return y.sum(), step
+
+    alone = []
+    for y, step in map(forward, batches, masks):
+        alone.append(gradients(model, y + step.aux_loss))
+    model.reentrant = False if checkpointed else None
+    in_flight = list(map(forward, batches, masks))
+    for (y, step), mask, expected in zip(in_flight, masks, alone, strict=True):
+        assert_same_bits(gradients(model, y + step.aux_loss), expected)
+        assert step.stats.tokens == 2 * mask.sum()
+
+
+def test_recomputation_inside_the_block_does_not_count():
+    model = Stack()
+    model.reentrant = False
+    with capmoe.collect(model) as step:
+        (model(torch.randn(12, 8)).sum() + step.aux_loss).backward()
+    assert step.stats.tokens == 24
+
+
+def test_a_reentrant_checkpoint_is_refused_since_its_loss_has_no_gradient():
+    model = Stack()
+    model.reentrant = True
+    with capmoe.collect(model) as step:
+        model(torch.randn(12, 8, requires_grad=True))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        _ = step.aux_loss
+
+
+def test_blocks_nest_and_see_no_other_thread():
+    model, x = Stack(), torch.randn(12, 8)
+    with capmoe.collect(model) as outer, ThreadPoolExecutor(1) as pool:
+        model(x)
+        with capmoe.collect(model.blocks[1]) as inner:
+            model(x)
+            pool.submit(model, x).result()
+    assert (outer.stats.tokens, inner.stats.tokens) == (48, 12)
+
+
+def test_an_empty_block_has_no_loss_and_no_counts():
+    with capmoe.collect(Stack()) as step:
+        pass
+    assert step.aux_loss == 0
+    with pytest.raises(RuntimeError, match="needs a forward pass"):
+        _ = step.stats
+
+
+def test_an_interrupted_block_leaves_no_mask():
+    model, x = Stack(), torch.randn(12, 8)
+    expected = model(x)
+    with pytest.raises(KeyboardInterrupt), capmoe.collect(model, torch.arange(12) > 5):
+        raise KeyboardInterrupt
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("where", ["around", "inside"])
+def test_under_compile(where, checkpointed):
+    torch.compiler.reset()
+    model, x, mask = Stack(), torch.randn(12, 8), torch.arange(12) > 2
+    model.reentrant = False if checkpointed else None
+
+    def loss(forward):
+        with capmoe.collect(model, mask) as step:
+            y = forward(forward(x))
+        return y.sum() + step.aux_loss, step.stats.tokens
+
+    expected = gradients(model, loss(model)[0])
+    options = {"backend": "aot_eager", "fullgraph": True}
+    for _ in range(2):
+        if where == "around":
+            value, tokens = loss(torch.compile(model, **options))
+        else:
+            value, tokens = torch.compile(loss, **options)(model)
+        torch.testing.assert_close(gradients(model, value), expected)
+        assert tokens == 4 * 9
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_mask_is_freed_by_its_backward(checkpointed):
+    def masks():
+        gc.collect()
+        found = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        return [weakref.ref(t) for t in found if t.dtype == torch.bool and t.shape == (37,)]
+
+    model = Stack()
+    model.reentrant = False if checkpointed else None
+    with capmoe.padding_mask(model, torch.arange(37) > 2):
+        loss = model(torch.randn(37, 8)).sum()
+    kept = masks()
+    loss.backward()
+    del loss
+    assert kept and not masks()
+
+
+def test_metrics_overall_and_for_each_layer():
+    model = nn.ModuleDict({"a": capmoe.MoE(8, 8, 4, 1, 1.0), "b": capmoe.MoE(8, 8, 2, 1, None)})
+    x = torch.eye(8)[[0] * 6 + [1] * 2]
+    for layer in model.values():
+        layer.gate.weight.data = torch.eye(layer.num_experts, 8)
+    with capmoe.collect(model) as step:
+        a, b = (layer(x, return_routing=True)[1] for layer in model.values())
+
+    def row(prefix, *values):
+        keys = [
+            "drop_rate",
+            "reroute_rate",
+            "max_load_ratio",
+            "idle_experts",
+            "balance_loss",
+            "z_loss",
+        ]
+        values = [torch.as_tensor(value).item() for value in values]
+        return {prefix + key: value for key, value in zip(keys, values, strict=True)}
+
+    means = ((a.balance_loss + b.balance_loss) / 2, (a.z_loss + b.z_loss) / 2)
+    expected = row("moe/", 0.25, 0, 3, 2, *means)
+    expected |= row("moe/a/", 0.5, 0, 3, 2, a.balance_loss, a.z_loss)
+    expected |= row("moe/b/", 0, 0, 1.5, 0, b.balance_loss, b.z_loss)
+    for found in (capmoe.metrics(model), step.metrics):
+        assert {key: value.item() for key, value in found.items()} == pytest.approx(expected)
+        assert not any(value.requires_grad or value.dim() for value in found.values())
+    assert step.stats.load.tolist() == [12, 4, 0, 0]
