@@ -87,15 +87,20 @@ def _can_group(x: Tensor, weights: ExpertWeights) -> bool:
     )
 
 
+def _grouped(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """With the weight on the left, which BLAS does faster when an expert has few rows."""
+    return F.grouped_mm(weight, rows.T, offs=ends).T.clone(memory_format=torch.contiguous_format)
+
+
 def _forward_of_few_rows(
     x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
     ends, assignments = plan.offsets[1:], plan.assignment_of_row
     used = assignments[: int(ends[-1])].long()
     tokens = used.div(gates.shape[1], rounding_mode="floor")
-    pre = F.grouped_mm(x.index_select(0, tokens), weights.up.mT, offs=ends)
+    pre = _grouped(x.index_select(0, tokens), weights.up, ends)
     hidden = _activate(pre.to(gates.dtype), activation).to(x.dtype)
-    y = F.grouped_mm(hidden, weights.down.mT, offs=ends).to(gates.dtype)
+    y = _grouped(hidden, weights.down, ends).to(gates.dtype)
     out = _no_output(x, gates).index_add_(0, tokens, y.mul_(gates.take(used).unsqueeze(1)))
     saved = F.pad(pre, (0, 0, 0, len(assignments) - len(used))) if keep else pre[:0]
     return out.to(x.dtype), saved

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from capmoe.options import UNSCALED, RouteOptions
 from capmoe.records import Routed, RoutedGrads, RoutedSaved
-from capmoe.reference.scores import Scored, choose, gate_sources, logsumexp, score, shares, top_k
+from capmoe.reference.scores import FEW_KEYS, Scored, choose, gate_sources, logsumexp, shares, top_k
+
+INDEX_BITS = 21
 
 
 class Queues(NamedTuple):
@@ -21,6 +23,15 @@ class Queues(NamedTuple):
     starts: Tensor  # [E + 1]
 
 
+def _stable_order(keys: Tensor) -> Tensor:
+    """The argsort of keys of up to 42 bits. NumPy sorts values with SIMD, several times faster."""
+    if not keys.is_cpu or not FEW_KEYS < len(keys) <= 2**INDEX_BITS:
+        return keys.argsort(stable=True)
+    indexed = (keys << INDEX_BITS).add_(torch.arange(len(keys), device="cpu"))
+    indexed.numpy().sort()
+    return indexed.bitwise_and_(2**INDEX_BITS - 1)
+
+
 def _queue(
     experts: Tensor, asked: Tensor | None, scores: Tensor, num_experts: int, options: RouteOptions
 ) -> Queues:
@@ -30,7 +41,7 @@ def _queue(
     if options.by_position:
         order = ids.argsort(stable=True)
     elif scores.dtype == torch.float32:  # a score is not negative, so it sorts as its bits do
-        order = (queues << 32).sub_(scores.view(torch.int32)).view(-1).argsort(stable=True)
+        order = _stable_order((queues << 31).sub_(scores.view(torch.int32)).view(-1))
     else:
         order = scores.view(-1).argsort(descending=True, stable=True)
         order = order[ids[order].argsort(stable=True)]
@@ -92,7 +103,7 @@ def route_forward(
     logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
 ) -> Routed:
     (num_tokens, num_experts), k = logits.shape, options.top_k
-    scored = score(logits, mask, options)
+    scored = Scored(logits, mask, options)
     num_real = num_tokens if mask is None else int(mask.sum())
     num_counted = num_real if scored.counted is None else int(scored.counted.sum())
     limit = num_tokens if options.places_padding else options.capacity(num_real, num_experts)
@@ -150,30 +161,30 @@ def route_forward(
 
 
 def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
-    scored, experts = score(saved.logits, saved.mask, options), saved.experts
-    probs, divisor = scored.probs, saved.totals[0].clamp(min=1)
-
-    d_strengths = torch.zeros_like(probs)
+    scored, experts = Scored(saved.logits, saved.mask, options), saved.experts
+    divisor, d_strengths = max(int(saved.totals[0]), 1), torch.zeros_like(saved.logits)
 
     def through_scores(d_scores: Tensor, columns: Tensor) -> None:
         pulls = d_scores * scored.scores.gather(1, columns)
         d_strengths.scatter_add_(1, columns, pulls)
         if not options.sigmoid:
-            d_strengths.sub_(probs * pulls.sum(1, keepdim=True))
+            d_strengths.sub_(scored.probs * pulls.sum(1, keepdim=True))
 
     if grads.gates is not None:
         d_gates = grads.gates.where(saved.row_of_assignment >= 0, 0.0) * options.gate_scale
         wishes = saved.wishes if options.reroute else experts
         sources = gate_sources(scored, wishes, experts)
         if options.normalize_gates:
-            pulls = d_gates * shares(scored, wishes, sources)
-            pushes = shares(scored, wishes, wishes) * pulls.sum(1, keepdim=True)
+            wished = shares(scored, wishes, wishes)
+            pulls = d_gates * (wished if sources is wishes else shares(scored, wishes, sources))
+            pushes = wished * pulls.sum(1, keepdim=True)
             d_strengths.scatter_(1, sources, pulls).scatter_add_(1, wishes, -pushes)
         else:
             through_scores(d_gates, sources)
     if grads.scores is not None:
         through_scores(grads.scores, experts)
     if grads.balance_loss is not None:
+        probs = scored.probs
         weight = grads.balance_loss * (probs.shape[1] / options.top_k) / divisor
         d_probs = weight * saved.load / divisor
         d_strengths += scored.if_counted(probs * (d_probs - (probs * d_probs).sum(1, keepdim=True)))

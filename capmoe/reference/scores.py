@@ -1,7 +1,7 @@
 """What a router makes of its logits: scores, and the order in which a token wants its experts."""
 
+import functools
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +13,32 @@ from capmoe.options import RouteOptions
 FEW_KEYS = 1024
 
 
-class Scored(NamedTuple):
-    """The three masks are [T, 1], and None in the usual call: no padding, and finite logits."""
+class Scored:
+    """A call's logits, and what is made of them when it is first asked for."""
 
-    usable: Tensor | None  # a token that is routed, and whose largest logit is finite
-    broken: Tensor | None  # one that is routed without such a logit
-    counted: Tensor | None  # usable, and not padding
-    logits: Tensor  # zero in rows that are not usable
-    strengths: Tensor  # log scores, up to a constant for each row: ratios survive an underflow
-    probs: Tensor  # the scores over their sum
-    scores: Tensor
+    def __init__(self, logits: Tensor, mask: Tensor | None, options: RouteOptions) -> None:
+        # These three are [T, 1], or None in the usual call: no padding, and finite logits.
+        self.usable: Tensor | None = None  # a token that is routed, with a finite largest logit
+        self.broken: Tensor | None = None  # one that is routed without such a logit
+        self.counted: Tensor | None = None  # usable, and not padding
+        if mask is not None or not math.isfinite(logits.sum()):
+            finite = logits.amax(1, keepdim=True).isfinite()
+            real = torch.ones_like(finite) if mask is None else mask[:, None]
+            routed = torch.ones_like(finite) if options.places_padding else real
+            self.usable, self.broken, self.counted = routed & finite, routed & ~finite, real & finite
+            logits = logits.where(self.usable, 0.0)
+        self.logits, self.sigmoid = logits, options.sigmoid
+        # Log scores, up to a constant for each row, so that ratios survive an underflow.
+        self.strengths = F.logsigmoid(logits) if options.sigmoid else logits
+
+    @functools.cached_property
+    def probs(self) -> Tensor:
+        """The scores over their sum."""
+        return self.strengths.softmax(1)
+
+    @functools.cached_property
+    def scores(self) -> Tensor:
+        return sigmoid(self.logits) if self.sigmoid else self.probs
 
     def blanked(self, values: Tensor) -> Tensor:
         """Zero for a token that is not routed, and NaN for a broken one."""
@@ -40,23 +56,9 @@ def sigmoid(logits: Tensor) -> Tensor:
     return small.where(logits < 0, 1.0).div_(small.add_(1))
 
 
-def score(logits: Tensor, mask: Tensor | None, options: RouteOptions) -> Scored:
-    usable = broken = counted = None
-    if mask is not None or not math.isfinite(logits.sum()):
-        finite = logits.amax(1, keepdim=True).isfinite()
-        counted = finite if mask is None else finite & mask[:, None]
-        usable = finite if options.places_padding else counted
-        broken = ~finite if mask is None or options.places_padding else ~finite & mask[:, None]
-        logits = logits.where(usable, 0.0)
-    strengths = F.logsigmoid(logits) if options.sigmoid else logits
-    probs = strengths.softmax(1)
-    scores = sigmoid(logits) if options.sigmoid else probs
-    return Scored(usable, broken, counted, logits, strengths, probs, scores)
-
-
 def logsumexp(scored: Scored) -> Tensor:
     """Of each token's logits: [T, 1]. A softmax has already taken the exponentials."""
-    if scored.strengths is not scored.logits:
+    if scored.sigmoid:
         return scored.logits.logsumexp(1, keepdim=True)
     return scored.logits.amax(1, keepdim=True).sub_(scored.probs.amax(1, keepdim=True).log_())
 

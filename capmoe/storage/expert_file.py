@@ -93,7 +93,7 @@ class ExpertFile:
         if self._predict:
             for (_, layer), (_, following) in itertools.pairwise(layers.values()):
                 if layer.d_model == following.d_model:
-                    layer.experts.following = [following]  # type: ignore[assignment]
+                    layer.experts.following = [following]
 
     def report(self, *, reset: bool = False) -> CacheReport:
         """How the page cache has served since the file was opened, or since the last `reset`."""
@@ -164,6 +164,8 @@ class ExpertFile:
                 raise ValueError(
                     f"{self.path}, layer {number}: {has} has a {part}, and {lacks} has none"
                 )
+        if callable(experts.activation):
+            raise ValueError(f"mapped experts need an activation by name, but {name} has a function")
         if shared is not None:
             stored.shared["up"].checked(shared.up_proj.out_features, layer.d_model)
         if (
@@ -186,8 +188,9 @@ class ExpertFile:
         if layer.choice_bias:
             layer.gate.follow_bias()
 
+        activation: Any = layer.experts.activation  # a name, as `_check` has seen
         experts = MappedExperts(
-            stored.routed, _routed_biases(small), layer.experts.activation, self._pager, like
+            stored.routed, _routed_biases(small), activation, self._pager, like
         )
         layer.experts = experts.train(layer.training)
         for kind, matrix in stored.shared.items():

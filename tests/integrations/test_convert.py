@@ -144,9 +144,9 @@ def test_ctrl_c_in_a_masked_forward_leaves_no_mask():
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with model.model.layers[1].register_forward_pre_hook(interrupt):
-        with pytest.raises(KeyboardInterrupt):
-            model(**batch)
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(**batch)
     assert torch.equal(model(batch["input_ids"]).logits, expected)
 
 
