@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from capmoe.cli import Parser
+from capmoe.cli.parser import Parser
+from capmoe.frontiers.points import factor_text
 from capmoe.sweep import store
-from capmoe.sweep.points import factor_text
 from capmoe.sweep.store import Results
 
 DIFFERENT = 1

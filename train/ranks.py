@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from capmoe.frontiers.state import forked_rng
 from capmoe.parallel import expert_parallel
 from capmoe.sweep import Run, Task
-from capmoe.sweep.state import forked_rng
 
 
 def world_size() -> int:

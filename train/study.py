@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import capmoe
-from capmoe.cli import Parser
+from capmoe.cli.parser import Parser
+from capmoe.frontiers.points import Setting
+from capmoe.frontiers.state import one_thread
 from capmoe.sweep import Run, store
 from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.points import Setting
-from capmoe.sweep.state import one_thread
 from train import data, loop
 from train.model import next_byte_loss
 from train.presets import PRESETS

@@ -9,9 +9,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from capmoe.frontiers.criteria import MAX_DROP_RATE
+from capmoe.frontiers.points import Setting, factor_text, label, worst_drop_rate
 from capmoe.sweep import plots, store
-from capmoe.sweep.gate import MAX_DROP_RATE
-from capmoe.sweep.points import Setting, factor_text, label, worst_drop_rate
 
 # The measurements of each seed, by variant, tokens in a batch and factor.
 Resized = dict[tuple[str, int, float], list[dict[str, Any]]]

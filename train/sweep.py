@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 import capmoe
-from capmoe.cli import Parser, add_sweep_arguments, sweep_task
-from capmoe.options import BACKENDS, Backend
+from capmoe.cli.parser import Parser
+from capmoe.cli.sweep import add_sweep_arguments, sweep_task
+from capmoe.core.options import BACKENDS, Backend
+from capmoe.frontiers.state import one_thread
 from capmoe.sweep import Task
-from capmoe.sweep.state import one_thread
 from capmoe.sweep.store import OUTPUT_FILES
 from train import data, loop, ranks
 from train.presets import PRESETS

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capmoe.cli import Parser
-from capmoe.sweep.state import one_thread
+from capmoe.cli.parser import Parser
+from capmoe.frontiers.state import one_thread
 from train import data, loop
 from train.model import LanguageModel, ModelConfig
 

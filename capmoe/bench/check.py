@@ -8,7 +8,7 @@ import triton
 
 from capmoe.bench.agreement import Outcome, compare_layer, compare_routing
 from capmoe.bench.shapes import Shape
-from capmoe.kernels import tuned
+from capmoe.kernels.tiles import files
 from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
 from capmoe.sweep.provenance import environment
 
@@ -79,7 +79,7 @@ def _heading(device: torch.device) -> str:
     versions = ", ".join(
         f"{name} {where[name]}" for name in ("capmoe", "torch", "triton", "python")
     )
-    tiles = f"tuned tiles from {tuned.user_file()}" if tuned.read(tuned.user_file()) else ""
+    tiles = f"tuned tiles from {files.user_file()}" if files.read(files.user_file()) else ""
     return "\n".join(filter(None, (hardware, versions, tiles)))
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from capmoe.bench import tables, targets
-from capmoe.bench.cases import Row, Settings, cases
+from capmoe.bench.layer import tables, targets
+from capmoe.bench.layer.cases import Row, Settings, cases
 from capmoe.bench.shapes import Shape
 from capmoe.sweep.provenance import environment, installed_version
 from capmoe.sweep.store import write_atomically
@@ -102,8 +102,8 @@ def _finished_shapes(out: Path | None, header: Row) -> tuple[list[Row], list[Row
 
 
 def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> None:
-    from capmoe.bench.tune import tune  # these two need Triton
-    from capmoe.kernels.tuned import user_file
+    from capmoe.bench.tune.search import tune  # these two need Triton
+    from capmoe.kernels.tiles.files import user_file
 
     log, console = _Log(out, settings), Console(markup=False, highlight=False)
     console.print(tables.heading(log.header))
@@ -117,7 +117,11 @@ def run_storage(
     what: str, shapes: Sequence[Shape], settings: Settings, pool_gb: float, out: Path | None
 ) -> None:
     """Its files go in the current folder, since the temporary one may be in memory."""
-    from capmoe.bench import precision, replay, traces  # these need the storage extra
+    from capmoe.bench.storage import (
+        precision,  # these need the storage extra
+        replay,  # these need the storage extra
+        traces,  # these need the storage extra
+    )
 
     if not 0 < pool_gb < math.inf:
         raise ValueError(f"--pool-gb must be above 0, got {pool_gb}")

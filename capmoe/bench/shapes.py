@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capmoe import checks
+from capmoe.core import checks
 from capmoe.layers.moe import MoE
 
 ROUTERS = ("balanced", "skewed", "collapsed")

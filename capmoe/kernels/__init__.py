@@ -1,11 +1,11 @@
 """Every stage in Triton, with the signatures of `capmoe.reference`."""
 
-from capmoe.kernels.combine import combine as combine_rows
 from capmoe.kernels.device import check_runs_on
-from capmoe.kernels.experts import experts_backward, experts_forward
-from capmoe.kernels.linear import grouped_linear, linear_weight_grads
+from capmoe.kernels.experts.combine import combine as combine_rows
+from capmoe.kernels.experts.linear import grouped_linear, linear_weight_grads
+from capmoe.kernels.experts.stage import experts_backward, experts_forward
 from capmoe.kernels.quantized import multiply_quantized
-from capmoe.kernels.routing import route_backward, route_forward
+from capmoe.kernels.routing.stage import route_backward, route_forward
 
 __all__ = [
     "check_runs_on",

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, current_gpu, dot_precision
-from capmoe.kernels.operands import load_gathered
+from capmoe.kernels.experts.operands import load_gathered
 
 
 @triton.jit

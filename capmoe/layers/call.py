@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from capmoe import _compat
-from capmoe.capacity import capacity_of
-from capmoe.counts import Stats
-from capmoe.options import RouteOptions
-from capmoe.records import Routed
+from capmoe.core.capacity import capacity_of
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import Routed
+from capmoe.core.stats import Stats
 
 
 class Call:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from capmoe.counts import Stats
+from capmoe.core.stats import Stats
 from capmoe.layers import totals
 from capmoe.layers.context import Link
 from capmoe.layers.model import moe_layers, padding_mask

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from capmoe.options import RouteOptions
-from capmoe.records import RowPlan
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import RowPlan
 
 
 class Dispatcher:

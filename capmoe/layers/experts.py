@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe.checks import check_option
+from capmoe.core.checks import check_option
+from capmoe.core.options import Activation, Nonlinearity
+from capmoe.core.records import ExpertWeights, Localize, RowPlan
 from capmoe.layers.shared import activate
 from capmoe.ops.experts import run_experts
 from capmoe.ops.rows import combine, grouped_linear, spread
-from capmoe.options import Activation, Nonlinearity
-from capmoe.records import ExpertWeights, Localize, RowPlan
 
 
 class Experts(nn.Module):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from capmoe._compat import compiler_is_loaded
-from capmoe.capacity import as_ratio
-from capmoe.checks import as_bool_mask
-from capmoe.counts import Stats
+from capmoe.core.capacity import as_ratio
+from capmoe.core.checks import as_bool_mask
+from capmoe.core.stats import Stats
 from capmoe.layers import totals
 from capmoe.layers.context import Calls, masked
 from capmoe.layers.moe import MoE

@@ -6,9 +6,20 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from capmoe import checks
-from capmoe.capacity import fair_drop_rate
-from capmoe.counts import Stats
+from capmoe.core import checks
+from capmoe.core.capacity import fair_drop_rate
+from capmoe.core.options import (
+    Activation,
+    Backend,
+    Nonlinearity,
+    Priority,
+    RouteOptions,
+    Score,
+    is_gated,
+    warn_if_not_causal,
+)
+from capmoe.core.records import Routed, Routing
+from capmoe.core.stats import Stats
 from capmoe.layers import settings
 from capmoe.layers.call import Call
 from capmoe.layers.context import Calls
@@ -22,17 +33,6 @@ from capmoe.ops.choices import plan_of
 from capmoe.ops.logits import autocast_dtype
 from capmoe.ops.routing import route_logits
 from capmoe.ops.tally import in_backward
-from capmoe.options import (
-    Activation,
-    Backend,
-    Nonlinearity,
-    Priority,
-    RouteOptions,
-    Score,
-    is_gated,
-    warn_if_not_causal,
-)
-from capmoe.records import Routed, Routing
 
 # Eval mode warns when buffers are this small and even a fair router would drop this much.
 TINY_CAPACITY = 16

@@ -13,6 +13,10 @@ RENAMED = {
 DROPPED = ("_ratio", "_eval_ratio", "_scale_bits", "_generating", "_latest", "_masks")
 
 
+class MaskSupply:
+    """A layer of 0.1.0 holds one, which `upgraded` discards."""
+
+
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """Today's attributes of a layer, from those of 0.1.0."""
     new = {RENAMED.get(name, name): value for name, value in state.items() if name not in DROPPED}

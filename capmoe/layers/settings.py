@@ -6,9 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capmoe import checks
-from capmoe.capacity import DROPLESS, as_ratio
-from capmoe.options import BACKENDS, PRIORITIES, SCORES, RouteOptions, as_scale_bits, route_options
+from capmoe.core import checks
+from capmoe.core.capacity import DROPLESS, as_ratio
+from capmoe.core.options import (
+    BACKENDS,
+    PRIORITIES,
+    SCORES,
+    RouteOptions,
+    as_scale_bits,
+    route_options,
+)
 
 Ratio = tuple[int, int]
 

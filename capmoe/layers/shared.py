@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe.options import Activation, Nonlinearity
+from capmoe.core.options import Activation, Nonlinearity
 from capmoe.reference.experts import NONLINEARITIES
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capmoe.counts import Stats
+from capmoe.core.stats import Stats
 from capmoe.layers.call import Call
 from capmoe.layers.moe import MoE
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from capmoe import reference
 from capmoe._compat import constant_when_compiled
-from capmoe.checks import check_option
+from capmoe.core.checks import check_option
+from capmoe.core.options import BACKENDS
 from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
 from capmoe.ops.logits import without_autocast
 from capmoe.ops.stages import Stages, TritonStages
-from capmoe.options import BACKENDS
 
 
 def resolve(backend: str, tensor: Tensor) -> str:

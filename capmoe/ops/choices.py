@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe import checks
-from capmoe.capacity import capacity_of
+from capmoe.core import checks
+from capmoe.core.capacity import capacity_of
+from capmoe.core.options import Priority, route_options
+from capmoe.core.records import Routing, RowPlan
 from capmoe.ops.routing import encoded_numbers
-from capmoe.options import Priority, route_options
-from capmoe.records import Routing, RowPlan
 
 
 def assign_slots(

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.ops.backend import dense, stages_for
 from capmoe.ops.register import register
-from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
 
 
 def run_experts(

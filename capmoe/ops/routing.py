@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from capmoe._compat import constant_when_compiled
-from capmoe.capacity import as_ratio
-from capmoe.checks import check_assignments, check_float_tensor, flat_mask
-from capmoe.ops.backend import dense, resolve, stages_for
-from capmoe.ops.register import register
-from capmoe.options import (
+from capmoe.core.capacity import as_ratio
+from capmoe.core.checks import check_assignments, check_float_tensor, flat_mask
+from capmoe.core.options import (
     Backend,
     Priority,
     RouteOptions,
@@ -19,7 +17,9 @@ from capmoe.options import (
     route_options,
     warn_if_not_causal,
 )
-from capmoe.records import Routed, RoutedGrads, RoutedSaved, Routing
+from capmoe.core.records import Routed, RoutedGrads, RoutedSaved, Routing
+from capmoe.ops.backend import dense, resolve, stages_for
+from capmoe.ops.register import register
 
 
 def route(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe.core.records import RowMap, RowPlan
 from capmoe.ops.backend import dense, stages_for
 from capmoe.ops.register import register
-from capmoe.records import RowMap, RowPlan
 
 
 def plan_rows(experts: Tensor, num_experts: int) -> RowPlan:

@@ -5,8 +5,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from capmoe.options import RouteOptions
-from capmoe.records import ExpertNeeds, ExpertWeights, Routed, RoutedGrads, RoutedSaved, RowPlan
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import (
+    ExpertNeeds,
+    ExpertWeights,
+    Routed,
+    RoutedGrads,
+    RoutedSaved,
+    RowPlan,
+)
 
 
 class Stages(Protocol):

@@ -9,13 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from capmoe._compat import all_reduce, all_to_all, assert_without_sync
-from capmoe.checks import MAX_ASSIGNMENTS
+from capmoe.core.checks import MAX_ASSIGNMENTS
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import RowPlan
 from capmoe.layers.dispatch import Dispatcher
 from capmoe.ops.rows import combine
-from capmoe.options import RouteOptions
 from capmoe.parallel import messages, packing
 from capmoe.parallel.local import local_part
-from capmoe.records import RowPlan
 
 
 class Exchange(Dispatcher):

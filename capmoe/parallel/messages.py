@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.records import RowMap, RowPlan
+from capmoe.core.records import RowMap, RowPlan
 
 # A count travels as four base-256 digits, which every float dtype holds exactly. Its raw bits
 # would not survive a compiler that copies bf16 by way of fp32.

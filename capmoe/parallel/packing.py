@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from capmoe.core.records import RowMap
 from capmoe.ops.register import register
 from capmoe.ops.rows import combine, gather_rows
-from capmoe.records import RowMap
 
 
 def pack(tokens: Tensor, headers: Tensor, places: RowMap, backend: str) -> Tensor:

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from capmoe.checks import MAX_ASSIGNMENTS, check_int
+from capmoe.core.checks import MAX_ASSIGNMENTS, check_int
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.parallel.exchange import Exchange

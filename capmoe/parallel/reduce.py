@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from capmoe.counts import Stats
+from capmoe.core.stats import Stats
 
 
 @torch.no_grad()

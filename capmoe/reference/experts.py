@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.options import GATED_ACTIVATIONS
-from capmoe.records import ExpertNeeds, ExpertWeights, RowPlan
+from capmoe.core.options import GATED_ACTIVATIONS
+from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 
 _aten = torch.ops.aten
 # So few rows stay in cache together, and a Python loop would cost as much as their matmuls.

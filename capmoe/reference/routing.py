@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.options import UNSCALED, RouteOptions
-from capmoe.records import Routed, RoutedGrads, RoutedSaved
+from capmoe.core.options import UNSCALED, RouteOptions
+from capmoe.core.records import Routed, RoutedGrads, RoutedSaved
 from capmoe.reference.scores import FEW_KEYS, Scored, choose, gate_sources, logsumexp, shares, top_k
 
 INDEX_BITS = 21

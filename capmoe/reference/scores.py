@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.options import RouteOptions
+from capmoe.core.options import RouteOptions
 
 # Up to this many keys, sorting each row takes less time than looking for ties.
 FEW_KEYS = 1024
@@ -25,7 +25,8 @@ class Scored:
             finite = logits.amax(1, keepdim=True).isfinite()
             real = torch.ones_like(finite) if mask is None else mask[:, None]
             routed = torch.ones_like(finite) if options.places_padding else real
-            self.usable, self.broken, self.counted = routed & finite, routed & ~finite, real & finite
+            self.usable, self.broken = routed & finite, routed & ~finite
+            self.counted = real & finite
             logits = logits.where(self.usable, 0.0)
         self.logits, self.sigmoid = logits, options.sigmoid
         # Log scores, up to a constant for each row, so that ratios survive an underflow.

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from capmoe.checks import check_option
+from capmoe.core.checks import check_option
+from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.layers.moe import MoE
-from capmoe.options import GATED_ACTIVATIONS
-from capmoe.storage.catalog import StoredLayer, read_catalog
+from capmoe.storage.formats.catalog import StoredLayer, read_catalog
+from capmoe.storage.formats.summary import summarize
 from capmoe.storage.modules import MappedExperts, MappedLinear
-from capmoe.storage.pager import CacheReport, Pager
+from capmoe.storage.paging.pager import CacheReport, Pager
 from capmoe.storage.parts import numbered_layers, routing_of, shared_expert, small_tensors
-from capmoe.storage.summary import summarize
 
 
 class ExpertFile:
@@ -165,7 +165,9 @@ class ExpertFile:
                     f"{self.path}, layer {number}: {has} has a {part}, and {lacks} has none"
                 )
         if callable(experts.activation):
-            raise ValueError(f"mapped experts need an activation by name, but {name} has a function")
+            raise ValueError(
+                f"mapped experts need an activation by name, but {name} has a function"
+            )
         if shared is not None:
             stored.shared["up"].checked(shared.up_proj.out_features, layer.d_model)
         if (
@@ -189,9 +191,7 @@ class ExpertFile:
             layer.gate.follow_bias()
 
         activation: Any = layer.experts.activation  # a name, as `_check` has seen
-        experts = MappedExperts(
-            stored.routed, _routed_biases(small), activation, self._pager, like
-        )
+        experts = MappedExperts(stored.routed, _routed_biases(small), activation, self._pager, like)
         layer.experts = experts.train(layer.training)
         for kind, matrix in stored.shared.items():
             bias = small.get(f"shared_expert.{kind}_proj.bias")

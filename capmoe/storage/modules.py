@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from capmoe.core.records import RowPlan
 from capmoe.layers.shared import activate
 from capmoe.ops.backend import kernels_for, resolve
 from capmoe.ops.logits import autocast_dtype, without_autocast
 from capmoe.ops.routing import route_logits
-from capmoe.records import RowPlan
-from capmoe.storage import cpu
-from capmoe.storage.formats import FLOATS
-from capmoe.storage.pager import Pager
-from capmoe.storage.tensors import Stored
+from capmoe.storage.cpu import kernels as cpu
+from capmoe.storage.formats.tensors import Stored
+from capmoe.storage.formats.types import FLOATS
+from capmoe.storage.paging.pager import Pager
 
 
 def multiply(x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str) -> Tensor:

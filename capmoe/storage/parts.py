@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from capmoe.core.options import ACTIVATIONS
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
-from capmoe.options import ACTIVATIONS
-from capmoe.storage.names import PROJECTIONS, number_layers
+from capmoe.storage.formats.names import PROJECTIONS, number_layers
 
 
 def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from capmoe.frontiers.criteria import Frontier, check_gate
+from capmoe.frontiers.points import factor_text
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.gate import Frontier, check_gate
-from capmoe.sweep.points import factor_text
 from capmoe.sweep.report import write_report
 from capmoe.sweep.task import Run, Task
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from capmoe.frontiers.assess import assess
+from capmoe.frontiers.measure import collect_batches
+from capmoe.frontiers.points import Setting
+from capmoe.frontiers.state import forked_rng
 from capmoe.layers.model import moe_layers, trial
 from capmoe.sweep import store
-from capmoe.sweep.assess import assess
-from capmoe.sweep.measure import collect_batches
-from capmoe.sweep.points import Setting
 from capmoe.sweep.provenance import data_fingerprint, environment
-from capmoe.sweep.state import forked_rng
 from capmoe.sweep.store import Record, Results, TokenMap
 from capmoe.sweep.task import Run, Task
 

@@ -5,8 +5,8 @@ import inspect
 import os
 import sys
 
+from capmoe.frontiers.state import forked_rng
 from capmoe.sweep.provenance import code_fingerprint
-from capmoe.sweep.state import forked_rng
 from capmoe.sweep.task import Task
 
 

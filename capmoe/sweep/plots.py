@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from capmoe.sweep.gate import Frontier, diverged
-from capmoe.sweep.points import Point, Setting, label
+from capmoe.frontiers.criteria import Frontier, diverged
+from capmoe.frontiers.points import Point, Setting, label
 from capmoe.sweep.store import TokenMap
 
 WIDTH = 10.0  # inches

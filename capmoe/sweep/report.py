@@ -10,11 +10,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from capmoe.frontiers.criteria import Frontier
+from capmoe.frontiers.points import Setting, label
+from capmoe.frontiers.table import cells, csv_table
 from capmoe.sweep import plots, store
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.gate import Frontier
-from capmoe.sweep.points import Setting, label
-from capmoe.sweep.table import cells, csv_table
 from capmoe.sweep.task import Run
 
 PAGE = """<!doctype html>

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from capmoe.sweep.points import Assessed, LayerCounts, PositionCounts
+from capmoe.frontiers.points import Assessed, LayerCounts, PositionCounts
 from capmoe.sweep.task import Run
 
 FORMAT_VERSION = 1

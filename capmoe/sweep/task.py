@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from capmoe.records import Routing
-from capmoe.sweep.measure import Forward, check_factors
+from capmoe.core.records import Routing
+from capmoe.frontiers.measure import Forward, check_factors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.bench import baselines, cases, run, shapes, timing
+from capmoe.bench import run, shapes, timing
+from capmoe.bench.layer import baselines, cases
 from capmoe.cli import main
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ from capmoe.cli import main
 from tests.support import stored  # noqa: F401, as it skips without the storage extra
 
 # isort: split
-from capmoe.bench import replay, traces
+from capmoe.bench.storage import replay, traces
 from train import traces as recording
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from rich.console import Console
 
-from capmoe.bench import baselines, cases, tables, targets, timing
+from capmoe.bench import timing
+from capmoe.bench.layer import baselines, cases, tables, targets
 from capmoe.bench.shapes import SHAPES
 
 H100 = {"gpu": "NVIDIA H100 80GB HBM3"}

@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from capmoe.bench import tune
-from capmoe.bench.candidates import candidates
-from capmoe.bench.cases import Settings
 from capmoe.bench.dry_run import Compiled
+from capmoe.bench.layer.cases import Settings
 from capmoe.bench.shapes import Shape
-from capmoe.bench.stages import Stages
+from capmoe.bench.tune import search as tune
+from capmoe.bench.tune.candidates import candidates
+from capmoe.bench.tune.stages import Stages
 from capmoe.cli import main
-from capmoe.kernels import tiles, tuned
-from capmoe.kernels.tiling import Problem, Tile
+from capmoe.kernels import tiles
+from capmoe.kernels.tiles import files as tuned
+from capmoe.kernels.tiles.matmul import Problem, Tile
 
 STORED = Path(__file__).with_name("tiles_format_1.json")
 STORED_PROBLEM = Problem(90, 2, 64, 48, 4, "swiglu", False, 32)

@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 
 import capmoe
 from capmoe.bench.shapes import Shape
-from capmoe.bench.stages import Stages
-from capmoe.kernels import experts, tiles
-from capmoe.kernels.combine import combine
+from capmoe.bench.tune.stages import Stages
+from capmoe.core.options import ACTIVATIONS
+from capmoe.core.records import ExpertWeights, RowPlan
+from capmoe.kernels import tiles
 from capmoe.kernels.device import current_gpu, dot_precision
-from capmoe.kernels.project import project
-from capmoe.kernels.tiling import MatmulTiles, Tile
-from capmoe.kernels.up import up
-from capmoe.kernels.weight_grad import weight_grad
-from capmoe.options import ACTIVATIONS
-from capmoe.records import ExpertWeights, RowPlan
+from capmoe.kernels.experts import stage as experts
+from capmoe.kernels.experts.combine import combine
+from capmoe.kernels.experts.project import project
+from capmoe.kernels.experts.up import up
+from capmoe.kernels.experts.weight_grad import weight_grad
+from capmoe.kernels.tiles.matmul import MatmulTiles, Tile
 from tests.support.compare import (
     TOLERANCE,
     assert_equals_the_reference,

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 import triton
 
-from capmoe.bench.candidates import candidates
 from capmoe.bench.shapes import Shape
-from capmoe.bench.stages import Stages
+from capmoe.bench.tune.candidates import candidates
+from capmoe.bench.tune.stages import Stages
 from capmoe.kernels.device import current_gpu
 from capmoe.kernels.tiles import default_tiles
-from capmoe.kernels.tiling import Problem
+from capmoe.kernels.tiles.matmul import Problem
 from tests.support.compare import TOLERANCE, assert_near
 
 BF16, F32 = torch.bfloat16, torch.float32

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from capmoe.capacity import DROPLESS
+from capmoe.core.capacity import DROPLESS
+from capmoe.core.options import route_options
 from capmoe.ops.routing import route_logits
-from capmoe.options import route_options
 
 
 @pytest.mark.parametrize("tokens", [20, 150])

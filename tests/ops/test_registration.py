@@ -4,9 +4,9 @@ from torch.library import opcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
+from capmoe.core.options import route_options
 from capmoe.ops.routing import route_logits
 from capmoe.ops.rows import plan_rows
-from capmoe.options import route_options
 from tests.support.compare import assert_same_bits, step
 
 ops = torch.ops.capmoe

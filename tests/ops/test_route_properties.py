@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import capmoe
 from capmoe.bench.agreement import without_near_ties
-from capmoe.capacity import as_ratio
+from capmoe.core.capacity import as_ratio
+from capmoe.core.options import route_options
 from capmoe.ops.routing import route_logits
-from capmoe.options import route_options
 from tests.support import oracle
 
 # A short list, since a GPU compiles kernels for each (E, k).

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
+from capmoe.core.records import ExpertWeights
 from capmoe.ops.experts import run_experts
 from capmoe.parallel import expert_parallel, expert_parameters
-from capmoe.records import ExpertWeights
 from tests.parallel.ranks import on_ranks
 from tests.parallel.twins import (
     EXACT,

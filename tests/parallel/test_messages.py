@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capmoe.capacity import as_ratio
+from capmoe.core.capacity import as_ratio
+from capmoe.core.options import route_options
+from capmoe.core.records import RowPlan
 from capmoe.ops.routing import route_logits
-from capmoe.options import route_options
 from capmoe.parallel import messages, packing
-from capmoe.records import RowPlan
 
 
 @given(

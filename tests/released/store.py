@@ -60,6 +60,12 @@ def run_layer(layer, x):
     return [y.detach(), capmoe.aux_loss(layer).detach(), layer.stats.dropped]
 
 
+def results_of(layer, x):
+    with torch.no_grad():
+        routing = layer(x, return_routing=True)[1]
+    return layer.stats, routing, capmoe.frontier(layer, [x], factors=[0.75])
+
+
 def run_model(model):
     batch = text_batch(padded=True)
     found = [model(**batch).logits.detach(), capmoe.aux_loss(model).detach()]
@@ -77,6 +83,7 @@ if __name__ == "__main__":
         outputs = run_layer(layer, x)
         layers[name] = (layer, layer.state_dict(), x, outputs)
     torch.save(layers, folder / "layers.pt")
+    torch.save(results_of(layers["plain"][0], x), folder / "results.pt")
     models = {name: convert(tiny_model(name), 0.75).eval() for name in FAMILIES}
     models["upcycled"] = upcycle(tiny_model("Llama"), 4, capacity_factor=0.75).eval()
     torch.save({name: (m, run_model(m)) for name, m in models.items()}, folder / "models.pt")

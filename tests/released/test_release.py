@@ -46,3 +46,11 @@ def test_every_name_takes_the_arguments_that_it_took():
         assert not any(parameter.endswith("required") for parameter in added), name
         by_position = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert today[name][: len(by_position)] == by_position, name
+
+
+def test_pickled_results_open():
+    stats, routing, frontier = torch.load(STORED / "results.pt", weights_only=False)
+    assert isinstance(stats, capmoe.Stats) and isinstance(routing, capmoe.Routing)
+    assert stats.dropped == (routing.slots < 0).sum() > 0
+    assert frontier.points[0].drop_rate == stats.drop_rate
+    assert "No setting meets the gate" in repr(frontier)

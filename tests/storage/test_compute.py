@@ -8,7 +8,8 @@ from tests.support.stored import Type, dequantize, gguf, random_blocks
 
 # isort: split
 from capmoe.ops.backend import kernels_for
-from capmoe.storage import cpu, quantize
+from capmoe.storage import quantize
+from capmoe.storage.cpu import kernels as cpu
 
 GGML_ERROR = 0.0714
 

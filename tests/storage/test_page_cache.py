@@ -14,8 +14,9 @@ import capmoe
 from tests.support import stored  # noqa: F401, as it skips without the storage extra
 
 # isort: split
-from capmoe.storage import ExpertFile, export, pager
-from capmoe.storage.mapping import Span
+from capmoe.storage import ExpertFile, export
+from capmoe.storage.paging import pager
+from capmoe.storage.paging.mapping import Span
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts with Linux's /proc")
 E, D, H = 16, 256, 512

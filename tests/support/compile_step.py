@@ -12,13 +12,13 @@ import torch
 
 from capmoe.bench.dry_run import compile_only
 from capmoe.bench.shapes import parse_shape
+from capmoe.core.options import GATED_ACTIVATIONS, route_options
+from capmoe.core.records import ExpertWeights
 from capmoe.kernels import multiply_quantized, tiles
-from capmoe.kernels.tiling import Tile
+from capmoe.kernels.tiles.matmul import Tile
 from capmoe.ops import rows
 from capmoe.ops.experts import run_experts
 from capmoe.ops.routing import route_logits
-from capmoe.options import GATED_ACTIVATIONS, route_options
-from capmoe.records import ExpertWeights
 
 ROUTERS = {
     "": {},

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.sweep.assess import assess
-from capmoe.sweep.points import PositionCounts
+from capmoe.frontiers.assess import assess
+from capmoe.frontiers.points import PositionCounts
 
 
 def two_experts(**options):

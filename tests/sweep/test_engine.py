@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from capmoe import Frontier
+from capmoe.frontiers.points import Setting
 from capmoe.sweep import Run, store
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.points import Setting
 from capmoe.sweep.provenance import code_fingerprint, data_fingerprint
 from tests.sweep.line_task import finished, line_task, sequence_task, train
 

@@ -257,5 +257,5 @@ def test_bad_input(arguments, error, message):
 
 def test_importing_it_loads_no_plotting_or_command_line():
     heavy = "{'matplotlib', 'rich', 'capmoe.cli'}"
-    code = f"import sys, capmoe.sweep; capmoe.frontier; assert not {heavy} & set(sys.modules)"
+    code = f"import sys, capmoe; capmoe.sweep.Task; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

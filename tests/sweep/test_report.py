@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from capmoe import Frontier
+from capmoe.frontiers.points import PositionCounts, Setting
 from capmoe.sweep.plots import position_rates
-from capmoe.sweep.points import PositionCounts, Setting
 from capmoe.sweep.report import write_report
 from tests.sweep.line_task import finished, line_task, sequence_task
 

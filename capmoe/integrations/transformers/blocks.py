@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.records import Localize, RowPlan
 from capmoe.integrations.transformers.experts import fused_activation, run_planned, weights_of
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
-from capmoe.records import Localize, RowPlan
 
 
 class _Adopted(nn.Module):

@@ -4,11 +4,11 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
+from capmoe.core.options import Backend, Priority
 from capmoe.integrations.transformers.blocks import BLOCKS, ConvertedBlock
 from capmoe.integrations.transformers.wiring import wire
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.options import Backend, Priority
 
 Model = TypeVar("Model", bound=nn.Module)
 

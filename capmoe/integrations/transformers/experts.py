@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, ReLUSquaredActivation, SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
-from capmoe import checks
+from capmoe.core import checks
+from capmoe.core.records import ExpertWeights, Localize, RowPlan
 from capmoe.ops.backend import resolve
 from capmoe.ops.experts import run_experts
 from capmoe.ops.logits import autocast_dtype
 from capmoe.ops.rows import combine, grouped_linear, plan_rows, spread
-from capmoe.records import ExpertWeights, Localize, RowPlan
 
 
 def known_activation(function: Any, gated: bool) -> str | None:

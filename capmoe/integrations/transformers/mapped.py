@@ -8,11 +8,11 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from capmoe.checks import FLOAT_DTYPES, check_option
+from capmoe.core.checks import FLOAT_DTYPES, check_option
 from capmoe.integrations.transformers.conversion import convert
 
 if TYPE_CHECKING:
-    from capmoe.storage.tensors import Stored
+    from capmoe.storage.formats.tensors import Stored
 
 
 def load_mapped(
@@ -30,7 +30,7 @@ def load_mapped(
     `model.expert_file` is the `capmoe.storage.ExpertFile`, which also takes `hints` and `predict`.
     """
     from capmoe.storage import ExpertFile  # these need the storage extra
-    from capmoe.storage.catalog import checkpoint_tensors
+    from capmoe.storage.formats.catalog import checkpoint_tensors
 
     folder = Path(name_or_path)
     if not folder.exists():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from capmoe.checks import check_int
+from capmoe.core.checks import check_int
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
 from capmoe.integrations.transformers.wiring import wire

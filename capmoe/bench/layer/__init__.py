@@ -1,0 +1,1 @@
+"""The layer and its routing, timed beside their baselines."""

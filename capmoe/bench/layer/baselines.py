@@ -1,0 +1,195 @@
+"""What capmoe is timed against. Each takes a layer, and computes with that layer's weights.
+
+All share capmoe's router matmul, a cuBLAS call with fp32 output, so that all choose the same
+experts. None computes a balance loss, which capmoe always does.
+"""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capmoe.core.capacity import expert_capacity
+from capmoe.layers.moe import MoE
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def choose(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Experts, scores and gates, each [T, k]."""
+    scores, experts = logits.softmax(1).topk(top_k)
+    return experts, scores, scores / scores.sum(1, keepdim=True) if top_k > 1 else scores
+
+
+def _inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def _segment_ends(sorted_experts: Tensor, num_experts: int) -> Tensor:
+    """Unlike bincount, this needs no host sync."""
+    ids = torch.arange(num_experts, device=sorted_experts.device, dtype=sorted_experts.dtype)
+    return torch.searchsorted(sorted_experts, ids, right=True)
+
+
+def route_unfused(logits: Tensor, top_k: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Experts, slots and gates as `capmoe.route` defines them, from one sort of 64-bit keys."""
+    experts, scores, gates = choose(logits, top_k)
+    bits = scores.detach().float().view(torch.int32)
+    keys, order = ((experts << 32) + (0x7FFFFFFF - bits)).flatten().sort(stable=True)
+    starts = F.pad(_segment_ends(keys >> 32, logits.shape[1]), (1, 0))
+    slots = _inverse(order).view_as(experts) - starts[experts]
+    return experts, slots.where(slots < capacity, -1), gates.where(slots < capacity, 0.0)
+
+
+class _Spread(torch.autograd.Function):
+    """Tokens to rows. Autograd would undo this gather with a slow scatter; a gather will do."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, token_of_row: Tensor, rows: Tensor, kept: Any) -> Tensor:
+        ctx.save_for_backward(rows, kept)
+        return x.index_select(0, token_of_row)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _sum_rows(grad, *ctx.saved_tensors), None, None, None
+
+
+class _Collect(torch.autograd.Function):
+    """Rows to tokens: the transpose of `_Spread`."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, token_of_row: Tensor, rows: Tensor, kept: Any) -> Tensor:
+        ctx.save_for_backward(token_of_row)
+        return _sum_rows(y, rows, kept)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.index_select(0, ctx.saved_tensors[0]), None, None, None
+
+
+def _sum_rows(values: Tensor, rows: Tensor, kept: Tensor | None) -> Tensor:
+    picked = values.index_select(0, rows.flatten()).view(*rows.shape, -1)
+    return (picked if kept is None else picked * kept[..., None]).sum(1)
+
+
+def _swiglu(pre: Tensor) -> Tensor:
+    gate, up = pre.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def bmm_bound(layer: MoE, num_tokens: int) -> tuple[Forward, Tensor]:
+    """The experts alone on perfectly balanced rows, with its own input: not the same function."""
+    up, down = layer.experts.weights[:2]
+    rows = expert_capacity(num_tokens, layer.num_experts, 1.0, layer.top_k)
+    x = up.new_empty(layer.num_experts, rows, layer.d_model).normal_().requires_grad_()
+    return lambda x: torch.bmm(_swiglu(torch.bmm(x, up.mT)), down.mT), x
+
+
+def _sorted(layer: MoE, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Forward:
+    up, down = layer.experts.weights[:2]
+
+    def forward(x: Tensor) -> Tensor:
+        experts, _, gates = choose(layer.gate(x), layer.top_k)
+        sorted_experts, order = experts.flatten().short().sort(stable=True)
+        ends = _segment_ends(sorted_experts, layer.num_experts).int()
+        maps = (order // layer.top_k, _inverse(order).view_as(experts), None)
+        hidden = _swiglu(matmul(_Spread.apply(x, *maps), up, ends))
+        # Gates go on the narrower side, and so Y need not be saved.
+        hidden = hidden * gates.flatten().gather(0, order).to(x.dtype)[:, None]
+        return _Collect.apply(matmul(hidden, down, ends), *maps)
+
+    return forward
+
+
+def grouped_mm(layer: MoE) -> Forward:
+    return _sorted(layer, lambda rows, weight, ends: F.grouped_mm(rows, weight.mT, offs=ends))
+
+
+class _LoopMatmul(torch.autograd.Function):
+    """A cuBLAS call for each expert, written in place: no concatenation in either direction."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.cuts = ends.tolist()[:-1]
+        return _LoopMatmul.times(rows, weight.mT, ctx.cuts)
+
+    @staticmethod
+    def times(rows: Tensor, weight: Tensor, cuts: list[int]) -> Tensor:
+        out = rows.new_empty(len(rows), weight.shape[2])
+        for a, b, c in zip(rows.tensor_split(cuts), weight, out.tensor_split(cuts), strict=True):
+            torch.mm(a, b, out=c)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        rows, weight = ctx.saved_tensors
+        d_weight = torch.empty_like(weight)
+        parts = (grad.tensor_split(ctx.cuts), rows.tensor_split(ctx.cuts), d_weight)
+        for a, b, c in zip(*parts, strict=True):
+            torch.mm(a.T, b, out=c)
+        return _LoopMatmul.times(grad, weight, ctx.cuts), d_weight, None
+
+
+def mm_loop(layer: MoE) -> Forward:
+    return _sorted(layer, _LoopMatmul.apply)
+
+
+def padded_bmm(layer: MoE, capacity: int) -> Forward:
+    """[E, C, d] buffers. An empty slot repeats token 0 with a gate of zero."""
+    up, down = layer.experts.weights[:2]
+    num_experts, top_k = layer.num_experts, layer.top_k
+
+    def forward(x: Tensor) -> Tensor:
+        experts, slots, gates = route_unfused(layer.gate(x), top_k, capacity)
+        size, kept = num_experts * capacity, slots >= 0
+        rows = experts * capacity + slots
+        targets = rows.where(kept, size).flatten()  # the dropped go to a spare row
+        tokens = torch.arange(len(targets), device=x.device) // top_k
+        token_of_row = tokens.new_zeros(size + 1).scatter(0, targets, tokens)[:size]
+        row_gates = gates.new_zeros(size + 1).scatter(0, targets, gates.flatten())[:size]
+        maps = (token_of_row, rows.where(kept, 0), kept)
+        buffers = _Spread.apply(x, *maps).view(num_experts, capacity, -1)
+        hidden = _swiglu(buffers @ up.mT) * row_gates.to(x.dtype).view(num_experts, capacity, 1)
+        return _Collect.apply((hidden @ down.mT).flatten(0, 1), *maps)
+
+    return forward
+
+
+def transformers_experts(layer: MoE, implementation: str) -> Forward:
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    config = Qwen3MoeConfig(
+        hidden_size=layer.d_model,
+        moe_intermediate_size=layer.d_hidden,
+        num_experts=layer.num_experts,
+        num_experts_per_tok=layer.top_k,
+        experts_implementation=implementation,
+    )
+    with torch.device("meta"):
+        module = Qwen3MoeExperts(config)
+    module.gate_up_proj, module.down_proj = layer.experts.weights[:2]
+
+    def forward(x: Tensor) -> Tensor:
+        experts, _, gates = choose(layer.gate(x), layer.top_k)
+        return module(x, experts, gates.to(x.dtype))
+
+    return forward
+
+
+def liger(layer: MoE) -> Forward:
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    def forward(x: Tensor) -> Tensor:
+        experts, _, gates = choose(layer.gate(x), layer.top_k)
+        return LigerFusedMoEFunction.apply(x, *layer.experts.weights[:2], experts.int(), gates)
+
+    return forward
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

@@ -1,0 +1,1 @@
+"""`capmoe bench --tune`."""

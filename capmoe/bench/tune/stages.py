@@ -1,0 +1,84 @@
+"""Each matmul kernel alone, on operands of a given shape."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from capmoe.bench.shapes import Shape
+from capmoe.core.options import route_options
+from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed
+from capmoe.kernels.experts.hidden_grad import hidden_grad
+from capmoe.kernels.experts.project import project
+from capmoe.kernels.experts.up import up
+from capmoe.kernels.experts.weight_grad import weight_grad
+from capmoe.kernels.tiles.matmul import Problem, Tile
+from capmoe.ops.routing import route_logits
+
+ACTIVATION = "swiglu"
+FORWARD_STAGES = ("up", "down")
+
+
+class Stages:
+    """With `fill=False` the operands are never touched, which is enough to compile."""
+
+    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype, fill: bool) -> None:
+        def new(*size: int, std: float = 1.0) -> Tensor:
+            tensor = torch.empty(size, device=device, dtype=dtype)
+            return tensor.normal_(std=std) if fill else tensor
+
+        num_tokens, d, h, num_experts, top_k = self.shape = shape
+        self.options = route_options(num_experts, top_k, (num_experts, 1), 0, None, "score")
+        self.logits = torch.randn(num_tokens, num_experts, device=device)
+        routed = self._route(self.logits) if fill else Routed.empty(self.logits, self.options)
+        self.gates, self.plan = routed.gates, routed.plan
+        self.x = new(num_tokens, d)
+        self.hidden, self.pre = new(num_tokens * top_k, h), new(num_tokens * top_k, 2 * h)
+        self.weights = ExpertWeights(
+            new(num_experts, 2 * h, d, std=d**-0.5), new(num_experts, d, h, std=h**-0.5), None, None
+        )
+        self.problem = Problem.of(self.weights, self.plan, ACTIVATION)
+
+    def _route(self, logits: Tensor) -> Routed:
+        return route_logits(logits, None, self.options, "torch")
+
+    def uneven(self) -> "Stages":
+        """The same operands, with the first expert idle, and NaN in the rows that are left over."""
+        logits, other = self.logits.clone(), copy.copy(self)
+        if self.shape.num_experts > 1:
+            logits[:, 0] = -torch.inf
+        logits[1::7] = -torch.inf
+        routed = self._route(logits)
+        other.gates, other.plan = routed.gates.nan_to_num(), routed.plan
+        unused = (other.plan.assignment_of_row < 0)[:, None]
+        other.hidden = self.hidden.masked_fill(unused, torch.nan)
+        other.pre = self.pre.masked_fill(unused, torch.nan)
+        return other
+
+    def run(self, stage: str, tile: Tile) -> list[Tensor]:
+        x, plan, weights, keep = self.x, self.plan, self.weights, not self.shape.decoding
+        calls: dict[str, Callable[[], list[Tensor]]] = {
+            "up": lambda: list(up(x, weights, plan, ACTIVATION, keep, tile))[: 1 + keep],
+            "down": lambda: [project(self.hidden, weights.down, None, plan, True, tile)],
+            "hidden_grad": lambda: self._hidden_grad(tile),
+            "input_grad": lambda: [project(self.pre, weights.up, None, plan, False, tile)],
+            "up_grad": lambda: [weight_grad(x, self.pre, plan, False, tile)],
+            "down_grad": lambda: [weight_grad(x, self.hidden, plan, True, tile)],
+        }
+        return calls[stage]()
+
+    def results(self, stage: str, tile: Tile) -> list[Tensor]:
+        """What `run` gives, less all that may differ between two tiles that are both right."""
+        used = int(self.plan.offsets[-1])
+        outputs = [out[:used] if out.dim() == 2 else out for out in self.run(stage, tile)]
+        if stage == "hidden_grad":  # the gates' gradient has a part for each column of tiles
+            outputs[-1] = outputs[-1].sum(1)
+        return outputs
+
+    def _hidden_grad(self, tile: Tile) -> list[Tensor]:
+        needs = ExpertNeeds(True, True, True, True, False, False)
+        grads = hidden_grad(
+            self.x, self.gates, self.pre, self.weights.down, self.plan, ACTIVATION, needs, tile
+        )
+        return [grad for grad in grads if grad is not None]

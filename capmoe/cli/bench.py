@@ -1,0 +1,40 @@
+"""`capmoe bench`."""
+
+import argparse
+from pathlib import Path
+
+from capmoe.bench.layer.cases import BASELINES, Settings
+from capmoe.bench.shapes import CPU_SHAPES, GPU_SHAPES, ROUTERS, SHAPES, parse_shape
+from capmoe.cli.parser import need_extra
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
+    add("--shapes", nargs="+", metavar="SHAPE", help=f"T,d,h,E,k or any of: {', '.join(SHAPES)}")
+    add("--routers", nargs="+", choices=ROUTERS, default=ROUTERS, help="default: all")
+    add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: all")
+    add("--rounds", type=int, default=7, metavar="N", help="samples of each (default: %(default)s)")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--resume", action="store_true", help="keep the shapes that --out holds in full")
+    instead("--tune", action="store_true", help="time candidate tiles, and save the winners")
+    instead("--storage", choices=("precision", "cache"), help="measure experts served from a file")
+    add("--pool-gb", type=float, default=1.0, metavar="GB", help="the file for --storage cache")
+    parser.set_defaults(command=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from capmoe.bench.run import run_bench, run_storage, run_tune
+
+    settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
+    shapes = [parse_shape(text) for text in args.shapes or ()]
+    if args.storage:
+        need_extra("storage", "gguf", "numba")
+        run_storage(args.storage, shapes, settings, args.pool_gb, args.out)
+        return
+    default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
+    shapes = shapes or [SHAPES[name] for name in default]
+    if args.tune:
+        run_tune(shapes, settings, args.out)
+    else:
+        run_bench(shapes, settings, args.out, args.resume)

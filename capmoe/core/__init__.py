@@ -1,0 +1,1 @@
+"""Capacity arithmetic, checks, options and records: what every other part shares."""

@@ -1,0 +1,1 @@
+"""Rows through their experts and back. `stage` launches the others in order."""

@@ -1,0 +1,59 @@
+"""The expert stages in order."""
+
+from torch import Tensor
+
+from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
+from capmoe.kernels.experts.bias_grad import bias_grad
+from capmoe.kernels.experts.combine import combine
+from capmoe.kernels.experts.gate_grad import gate_grad
+from capmoe.kernels.experts.hidden_grad import hidden_grad
+from capmoe.kernels.experts.project import project
+from capmoe.kernels.experts.up import up
+from capmoe.kernels.experts.weight_grad import weight_grad
+from capmoe.kernels.tiles import matmul_tiles
+from capmoe.kernels.tiles.matmul import Problem
+
+
+def experts_forward(
+    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
+) -> tuple[Tensor, Tensor]:
+    tiles = matmul_tiles(Problem.of(weights, plan, activation))
+    hidden, saved = up(x, weights, plan, activation, keep, tiles.up)
+    y = project(hidden, weights.down, weights.down_bias, plan, True, tiles.down)
+    del hidden
+    return combine(y, gates, plan.row_of_assignment), saved
+
+
+def experts_backward(
+    grad: Tensor,
+    x: Tensor,
+    gates: Tensor,
+    saved: Tensor,
+    weights: ExpertWeights,
+    plan: RowPlan,
+    activation: str,
+    needs: ExpertNeeds,
+) -> list[Tensor]:
+    tiles = matmul_tiles(Problem.of(weights, plan, activation))
+    d_pre, gated_hidden, d_gate_parts = hidden_grad(
+        grad, gates, saved, weights.down, plan, activation, needs, tiles.hidden_grad
+    )
+    grads = {}
+    if d_gate_parts is not None:
+        grads["gates"] = gate_grad(d_gate_parts, grad, weights.down_bias, plan)
+    if gated_hidden is not None:
+        grads["down"] = weight_grad(grad, gated_hidden, plan, True, tiles.down_grad)
+    if needs.down_bias:
+        grads["down_bias"] = bias_grad(grad, gates, plan)
+    # Each [R, ...] temporary is freed before the next large allocation, to keep the peak low.
+    del gated_hidden
+    if d_pre is not None:
+        if needs.x:
+            d_rows = project(d_pre, weights.up, None, plan, False, tiles.input_grad)
+            grads["x"] = combine(d_rows, None, plan.row_of_assignment)
+            del d_rows
+        if needs.up:
+            grads["up"] = weight_grad(x, d_pre, plan, False, tiles.up_grad)
+        if needs.up_bias:
+            grads["up_bias"] = bias_grad(d_pre, None, plan)
+    return [grads[name] for name in ExpertNeeds._fields if name in grads]

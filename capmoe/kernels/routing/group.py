@@ -1,0 +1,127 @@
+"""Routing, stage 2: the loads, the slot limit, the losses, and a sort key for each assignment.
+
+A key holds the inverted bits of the score above the assignment's index, so ascending keys are
+descending scores with ties to the earlier token. Keys are distinct: the integer atomics decide
+where in its expert's segment a key waits, but not where the sort puts it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import Routed
+from capmoe.kernels import tiles
+from capmoe.kernels.device import next_power_of_2
+from capmoe.kernels.routing.choose import Partials
+
+
+@triton.jit
+def _sum_programs(table_ptr, programs, split, E: tl.constexpr, BLOCK_P: tl.constexpr):
+    """The column sums of a [programs, E] table: of all rows, and of those before `split`."""
+    experts = tl.arange(0, triton.next_power_of_2(E))[None, :]
+    total = tl.zeros((BLOCK_P, experts.shape[1]), table_ptr.dtype.element_ty)
+    before = tl.zeros_like(total)
+    for first in range(0, programs, BLOCK_P):
+        rows = first + tl.arange(0, BLOCK_P)[:, None]
+        values = tl.load(table_ptr + rows * E + experts, (rows < programs) & (experts < E), 0)
+        total += values
+        before += tl.where(rows < split, values, 0)
+    return tl.sum(total, 0), tl.sum(before, 0)
+
+
+@triton.jit
+def summarize(
+    counts, loads_ptr, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr,
+    balance_ptr, z_ptr, T, programs, numerator, denominator, min_capacity,
+    E: tl.constexpr, K: tl.constexpr, BLOCK_P: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.arange(0, MAX_PROGRAMS)
+    num_real = tl.sum(tl.load(tallies_ptr + rows * 3, rows < programs, 0.0).to(tl.int32))
+    num_usable = tl.sum(tl.load(tallies_ptr + rows * 3 + 1, rows < programs, 0.0).to(tl.int32))
+    z_sum = tl.sum(tl.load(tallies_ptr + rows * 3 + 2, rows < programs, 0.0))
+
+    share = tl.cdiv(num_real.to(tl.int64) * K * numerator, denominator.to(tl.int64) * E)
+    limit = tl.minimum(tl.maximum(share, min_capacity), num_real).to(tl.int32)
+    load = counts
+    if loads_ptr is not None:  # padding has slots too
+        load, _ = _sum_programs(loads_ptr, programs, 0, E, BLOCK_P)
+        limit = T
+    tl.store(totals_ptr, num_real)
+    tl.store(totals_ptr + 1, num_usable)
+    tl.store(totals_ptr + 2, limit)
+
+    experts = tl.arange(0, load.shape[0])
+    tl.store(load_ptr + experts, load, experts < E)
+    tl.store(starts_ptr, 0)
+    tl.store(starts_ptr + 1 + experts, tl.cumsum(counts, 0), experts < E)
+    tl.store(offsets_ptr, 0)
+    tl.store(offsets_ptr + 1 + experts, tl.cumsum(tl.minimum(counts, limit), 0), experts < E)
+
+    probs, _ = _sum_programs(probs_ptr, programs, 0, E, BLOCK_P)
+    divisor = tl.maximum(num_real, 1).to(tl.float32)
+    balance = tl.sum(probs / divisor * load.to(tl.float32)) / divisor * (E / K)
+    tl.store(balance_ptr, tl.where(num_usable == num_real, balance, float("nan")))
+    tl.store(z_ptr, tl.where(num_usable == num_real, z_sum / divisor, float("nan")))
+
+
+@triton.jit
+def weakness(scores_ptr, assignments, inside):
+    """31 bits that rise as the assignments' scores fall."""
+    bits = tl.load(scores_ptr + assignments, inside, 0.0).to(tl.int32, bitcast=True)
+    return (bits ^ 0x7FFFFFFF).to(tl.int64)
+
+
+@triton.jit(
+    do_not_specialize=["T", "tokens_per_program", "numerator", "denominator", "min_capacity"]
+)
+def group_kernel(
+    experts_ptr, scores_ptr, rows_ptr, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr,
+    keys_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr, balance_ptr, z_ptr,
+    T, tokens_per_program, numerator, denominator, min_capacity,
+    E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_A: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    # A program for each of the previous stage's, and a last one for the sums.
+    program, programs = tl.program_id(0), tl.num_programs(0) - 1
+    counts, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
+    if program == programs:
+        summarize(
+            counts, loads_ptr, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr,
+            offsets_ptr, balance_ptr, z_ptr, T, programs, numerator, denominator, min_capacity,
+            E, K, BLOCK_P, MAX_PROGRAMS,
+        )  # fmt: skip
+    else:
+        experts = tl.arange(0, counts.shape[0])
+        cursors_ptr += program * E
+        tl.store(cursors_ptr + experts, tl.cumsum(counts, 0) - counts + before, experts < E)
+        tl.debug_barrier()
+        end = tl.minimum((program + 1) * tokens_per_program, T) * K
+        for first in range(program * tokens_per_program * K, end, BLOCK_A):
+            assignments = first + tl.arange(0, BLOCK_A)
+            inside = assignments < end
+            asked = tl.load(rows_ptr + assignments, inside, -1) == 0
+            chosen = tl.load(experts_ptr + assignments, inside, 0)
+            keys = assignments.to(tl.int64)
+            if not BY_POSITION:
+                keys |= weakness(scores_ptr, assignments, inside) << 32
+            places = tl.atomic_add(cursors_ptr + chosen, 1, asked, sem="relaxed")
+            tl.store(keys_ptr + places, keys, asked)
+
+
+def group(partials: Partials, options: RouteOptions, out: Routed) -> tuple[Tensor, Tensor]:
+    """The keys [T * k], grouped by expert, and where each expert's segment starts [E + 1]."""
+    programs, num_experts = partials.counts.shape
+    keys = out.slots.new_empty(out.slots.numel())
+    starts, cursors = torch.empty_like(out.offsets), torch.empty_like(partials.counts)
+    group_kernel[(programs + 1,)](
+        out.experts, out.scores, out.row_of_assignment, partials.counts, partials.loads,
+        partials.probs, partials.tallies, cursors, keys, out.load, out.totals, starts, out.offsets,
+        out.balance_loss, out.z_loss, out.slots.shape[0], partials.tokens_per_program,
+        options.factor_numerator, options.factor_denominator, options.min_capacity,
+        E=num_experts, K=options.top_k, BY_POSITION=bool(options.by_position),
+        BLOCK_P=tiles.program_block(next_power_of_2(num_experts)), BLOCK_A=tiles.GROUP_BLOCK,
+        MAX_PROGRAMS=tiles.ROUTING_PROGRAMS, num_warps=tiles.ROUTING_WARPS,
+    )  # fmt: skip
+    return keys, starts

@@ -1,0 +1,109 @@
+"""Routing, backward: the gradients of the gates, the scores and both losses in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import RoutedGrads, RoutedSaved
+from capmoe.kernels import tiles
+from capmoe.kernels.device import cdiv, next_power_of_2
+from capmoe.kernels.routing.scores import (
+    load_logits,
+    normalized_scores,
+    real_tokens,
+    shares,
+    sigmoid,
+    softmax,
+)
+
+
+@triton.jit(do_not_specialize=["T"])
+def logit_grad_kernel(
+    d_logits_ptr, d_scores_ptr, d_gates_ptr, d_balance_ptr, d_z_ptr,
+    logits_ptr, mask_ptr, experts_ptr, wishes_ptr, rows_ptr, load_ptr, totals_ptr, T, scale,
+    E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    PLACES_PADDING: tl.constexpr, BLOCK_T: tl.constexpr,
+):  # fmt: skip
+    tokens = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    experts = tl.arange(0, triton.next_power_of_2(E))[None, :]
+    real = real_tokens(mask_ptr, tokens, T)
+    routed = tokens < T if PLACES_PADDING else real
+    logits, peak, usable = load_logits(logits_ptr, tokens, routed, E)
+    probs, total = normalized_scores(logits, peak, SIGMOID)
+    divisor = tl.maximum(tl.load(totals_ptr), 1).to(tl.float32)
+
+    # Spread the gradients of the K choices over their experts' columns.
+    wished = tl.broadcast_to(~usable[:, None], probs.shape)
+    d_gates = tl.zeros_like(probs)
+    d_scores = tl.zeros_like(probs)
+    for choice in tl.range(K, loop_unroll_factor=4):
+        assignments = tokens * K + choice
+        expert = tl.load(experts_ptr + assignments, usable, -1).to(tl.int32)
+        hit = experts == expert[:, None]
+        source = hit
+        if wishes_ptr is None:
+            wished |= hit
+        else:
+            wish = tl.load(wishes_ptr + assignments, usable, -1).to(tl.int32)
+            wished |= experts == wish[:, None]
+            # A gate is made of the weaker of the two scores.
+            row_ptr = logits_ptr + tokens.to(tl.int64) * E
+            stronger = tl.load(row_ptr + expert, usable, 0.0) > tl.load(row_ptr + wish, usable, 0.0)
+            source = experts == tl.where(stronger, wish, expert)[:, None]
+        if d_gates_ptr is not None:
+            kept = tl.load(rows_ptr + assignments, usable, -1) >= 0
+            d_gate = tl.where(kept, scale * tl.load(d_gates_ptr + assignments, usable, 0.0), 0.0)
+            d_gates = tl.where(source, d_gate[:, None], d_gates)
+        if d_scores_ptr is not None:
+            d_score = tl.load(d_scores_ptr + assignments, usable, 0.0)
+            d_scores = tl.where(hit, d_score[:, None], d_scores)
+
+    if NORMALIZE:
+        used = tl.where(wished | (d_gates != 0), logits, -float("inf"))
+        gates = shares(used, tl.where(wished, logits, -float("inf")), SIGMOID)
+        pulls = d_gates * gates
+        d_strengths = pulls - tl.where(wished, gates, 0.0) * tl.sum(pulls, 1)[:, None]
+    else:
+        d_strengths = tl.zeros_like(probs)
+        d_scores += d_gates
+    d_probs = tl.zeros_like(probs)
+    if SIGMOID:
+        d_strengths += d_scores * sigmoid(logits)
+    else:
+        d_probs += d_scores
+    if d_balance_ptr is not None:
+        load = tl.load(load_ptr + experts, experts < E, 0).to(tl.float32)
+        d_balance = tl.load(d_balance_ptr) * (E / K) / divisor * load / divisor
+        d_probs += tl.where(real[:, None], d_balance, 0.0) if PLACES_PADDING else d_balance
+    d_strengths += probs * (d_probs - tl.sum(probs * d_probs, 1)[:, None])
+
+    d_logits = d_strengths * sigmoid(-logits) if SIGMOID else d_strengths
+    if d_z_ptr is not None:
+        logsumexp = peak + tl.log(total)
+        if PLACES_PADDING:
+            logsumexp = tl.where(real[:, None], logsumexp, 0.0)
+        d_logits += tl.load(d_z_ptr) * 2 / divisor * logsumexp * softmax(logits, peak)[0]
+    unusable = tl.where(routed, float("nan"), 0.0)[:, None]
+    tl.store(
+        d_logits_ptr + tokens.to(tl.int64)[:, None] * E + experts,
+        tl.where(usable[:, None], d_logits, unusable),
+        (tokens < T)[:, None] & (experts < E),
+    )
+
+
+def logit_grad(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
+    num_tokens, num_experts = saved.logits.shape
+    d_logits = torch.empty_like(saved.logits)
+    # Half of the forward pass's tile, as more values of its size are live.
+    block = tiles.token_block(2 * next_power_of_2(num_experts), 1)
+    logit_grad_kernel[(cdiv(num_tokens, block),)](
+        d_logits, *grads, saved.logits, saved.mask, saved.experts,
+        saved.wishes if options.reroute else None, saved.row_of_assignment, saved.load,
+        saved.totals, num_tokens, options.gate_scale,
+        E=num_experts, K=options.top_k, NORMALIZE=bool(options.normalize_gates),
+        SIGMOID=bool(options.sigmoid), PLACES_PADDING=bool(options.places_padding),
+        BLOCK_T=block, num_warps=tiles.ROUTING_WARPS,
+    )  # fmt: skip
+    return d_logits

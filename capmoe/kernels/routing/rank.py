@@ -1,0 +1,100 @@
+"""Routing, stages 3 and 4: a merge sort of each expert's keys, whose last step hands out slots.
+
+The number of passes depends on T alone, since one expert may be asked by every token. An expert
+leaves in the first pass that has all its keys in one run.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from capmoe.core.records import Routed
+from capmoe.kernels import tiles
+from capmoe.kernels.segments import count_blocks, find_block, most_blocks
+
+LAST_KEY = tl.constexpr(2**63 - 1)
+
+
+@triton.jit
+def place(assignments, ranks, live, expert, plan):
+    totals_ptr, offsets_ptr, slots_ptr, gates_ptr, rows_ptr, assignments_ptr = plan
+    kept = ranks < tl.load(totals_ptr + 2)
+    rows = tl.load(offsets_ptr + expert) + ranks
+    tl.store(slots_ptr + assignments, tl.where(kept, ranks, -1), live)
+    tl.store(rows_ptr + assignments, tl.where(kept, rows, -1), live)
+    tl.store(gates_ptr + assignments, 0.0, live & ~kept)
+    tl.store(assignments_ptr + rows, assignments, live & kept)
+
+
+@triton.jit
+def sort_kernel(keys_ptr, sorted_ptr, starts_ptr, plan, E: tl.constexpr, CHUNK: tl.constexpr):
+    chunk_ends, chunks = count_blocks(starts_ptr, E, CHUNK)
+    if tl.program_id(0) >= chunks:
+        return
+    expert, start, length, first = find_block(tl.program_id(0), chunk_ends, starts_ptr, CHUNK)
+    places = first + tl.arange(0, CHUNK)
+    live = places < length
+    keys = tl.sort(tl.load(keys_ptr + start + places, live, LAST_KEY))
+    if length <= CHUNK:
+        place(keys.to(tl.int32), places, live, expert, plan)
+    else:
+        tl.store(sorted_ptr + start + places, keys, live)
+
+
+@triton.jit(do_not_specialize=["run_bits"])
+def merge_kernel(
+    keys_ptr, merged_ptr, starts_ptr, plan, run_bits,
+    E: tl.constexpr, WAYS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Merges WAYS sorted runs of 2^run_bits keys: a key's rank is the count of smaller keys."""
+    block_ends, blocks = count_blocks(starts_ptr, E, BLOCK)
+    if tl.program_id(0) >= blocks:
+        return
+    expert, start, length, first = find_block(tl.program_id(0), block_ends, starts_ptr, BLOCK)
+    run = 1 << run_bits
+    if length <= run:
+        return
+    places = first + tl.arange(0, BLOCK)
+    live = places < length
+    keys = tl.load(keys_ptr + start + places, live, 0)
+
+    own_run, num_runs = first >> run_bits, tl.cdiv(length, run)
+    first_run = own_run // WAYS * WAYS
+    runs = first_run + tl.arange(0, WAYS)[None, :]
+    searched = (runs != own_run) & (runs < num_runs)
+    run_starts = tl.where(searched, runs, 0) << run_bits
+    run_lengths = tl.where(searched, tl.minimum(length - run_starts, run), 0)
+    smaller = tl.zeros((BLOCK, WAYS), tl.int32)
+    for halving in range(run_bits + 1):
+        probes = smaller + (run >> halving)
+        probed = tl.load(
+            keys_ptr + start + run_starts + probes - 1, probes <= run_lengths, LAST_KEY
+        )
+        smaller = tl.where(probed < keys[:, None], probes, smaller)
+
+    ranks = ((first_run - own_run) << run_bits) + places + tl.sum(smaller, 1)
+    if num_runs <= WAYS:
+        place(keys.to(tl.int32), ranks, live, expert, plan)
+    else:
+        tl.store(merged_ptr + start + ranks, keys, live)
+
+
+def rank(keys: Tensor, starts: Tensor, out: Routed) -> None:
+    """Fill in the slots and the row plan, and zero the gates of the dropped. Overwrites `keys`."""
+    (num_tokens, top_k), num_experts = out.slots.shape, out.load.shape[0]
+    plan = (
+        out.totals, out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
+    )  # fmt: skip
+    run, spare = tiles.sort_chunk(num_tokens), torch.empty_like(keys)
+    sort_kernel[(most_blocks(num_tokens * top_k, num_experts, run),)](
+        keys, spare, starts, plan, E=num_experts, CHUNK=run, num_warps=tiles.sort_warps(run)
+    )
+    block = min(run, tiles.MERGE_BLOCK)
+    while run < num_tokens:
+        keys, spare = spare, keys
+        merge_kernel[(most_blocks(num_tokens * top_k, num_experts, block),)](
+            keys, spare, starts, plan, run.bit_length() - 1,
+            E=num_experts, WAYS=tiles.MERGE_WAYS, BLOCK=block, num_warps=tiles.MERGE_WARPS,
+        )  # fmt: skip
+        run *= tiles.MERGE_WAYS

@@ -1,0 +1,118 @@
+"""All of routing in one launch, for a decoding step, where launches cost more than the work.
+
+One program runs the usual stages, with a barrier where they would start a new launch. It sorts all
+experts' keys at once: a key holds the expert, then the inverted score, then the assignment's index.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import Routed
+from capmoe.kernels import tiles
+from capmoe.kernels.device import next_power_of_2
+from capmoe.kernels.routing.choose import Partials, choose_kernel, router_constants
+from capmoe.kernels.routing.group import summarize, weakness
+from capmoe.kernels.routing.rank import LAST_KEY, place
+from capmoe.kernels.routing.reroute import admit_kernel, bid_kernel
+
+INDEX_BITS = tl.constexpr(16)
+EXPERT_SHIFT = tl.constexpr(48)
+
+
+@triton.jit
+def _queue(
+    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr,
+    T, numerator, denominator, min_capacity,
+    E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """The work of `group` and `rank`, on the choices in `out`."""
+    tl.debug_barrier()
+    experts = tl.arange(0, triton.next_power_of_2(E))
+    summarize(
+        tl.load(counts_ptr + experts, experts < E, 0), loads_ptr, probs_ptr, tallies_ptr, out.load,
+        out.totals, starts_ptr, out.offsets, out.balance_loss, out.z_loss,
+        T, 1, numerator, denominator, min_capacity, E, K, 1, 1,
+    )  # fmt: skip
+    places = tl.arange(0, KEYS)
+    inside = places < T * K
+    asked = tl.load(out.row_of_assignment + places, inside, -1) == 0
+    keys = tl.load(out.experts + places, inside, 0) << EXPERT_SHIFT | places
+    if not BY_POSITION:
+        keys |= weakness(out.scores, places, inside) << INDEX_BITS
+    keys = tl.sort(tl.where(asked, keys, LAST_KEY))
+
+    tl.debug_barrier()
+    live = keys != LAST_KEY
+    expert = tl.where(live, keys >> EXPERT_SHIFT, 0).to(tl.int32)
+    assignments = keys.to(tl.int32) & (2**INDEX_BITS - 1)
+    plan = (
+        out.totals, out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
+    )  # fmt: skip
+    place(assignments, places - tl.load(starts_ptr + expert), live, expert, plan)
+
+
+@triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
+def route_few_kernel(
+    logits_ptr, mask_ptr, bias_ptr, out, wishes_ptr, bids, asked_ptr,
+    counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr,
+    T, R, scale, numerator, denominator, min_capacity,
+    E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
+    REROUTE: tl.constexpr, BLOCK_T: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    choose_kernel(
+        logits_ptr, mask_ptr, bias_ptr, out.experts, wishes_ptr, out.scores, out.gates, out.slots,
+        out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr, probs_ptr, tallies_ptr,
+        T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
+    )  # fmt: skip
+    _queue(
+        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, numerator, denominator,
+        min_capacity, E, K, BY_POSITION, KEYS,
+    )  # fmt: skip
+    if REROUTE > 0:
+        asked = out.load
+        for turn in range(REROUTE):
+            tl.debug_barrier()
+            bid_kernel(
+                logits_ptr, mask_ptr, bias_ptr, asked, out.totals, wishes_ptr, out.experts,
+                out.slots, bids.experts, bids.scores, bids.gates, bids.row_of_assignment,
+                counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
+            )  # fmt: skip
+            _queue(
+                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, T, numerator,
+                denominator, min_capacity, E, K, BY_POSITION, KEYS,
+            )  # fmt: skip
+            tl.debug_barrier()
+            admit_kernel(
+                bids.experts, bids.scores, bids.gates, bids.slots, bids.row_of_assignment,
+                bids.load, asked, asked_ptr + turn * E, out.totals, out.offsets, out.experts,
+                out.scores, out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
+                T * K, E, KEYS,
+            )  # fmt: skip
+            asked = asked_ptr + turn * E
+
+
+def route_few(
+    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions, out: Routed
+) -> None:
+    num_tokens, num_experts = logits.shape
+    most_tokens = next(most for most in tiles.FEW_TOKENS if most >= num_tokens)
+    constants = router_constants(num_experts, options)
+    block, warps = tiles.few_tokens_block(most_tokens, constants["BLOCK_T"])
+    partials = Partials.empty(logits, 1, num_tokens, options)
+    wishes = bids = asked = None
+    if options.reroute:
+        wishes, bids = out.wishes, Routed.empty(logits, options._replace(reroute=0))
+        asked = out.load.new_empty(options.reroute, num_experts)
+    route_few_kernel[(1,)](
+        logits, mask, bias, out, wishes, bids, asked,
+        partials.counts, partials.loads, partials.probs, partials.tallies,
+        out.offsets.new_empty(num_experts + 1),
+        num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
+        options.factor_numerator, options.factor_denominator, options.min_capacity,
+        BY_POSITION=bool(options.by_position), REROUTE=options.reroute,
+        KEYS=most_tokens * next_power_of_2(options.top_k),
+        **constants | {"BLOCK_T": block, "num_warps": warps},
+    )  # fmt: skip

@@ -1,0 +1,100 @@
+"""`export`: a model's experts and routers as a GGUF file."""
+
+import json
+import math
+import os
+import warnings
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor, nn
+
+from capmoe.layers.moe import MoE
+from capmoe.storage.formats.names import FORMAT_VERSION, GGUF_NAMES
+from capmoe.storage.formats.types import fallback_notice, fitting_type, pack, row_bytes
+from capmoe.storage.parts import expert_tensors, numbered_layers, routing_of, small_tensors
+
+ARCHITECTURE = "capmoe"
+# A page on every platform, Apple's included.
+ALIGNMENT = 16384
+
+
+def export(
+    model: nn.Module, path: str | os.PathLike[str], *, routed: str = "Q4_K", shared: str = "Q8_0"
+) -> None:
+    """Write the experts of the model's MoE layers in these types, and its routers in fp32.
+
+    Memory holds one packed tensor at a time, and `path` has either all its old content or the new.
+    """
+    path, layers = Path(path), numbered_layers(model)
+    for argument, wanted in (("routed", routed), ("shared", shared)):
+        fitting_type(wanted, 1, argument)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"path must name a file in a folder that exists, got {path}")
+    tensors = _plan(layers, routed, shared)
+
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    writer = gguf.GGUFWriter(draft, ARCHITECTURE)
+    try:
+        writer.add_custom_alignment(ALIGNMENT)
+        writer.add_uint32("capmoe.format_version", FORMAT_VERSION)
+        for number, (name, layer) in layers.items():
+            writer.add_string(f"capmoe.blk.{number}.name", f"model.{name}".rstrip("."))
+            writer.add_string(f"capmoe.blk.{number}.options", json.dumps(routing_of(layer)))
+        for name, (tensor, kind) in tensors.items():
+            shape = _packed_shape(tensor, kind)
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, (tensor, kind) in tensors.items():
+            writer.write_tensor_data(_packed(tensor, kind, f"{path}: {name}"))
+        writer.close()
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        writer.close()
+        draft.unlink(missing_ok=True)
+
+
+def _plan(
+    layers: dict[int, tuple[str, MoE]], routed: str, shared: str
+) -> dict[str, tuple[Tensor, Type]]:
+    """Each tensor and its type. The small ones come first, so that opening reads no further."""
+    small, large = {}, {}
+    fallbacks: dict[str, list[str]] = {}
+    for number, (layer_name, layer) in layers.items():
+        parts = small_tensors(layer) | expert_tensors(layer)
+        if "experts.down_proj" not in parts or any(t.is_meta for t in parts.values()):
+            raise ValueError(f"cannot store {layer_name or 'the layer'}: it is not in memory")
+        for part, tensor in parts.items():
+            if part not in GGUF_NAMES:
+                raise ValueError(f"cannot store {layer_name}.{part}: merge or remove it first")
+            name, columns = f"blk.{number}.{GGUF_NAMES[part]}", tensor.shape[-1]
+            if not name.endswith(("exps.weight", "shexp.weight")) or "_inp" in name:
+                small[name] = tensor.flatten() if "inp_shexp" in name else tensor, Type.F32
+                continue
+            wanted = shared if "shexp" in name else routed
+            large[name] = tensor, fitting_type(wanted, columns)
+            if large[name][1].name != wanted:
+                fallbacks.setdefault(fallback_notice(wanted, columns), []).append(name)
+    for notice, (first, *others) in fallbacks.items():
+        more = f" and {len(others)} more" if others else ""
+        warnings.warn(f"{first}{more}: {notice}", stacklevel=3)
+    return small | large
+
+
+def _packed_shape(tensor: Tensor, kind: Type) -> tuple[int, ...]:
+    return (*tensor.shape[:-1], row_bytes(kind, tensor.shape[-1]))
+
+
+def _packed(tensor: Tensor, kind: Type, name: str) -> np.ndarray:
+    if tensor.dim() < 3:
+        return pack(tensor, kind, name).numpy()
+    packed = np.empty(_packed_shape(tensor, kind), np.uint8)
+    for expert, matrix in enumerate(tensor):  # so that only one is ever widened to fp32
+        packed[expert] = pack(matrix, kind, name).numpy()
+    return packed

@@ -1,0 +1,1 @@
+"""A mapped file, and the page cache behind it."""
