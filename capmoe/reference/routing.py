@@ -129,7 +129,8 @@ def route_forward(
         rows = offsets.take(experts).add_(slots).where(kept, -1)
         # The last place takes those without a row.
         assignments = rows.new_full((options.max_rows(num_tokens, num_experts) + 1,), -1)
-        assignments = assignments.put_(rows, torch.arange(rows.numel(), device=rows.device))[:-1]
+        assignments[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
+        assignments = assignments[:-1]
 
     sources = gate_sources(scored, wishes, experts)
     if options.normalize_gates:

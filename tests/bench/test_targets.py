@@ -101,10 +101,13 @@ def test_limits_from_above():
         assert outcome(found, "qwen3", factor) == (verdict, 1.03 + excess)
 
 
-def test_the_committed_cpu_results_miss_their_target():
-    stored = json.loads((Path(__file__).parents[2] / "docs/results/cpu.json").read_text())
-    found = outcome(stored["cases"], "small", "time over the bmm bound", stored["environment"])
-    assert found == ("missed", pytest.approx(1.13, abs=0.005))
+@pytest.mark.parametrize("target", [t for t in targets.TARGETS if t.hardware == "CPU"])
+def test_the_manual_gives_the_committed_cpu_figures(target):
+    docs = Path(__file__).parents[2] / "docs"
+    stored = json.loads((docs / "results/cpu.json").read_text())
+    verdict, value = outcome(stored["cases"], target.shape, target.what, stored["environment"])
+    row = f"{target.what} | {target.limit} | {value:.2f} | {verdict} |"
+    assert row in (docs / "performance.md").read_text()
 
 
 def test_a_whole_run_holds_all_that_the_targets_ask_for(monkeypatch):

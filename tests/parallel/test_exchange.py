@@ -168,12 +168,9 @@ class TransposedExperts(nn.Module):
         self.first = nn.Parameter(experts.gate_up_proj.detach().mT)
         self.down_proj = nn.Parameter(experts.down_proj.detach().mT)
 
-    @property
-    def weights(self):
-        return ExpertWeights(self.first.mT, self.down_proj.mT, None, None)
-
-    def forward(self, x, gates, plan, backend):
-        return run_experts(x, gates, self.weights, plan, "swiglu", backend)
+    def forward(self, x, gates, plan, backend, localize):
+        weights = ExpertWeights(localize(self.first).mT, localize(self.down_proj).mT, None, None)
+        return run_experts(x, gates, weights, plan, "swiglu", backend)
 
 
 @on_ranks(2)
