@@ -4,6 +4,7 @@ from capmoe import _moved, sweep  # noqa: F401
 from capmoe.core.capacity import expert_capacity
 from capmoe.core.records import Routing
 from capmoe.core.stats import Stats
+from capmoe.frontiers.calibration import Calibration, calibrate
 from capmoe.frontiers.criteria import Frontier
 from capmoe.frontiers.search import frontier
 from capmoe.layers.choice_bias import update_choice_bias
@@ -16,12 +17,14 @@ from capmoe.ops.routing import route
 __version__ = "0.2.0"
 
 __all__ = [
+    "Calibration",
     "Frontier",
     "MoE",
     "Routing",
     "Stats",
     "assign_slots",
     "aux_loss",
+    "calibrate",
     "collect",
     "expert_capacity",
     "frontier",

@@ -75,6 +75,11 @@ class Target(NamedTuple):
     device: str
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["CAPMOE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def poisoned_memory():
     """Fills `torch.empty` with NaN or the largest integer, so a read of unwritten memory shows."""

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ from torch import Tensor, nn
 
 import capmoe
 from capmoe.cli.parser import Parser
+from capmoe.core.files import write_atomically
+from capmoe.data.sources import read_tokens
 from capmoe.frontiers.points import Setting
 from capmoe.frontiers.state import one_thread
 from capmoe.sweep import Run, store
 from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
-from train import data, loop
-from train.model import next_byte_loss
-from train.presets import PRESETS
-from train.study_report import summarise
-from train.task import language_task
+from capmoe.sweep.tasks.language import loop
+from capmoe.sweep.tasks.language.model import next_token_loss
+from capmoe.sweep.tasks.language.presets import PRESETS
+from capmoe.sweep.tasks.language.task import language_task
+from train.study_report import seed_table, summarise
 
 STEPS = 600
 SEEDS = 6
@@ -41,6 +44,15 @@ RESIZED_SEQUENCES = (4, 32, 256)
 RESIZED_FACTORS = (1.0, 1.0625, 1.125, 1.25, 1.5)
 RESIZED_TEXT = 1024  # sequences
 BATCH_SIZES_FILE = "batch_sizes.json"
+# The second part: 64 experts of width 16, top-8, with half of the steps and of the seeds.
+MANY_EXPERTS = {"num_experts": 64, "d_hidden": 16, "top_k": 8}
+MANY_EXPERTS_FOLDER = "many-experts"
+MANY_EXPERTS_SETTINGS = (
+    ("balanced", 1.1875),
+    ("rerouted", 1.0),
+    ("calibrated", 1.1875),
+    ("calibrated,reroute=2", 1.0),
+)
 
 
 def _runs(seed: int) -> list[Run]:
@@ -51,7 +63,7 @@ def _at_other_batch_sizes(model: nn.Module, windows: Tensor) -> list[dict[str, A
     rows = []
     for sequences in RESIZED_SEQUENCES:
         batches = windows.split(sequences)
-        found = capmoe.frontier(model, batches, factors=RESIZED_FACTORS, forward=next_byte_loss)
+        found = capmoe.frontier(model, batches, factors=RESIZED_FACTORS, forward=next_token_loss)
         for point in found.points:
             names = ("capacity_factor", "cost", "drop_rate", "reroute_rate", "loss")
             tokens = sequences * (windows.shape[1] - 1)
@@ -64,8 +76,30 @@ def _study(args: argparse.Namespace) -> None:
         raise ValueError(
             f"--seeds must be at least 2 and --steps at least 1, got {args.seeds} and {args.steps}"
         )
+    with loop.deterministic(), one_thread():
+        if args.only != "many-experts":
+            _few_experts(args)
+        if args.only != "few-experts":
+            _many_experts(args)
+
+
+def _many_experts(args: argparse.Namespace) -> None:
+    small, folder = PRESETS["small"], args.out / MANY_EXPERTS_FOLDER
+    preset = replace(small, model=replace(small.model, **MANY_EXPERTS), steps=-(-args.steps // 2))
+    task = language_task(read_tokens(), preset, torch.device("cpu"))
+    runs = [
+        Run(variant=name, capacity_factor=factor, seed=seed)
+        for name, factor in MANY_EXPERTS_SETTINGS
+        for seed in range(args.seeds // 2)
+    ]
+    with closing(Sweep(task=replace(task, name="64 experts"), folder=folder).open()) as sweep:
+        finish_runs(sweep, runs)
+    print(f"\n{seed_table({run: sweep.results.records[run] for run in runs})}")
+
+
+def _few_experts(args: argparse.Namespace) -> None:
     preset = replace(PRESETS["small"], steps=args.steps, held_out_batches=HELD_OUT_BATCHES)
-    task = language_task(data.default_text(), preset, torch.device("cpu"))
+    task = language_task(read_tokens(), preset, torch.device("cpu"))
     windows = torch.cat(list(task.held_out))[:RESIZED_TEXT]
     path = args.out / BATCH_SIZES_FILE
 
@@ -77,11 +111,11 @@ def _study(args: argparse.Namespace) -> None:
             rows = json.loads(path.read_bytes()) if path.exists() else []
             rows = [row for row in rows if not key.items() <= row.items()]
             rows += [key | row for row in _at_other_batch_sizes(model, windows)]
-            store.write_atomically(path, json.dumps(rows).encode() + b"\n")
+            write_atomically(path, json.dumps(rows).encode() + b"\n")
         return model
 
-    sweep = Sweep.open(replace(task, name="Capacity study", train=train), args.out)
-    with loop.deterministic(), one_thread():
+    sweep = Sweep(task=replace(task, name="Capacity study", train=train), folder=args.out)
+    with closing(sweep.open()):
         finish_runs(sweep, [run for seed in range(args.seeds) for run in _runs(seed)])
     print(report(args.out, args.seeds, plots_folder=args.out))
 
@@ -106,6 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", type=Path, required=True, metavar="DIR", help="where results go, and resume from")
     add("--seeds", type=int, default=SEEDS, metavar="N", help="default: %(default)s")
     add("--steps", type=int, default=STEPS, metavar="N", help="default: %(default)s")
+    add("--only", choices=("few-experts", "many-experts"), help="one part of the study")
     parser.set_defaults(command=_study)
     return parser.run(argv)
 

@@ -2,16 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from capmoe.core.files import write_atomically
 from capmoe.frontiers.criteria import MAX_DROP_RATE
 from capmoe.frontiers.points import Setting, factor_text, label, worst_drop_rate
-from capmoe.sweep import plots, store
+from capmoe.frontiers.report import plots
+from capmoe.sweep import Run
+from capmoe.sweep.store import Record
 
 # The measurements of each seed, by variant, tokens in a batch and factor.
 Resized = dict[tuple[str, int, float], list[dict[str, Any]]]
@@ -25,7 +28,7 @@ def summarise(settings: Sequence[Setting], rows: Iterable[dict[str, Any]], folde
     with plots.plot_style():
         figures = {"study-loss": _loss_plot(settings), "study-batch-size": _size_plot(resized)}
         for name, figure in figures.items():
-            store.write_atomically(folder / f"{name}.png", plots.render(figure, "png"))
+            write_atomically(folder / f"{name}.png", plots.render(figure, "png"))
     return "\n\n".join([_rate_table(settings), _loss_table(settings), _size_table(resized)])
 
 
@@ -67,6 +70,24 @@ def _loss_table(settings: Sequence[Setting]) -> str:
             [label(setting), *(f"{fmean(w):+.3f} ± {_standard_error(w):.3f}" for w in ways)]
         )
     return _markdown(["Setting", *map(str.capitalize, plots.LOSS_TITLES.values())], rows)
+
+
+def seed_table(records: Mapping[Run, Record]) -> str:
+    """Each setting's seeds side by side, with their loss over the same model's, untouched."""
+    seeds: dict[tuple[str, float | None], list[Any]] = defaultdict(list)
+    for run, record in records.items():
+        seeds[run.variant, run.capacity_factor].append(record.point)
+    rows = [
+        [
+            label(setting),
+            ", ".join(f"{seed.drop_rate:.2%}" for seed in setting.seeds),
+            f"{setting.reroute_rate:.2%}",
+            f"{setting.loss:.3f}",
+            ", ".join(f"{seed.loss_increase:+.4f}" for seed in setting.seeds),
+        ]
+        for setting in (Setting.pool(variant, own) for (variant, _), own in seeds.items())
+    ]
+    return _markdown(["Setting", "Drop", "Reroute", "Loss", "Loss over its dropless"], rows)
 
 
 def _axes_of(resized: Resized) -> list[list[Any]]:

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from capmoe.cli.parser import Parser
+from capmoe.data.corpus import Corpus
+from capmoe.data.sources import read_tokens
+from capmoe.data.tokens import Tokens
 from capmoe.frontiers.state import one_thread
-from train import data, loop
-from train.model import LanguageModel, ModelConfig
+from capmoe.sweep.tasks.language import loop
+from capmoe.sweep.tasks.language.model import LanguageModel, ModelConfig
 
 CONFIG = ModelConfig(
     context=128, num_layers=4, num_heads=2, d_model=64, d_hidden=32, num_experts=64, top_k=4
@@ -39,29 +42,28 @@ def trace(model: LanguageModel, windows: Tensor) -> np.ndarray:
 def _record(args: argparse.Namespace) -> None:
     if args.steps < 1:
         raise ValueError(f"--steps must be at least 1, got {args.steps}")
-    texts = {
-        "prose": "\n".join(dict.fromkeys(topics.values())).encode(),
-        "code": data.default_text(),
-    }
-    corpora = {
-        name: data.split(text, context=CONFIG.context, batch_size=TRACED_WINDOWS)
-        for name, text in texts.items()
-    }
-    least = min(len(corpus.train) for corpus in corpora.values())
+    prose = Tokens.of_bytes("\n".join(dict.fromkeys(topics.values())).encode())
+    corpora = [
+        Corpus(tokens, context=CONFIG.context, batch_size=TRACED_WINDOWS)
+        for tokens in (prose, read_tokens())
+    ]
+    least = min(corpus.train_tokens for corpus in corpora)
     # Equal parts of each, in stretches from all over the longer one.
-    stretches = [corpus.train.unfold(0, 4096, 4096) for corpus in corpora.values()]
+    stretches = [c.training(np.arange(c.train_tokens)).unfold(0, 4096, 4096) for c in corpora]
     mixed = torch.cat(
         [each[:: len(each) // (least // 4096)][: least // 4096] for each in stretches]
     )
     with args.out.open("wb") as file, one_thread():
         torch.manual_seed(0)
         model = LanguageModel(CONFIG, capacity_factor=None)
-        batches = data.training_batches(
-            mixed.flatten(), context=CONFIG.context, batch_size=BATCH_SIZE, steps=args.steps, seed=0
+        windows = mixed.flatten().unfold(0, CONFIG.context + 1, 1)
+        generator = torch.Generator().manual_seed(0)
+        starts = torch.randint(len(windows), (args.steps, BATCH_SIZE), generator=generator)
+        losses = loop.train(
+            model, lambda step: windows[starts[step]], steps=args.steps, learning_rate=1e-2
         )
-        losses = loop.train(model, batches, steps=args.steps, learning_rate=1e-2)
-        prose, code = (trace(model, each.held_out[:TRACED_WINDOWS]) for each in corpora.values())
-        np.savez_compressed(file, prose=prose, code=code, num_experts=CONFIG.num_experts)
+        of_prose, of_code = (trace(model, corpus.held_out(1)[0]) for corpus in corpora)
+        np.savez_compressed(file, prose=of_prose, code=of_code, num_experts=CONFIG.num_experts)
     print(f"Loss {losses[0]:.2f} to {losses[-20:].mean():.2f} nats a byte. Wrote {args.out}")
 
 

@@ -15,8 +15,8 @@ from rich.console import Console
 from capmoe.bench.layer import tables, targets
 from capmoe.bench.layer.cases import Row, Settings, cases
 from capmoe.bench.shapes import Shape
+from capmoe.core.files import write_atomically
 from capmoe.sweep.provenance import environment, installed_version
-from capmoe.sweep.store import write_atomically
 
 FORMAT_VERSION = 1
 

@@ -1,82 +1,103 @@
 """`capmoe sweep`."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE
+import torch
+
+from capmoe.cli import flags, language
+from capmoe.cli.parser import need_extra
 from capmoe.frontiers.state import one_thread
-from capmoe.sweep import Task, clusters
+from capmoe.sweep import Task, ranks
+from capmoe.sweep.engine import CHECKPOINT_EVERY, Sweep
 from capmoe.sweep.loader import load_task
+from capmoe.sweep.tasks import clusters
 
 
-def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that every sweep takes, whatever its task."""
+def add_arguments(parser: argparse.ArgumentParser, with_task: bool = True) -> None:
     add = parser.add_argument
+    if with_task:
+        add(
+            "task",
+            nargs="?",
+            metavar="module:function",
+            help="a function that returns a capmoe.sweep.Task (default: with --text, a language "
+            "model; without, clusters on a 2-D map)",
+        )
     add("--out", type=Path, required=True, metavar="DIR", help="where results go, and resume from")
-    add("--factors", type=_factor, nargs="+", metavar="F", help="capacity factors, or 'dropless'")
-    add("--variants", nargs="+", metavar="NAME", help="run only these of the task's variants")
+    flags.add_gate(parser)
+    add(
+        "--variants",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="run only these; the language model's can be MoE options, as in calibrated,reroute=2",
+    )
     add("--seeds", type=int, metavar="N", help="how many seeds to train each setting with")
     add(
-        "--max-drop-rate",
-        type=float,
-        default=MAX_DROP_RATE,
-        metavar="RATE",
-        help="the gate's limit on the drop rate (default: %(default)s)",
+        "--ranks-per-run",
+        type=flags.count,
+        metavar="N",
+        help="under torchrun, how many ranks train each run together",
     )
     add(
-        "--max-cost",
-        type=float,
-        default=MAX_COST,
-        metavar="COST",
-        help="the gate's limit on cost (default: %(default)s)",
+        "--checkpoint-every",
+        type=flags.count,
+        default=CHECKPOINT_EVERY,
+        metavar="STEPS",
+        help="default: %(default)s",
     )
-    parser.set_defaults(resume_hint="; finished runs are saved, and the same command resumes")
-
-
-def _factor(text: str) -> float | None:
-    try:
-        return None if text == "dropless" else float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"must be numbers above 0 or 'dropless', separated by spaces, got {text!r}"
-        ) from None
-
-
-def sweep_task(task: Task, args: argparse.Namespace, task_code: str | None = None) -> None:
-    """Sweeps `task` as the flags of `add_sweep_arguments` ask."""
-    for variant in args.variants or ():
-        if variant not in task.variants:
-            raise ValueError(f"--variants must be among {list(task.variants)}, got {variant!r}")
-    flags = {name: getattr(args, name) for name in ("factors", "variants", "seeds")}
-    task = replace(task, **{name: value for name, value in flags.items() if value is not None})
-
-    from capmoe.sweep.console import run_sweep  # matplotlib is slow to load
-
-    run_sweep(
-        task,
-        args.out,
-        max_drop_rate=args.max_drop_rate,
-        max_cost=args.max_cost,
-        task_code=task_code,
+    add("--tensorboard", action="store_true", help="log each run to DIR/tensorboard as it trains")
+    language.add_arguments(parser)
+    parser.set_defaults(
+        command=run,
+        task=None,
+        resume_hint="; finished runs are saved, and the same command resumes",
     )
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "task",
-        nargs="?",
-        metavar="module:function",
-        help="a function that returns a capmoe.sweep.Task (default: clusters on a 2-D map)",
-    )
-    add_sweep_arguments(parser)
-    parser.set_defaults(command=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.task is None:
-        with one_thread():
-            sweep_task(clusters.task(), args)
-    else:
-        task, task_code = load_task(args.task)
-        sweep_task(task, args, task_code)
+    gate, of_language = flags.gate_of(args), language.given_flags(args)
+    if of_language and (args.task is not None or args.text is None):
+        problem = "needs --text" if args.task is None else f"cannot go with {args.task}"
+        raise ValueError(f"{of_language[0]} is for the language model, and {problem}")
+    if args.tensorboard:
+        need_extra("sweep", "tensorboard")
+    from capmoe.sweep.console import run_sweep  # matplotlib is slow to load
+
+    with _chosen_task(args) as (task, task_code, joined):
+        grid = {name: getattr(args, name) for name in ("factors", "seeds")}
+        sweep = Sweep(
+            task=replace(task, **{name: each for name, each in grid.items() if each is not None}),
+            folder=args.out,
+            task_code=task_code,
+            checkpoint_every=args.checkpoint_every,
+            tensorboard=args.tensorboard,
+            shared_runs=joined is not None and joined.per_run > 1,
+        )
+        run_sweep(sweep, gate, joined)
+
+
+@contextmanager
+def _chosen_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None, ranks.Ranks | None]]:
+    if args.text is not None:
+        with language.language_sweep(args) as (task, joined):
+            yield task, None, joined
+        return
+    if args.task is None and (args.ranks_per_run or 1) > 1:
+        raise ValueError(
+            "--ranks-per-run needs --text or a task: the built-in one runs on one rank"
+        )
+    cuda = args.task is not None and ranks.world_size() > 1 and torch.cuda.is_available()
+    if cuda:
+        ranks.take_own_gpu()
+    with one_thread() if args.task is None else nullcontext():
+        task, task_code = (clusters.task(), None) if args.task is None else load_task(args.task)
+        for variant in args.variants or ():
+            if variant not in task.variants:
+                raise ValueError(f"--variants must be among {list(task.variants)}, got {variant!r}")
+        with ranks.joined(args.ranks_per_run or 1, cuda) as joined:
+            yield replace(task, variants=args.variants or task.variants), task_code, joined

@@ -5,13 +5,14 @@ language model's loss. Neither of the other two ways looks ahead.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from capmoe.frontiers.measure import Forward, measure
+from capmoe.frontiers.measure import Forward, is_calibrated, measure
 from capmoe.frontiers.points import Assessed, Point, PositionCounts
 
 
@@ -54,8 +55,11 @@ def assess(
             dropped=tuple(a - k for a, k in zip(asked, kept, strict=True)),
             position_order_dropped=tuple(a - k for a, k in zip(asked, kept_in_order, strict=True)),
         )
+    untouched = dropless
+    if point.loss is not None and is_calibrated(model):
+        untouched, _ = measure(model, batches, None, forward, untouched=True)
     return Assessed(
-        **vars(point),
+        **vars(replace(point, untouched_loss=untouched.loss)),
         position_order_loss=in_order.loss,
         dropless_loss=dropless.loss,
         by_position=by_position,

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from capmoe.core.capacity import as_fraction
-from capmoe.core.stats import Stats
 from capmoe.frontiers.points import LayerCounts, Point
 from capmoe.frontiers.state import forked_rng, kept_buffers
-from capmoe.layers.model import trial
+from capmoe.frontiers.trial import Counted, Factors, Observer, trial
+from capmoe.layers.model import moe_layers
 
 Forward = Callable[[Any, Any], Any]
-Calls = list[tuple[str, Stats]]
+Calls = list[Counted]
 
 
 def check_factors(factors: Iterable[float | None]) -> tuple[float | None, ...]:
@@ -31,11 +31,15 @@ def check_factors(factors: Iterable[float | None]) -> tuple[float | None, ...]:
     return (*sorted(limited), *([None] if None in given else []))
 
 
-def collect_batches(batches: Iterable[Any], name: str) -> list[Any]:
-    """A list, so that every factor sees the same batches even from a generator or a shuffle."""
+def check_batches(batches: Iterable[Any], name: str) -> None:
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         kind = type(batches).__name__
         raise TypeError(f"{name} must be an iterable of batches, got a {kind}; one is [batch]")
+
+
+def collect_batches(batches: Iterable[Any], name: str) -> list[Any]:
+    """A list, so that every factor sees the same batches even from a generator or a shuffle."""
+    check_batches(batches, name)
     collected = list(batches)
     if not collected:
         raise ValueError(f"{name} must hold at least one batch, got none")
@@ -45,27 +49,26 @@ def collect_batches(batches: Iterable[Any], name: str) -> list[Any]:
 def measure(
     model: nn.Module,
     batches: Sequence[Any],
-    factor: float | None,
+    factors: Factors,
     forward: Forward | None,
     *,
     causal: bool = False,
-    observe: Callable[[str, torch.Size, Tensor], None] | None = None,
+    untouched: bool = False,
+    observe: Observer | None = None,
 ) -> tuple[Point, Calls]:
     """The point, and every layer call behind it. The model is left as it was found."""
-    forward = forward or _call_model
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     seconds, weighted_loss, weights = [], 0.0, 0
     with (
         kept_buffers(model),
         forked_rng(),
         torch.no_grad(),
-        trial(model, factor, causal=causal, observe=observe) as calls,
+        trial(model, factors, causal=causal, untouched=untouched, observe=observe) as calls,
     ):
         for batch in batches:
             first_call = len(calls)
             start = time.perf_counter()
-            # The copy is for a forward that pops the labels: the next factor needs them too.
-            output = forward(model, copy.copy(batch) if isinstance(batch, Mapping) else batch)
+            output = run_batch(model, batch, forward)
             for gpu in gpus:
                 torch.cuda.synchronize(gpu)
             seconds.append(time.perf_counter() - start)
@@ -78,7 +81,8 @@ def measure(
     if not _weight(calls):
         raise ValueError("the batches sent no token to any of the model's MoE layers")
     point = Point(
-        capacity_factor=factor,
+        capacity_factor=None if isinstance(factors, Mapping) else factors,
+        layer_factors=dict(factors) if isinstance(factors, Mapping) else None,
         layers=_count_by_layer(calls),
         batches=len(batches),
         loss=weighted_loss / weights if weights else None,
@@ -88,7 +92,19 @@ def measure(
     return point, calls
 
 
-def _call_model(model: nn.Module, batch: Any) -> Any:
+def is_calibrated(model: nn.Module) -> bool:
+    return any(layer._calibrated for layer in moe_layers(model).values())
+
+
+def check_forward(forward: Forward | None) -> None:
+    if forward is not None and not callable(forward):
+        raise TypeError(f"forward must be a function of (model, batch) or None, got {forward!r}")
+
+
+def run_batch(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
+    if forward is not None:
+        # The copy is for a forward that pops the labels: the next pass needs them too.
+        return forward(model, copy.copy(batch) if isinstance(batch, Mapping) else batch)
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
@@ -96,7 +112,7 @@ def _call_model(model: nn.Module, batch: Any) -> Any:
 
 def _weight(calls: Calls) -> int:
     """A batch's real tokens. NaN tokens are not counted, but their batch's loss must not vanish."""
-    return max((int(stats.tokens) or int(stats.capacity > 0) for _, stats in calls), default=0)
+    return max((int(stats.tokens) or int(stats.capacity > 0) for _, stats, _ in calls), default=0)
 
 
 def _loss_in(output: Any) -> float | None:
@@ -112,12 +128,14 @@ def _loss_in(output: Any) -> float | None:
 
 def _count_by_layer(calls: Calls) -> tuple[LayerCounts, ...]:
     by_layer = defaultdict(list)
-    for name, stats in calls:
-        by_layer[name].append(stats)
-    return tuple(_count(name, stats) for name, stats in by_layer.items())
+    for call in calls:
+        by_layer[call.name].append(call)
+    return tuple(_count(name, own) for name, own in by_layer.items())
 
 
-def _count(name: str, calls: list[Stats]) -> LayerCounts:
+def _count(name: str, counted: Calls) -> LayerCounts:
+    calls = [call.stats for call in counted]
+
     def total(field: str) -> int:
         return sum(map(int, torch.stack([getattr(stats, field) for stats in calls]).tolist()))
 
@@ -136,4 +154,5 @@ def _count(name: str, calls: list[Stats]) -> LayerCounts:
         buffer_flops=total("buffer_flops"),
         baseline_flops=total("baseline_flops"),
         executed_flops=total("executed_flops"),
+        dropped_weight=sum(torch.stack([call.dropped_weight for call in counted]).tolist()),
     )

@@ -6,8 +6,12 @@ float 1.2, and a setting that lies exactly on the gate is never lost to rounding
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
+
+from torch import nn
+
+from capmoe.layers.model import moe_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,17 +31,57 @@ class LayerCounts:
     buffer_flops: int
     baseline_flops: int
     executed_flops: int
+    dropped_weight: float | None = None  # in tokens; None in results of 0.1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """A model measured at one capacity factor; `None` is dropless."""
+    """A model measured at one capacity factor, or at `layer_factors`. Neither is dropless."""
 
     capacity_factor: float | None
     layers: tuple[LayerCounts, ...]
     batches: int
     loss: float | None
     seconds_per_batch: float
+    layer_factors: dict[str, float | None] | None = field(default=None, hash=False)
+    untouched_loss: float | None = None  # dropless, and with no calibration
+
+    def apply(self, model: nn.Module) -> None:
+        """Give the model's MoE layers this point's factors, for training and for eval mode."""
+        layers = moe_layers(model)
+        factors = self.layer_factors or dict.fromkeys(layers, self.capacity_factor)
+        if differing := sorted(factors.keys() ^ layers.keys()):
+            raise ValueError(
+                f"model must have the MoE layers that were measured, but {differing[0]!r} is in "
+                "only one of them"
+            )
+        for name, layer in layers.items():
+            layer.capacity_factor, layer.eval_capacity_factor = factors[name], "same"
+
+    @property
+    def is_dropless(self) -> bool:
+        return self.capacity_factor is None and self.layer_factors is None
+
+    @property
+    def loss_increase(self) -> float | None:
+        """What the setting costs over the untouched dropless model."""
+        if self.loss is None or self.untouched_loss is None:
+            return None
+        return self.loss - self.untouched_loss
+
+    @property
+    def weight_drop_rate(self) -> float | None:
+        """The share of a token's gate weight that was dropped: the mean over tokens and layers."""
+        if any(layer.dropped_weight is None for layer in self.layers):
+            return None
+        return self._ratio("dropped_weight", "tokens")
+
+    @property
+    def layer_drop_rates(self) -> dict[str, float]:
+        by_name: dict[str, tuple[LayerCounts, ...]] = {}
+        for layer in self.layers:
+            by_name[layer.name] = (*by_name.get(layer.name, ()), layer)
+        return {name: replace(self, layers=own).drop_rate for name, own in by_name.items()}
 
     @property
     def capacity(self) -> float:
@@ -106,6 +150,7 @@ class Setting(Point):
             layers=tuple(layer for seed in seeds for layer in seed.layers),
             batches=seeds[0].batches,
             loss=_mean(seed.loss for seed in seeds),
+            untouched_loss=_mean(seed.untouched_loss for seed in seeds),
             seconds_per_batch=fmean(seed.seconds_per_batch for seed in seeds),
         )
 
@@ -146,6 +191,8 @@ def factor_text(factor: float | None) -> str:
 
 def label(point: Point) -> str:
     factor = factor_text(point.capacity_factor)
-    if point.capacity_factor is not None:
+    if point.layer_factors is not None:
+        factor = "a factor for each layer"
+    elif point.capacity_factor is not None:
         factor = f"factor {factor}"
     return f"{point.variant}, {factor}" if isinstance(point, Setting) else factor

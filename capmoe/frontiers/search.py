@@ -1,28 +1,36 @@
 """`capmoe.frontier`: a trained model's drop rate against cost, and its cheapest good factor."""
 
 import math
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
 
-import torch
 from torch import nn
 
-from capmoe.core.capacity import MAX_DENOMINATOR, capacity_of
+from capmoe.core.checks import check_option
+from capmoe.frontiers import allocation
 from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE, Frontier, check_gate, diverged
-from capmoe.frontiers.measure import Calls, Forward, check_factors, collect_batches, measure
+from capmoe.frontiers.curve import TICKS, Curve
+from capmoe.frontiers.measure import (
+    Forward,
+    check_factors,
+    check_forward,
+    collect_batches,
+    is_calibrated,
+    measure,
+)
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.state import forked_rng
+from capmoe.frontiers.trial import Factors
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 
-# The search counts factors in ticks, the finest decimal steps that a layer keeps exactly.
-TICKS = MAX_DENOMINATOR
 # Without rerouting, predictions land within a slot or two. Should they keep missing, bisection
 # bounds the reruns.
 MAX_PREDICTIONS = 6
 MAX_CLIMBS = 12
+# No layer's drops count for less than this share of the mean, since the measurement is noisy.
+LEAST_HARM = 0.1
 
 
 def frontier(
@@ -33,11 +41,13 @@ def frontier(
     forward: Forward | None = None,
     max_drop_rate: float = MAX_DROP_RATE,
     max_cost: float = MAX_COST,
+    max_loss_increase: float | None = None,
+    per_layer: bool | Literal["loss"] = False,
 ) -> Frontier:
     """Measures a model at several capacity factors, in eval mode, and leaves it as it was.
 
     Args:
-        model: Any module that holds MoE layers. All of them get the same factor.
+        model: Any module that holds MoE layers.
         batches: Held-out batches. They are read once, and kept while the factors are measured.
         factors: The factors to measure; `None` among them is dropless. By default, 1.0, dropless,
             the largest within `max_cost`, and those on the way to the smallest within
@@ -47,87 +57,99 @@ def frontier(
             one, or something with a `loss` key or attribute, that is reported as the loss.
         max_drop_rate: The gate's limit on the share of assignments that are dropped.
         max_cost: The gate's limit on the buffers' FLOPs over those at factor 1.0.
+        max_loss_increase: A limit on the loss over that of the untouched dropless model.
+        per_layer: Also find a factor for each layer: the cheapest that meet the gate together or,
+            with `factors`, the best at each one's cost. "loss" favours the layers whose drops
+            raise the loss most, which takes a pass for each layer to find.
     """
     layers = moe_layers(model)
-    check_gate(max_drop_rate, max_cost)
-    if forward is not None and not callable(forward):
-        raise TypeError(f"forward must be a function of (model, batch) or None, got {forward!r}")
+    check_gate(max_drop_rate, max_cost, max_loss_increase)
+    check_forward(forward)
+    check_option("per_layer", per_layer, (False, True, "loss"))
     chosen = None if factors is None else check_factors(factors)
     with forked_rng():
-        collected = collect_batches(batches, "batches")
+        passes = _Passes(model, collect_batches(batches, "batches"), forward)
+    gate = Frontier(
+        points=(),
+        max_drop_rate=max_drop_rate,
+        max_cost=max_cost,
+        max_loss_increase=max_loss_increase,
+    )
 
-    def run(factor: float | None) -> tuple[Point, Calls]:
-        return measure(model, collected, factor, forward)
+    def good(point: Point) -> bool:
+        """At any cost."""
+        return replace(gate, points=(point,), max_cost=math.inf).meets_gate(point)
 
     if chosen is None:
-        points = _search(run, layers, max_drop_rate, max_cost)
+        points = _search(passes.run, layers, good, max_drop_rate, max_cost)
     else:
-        points = [run(factor)[0] for factor in chosen]
-    return Frontier(points=tuple(points), max_drop_rate=max_drop_rate, max_cost=max_cost)
+        points = [passes.run(factor)[0] for factor in chosen]
+    if per_layer and not diverged(passes.run(None)[0]):
+        harm = passes.harm_of_a_drop() if per_layer == "loss" else None
+        path = allocation.Allocations(passes.run(None)[1], layers, harm)
+        if chosen is None:
+            own = allocation.search(path, passes.run, good, max_drop_rate, max_cost)
+        else:
+            places = {path.dearest(point.cost) for point in points if not point.is_dropless}
+            own = [passes.run(path.factors(place))[0] for place in sorted(places)]
+        points = sorted(points + own, key=lambda p: (p.is_dropless, p.layer_factors is not None))
+    return replace(gate, points=tuple(points))
 
 
-class _Curve:
-    """What every factor would give if the routing of one pass stayed as it was."""
+class _Passes:
+    """A model's passes over the same batches. Each point gets the untouched model's loss."""
 
-    def __init__(self, layers: dict[str, MoE], calls: Calls) -> None:
-        self._layers = layers
-        loads: dict[tuple[str, int], list[torch.Tensor]] = {}
-        self._slot_flops: Counter[tuple[str, int]] = Counter()
-        for name, stats in calls:
-            key = name, int(stats.tokens)
-            loads.setdefault(key, []).append(stats.load.cpu())
-            self._slot_flops[key] += int(stats.buffer_flops) // max(int(stats.capacity), 1)
-        self._loads = {key: torch.stack(each) for key, each in loads.items()}
-        self._assignments = sum(int(load.sum()) for load in self._loads.values())
-        # At factor E / k every buffer holds all tokens.
-        most = max(-(-TICKS * layer.num_experts // layer.top_k) for layer in layers.values())
-        self.ticks = range(1, most + 1)
+    def __init__(self, model: nn.Module, batches: list[Any], forward: Forward | None) -> None:
+        self.model, self.batches, self.forward = model, batches, forward
+        self.layers = moe_layers(model)
+        self._dropless: tuple[Point, Curve] | None = None
+        self._untouched_loss: float | None = None
 
-    def cheapest(self, max_drop_rate: float) -> int:
-        """The first tick with at most that drop rate."""
-        return 1 + bisect_left(self.ticks, True, key=lambda t: self._drop_rate(t) <= max_drop_rate)
+    def run(self, factors: Factors) -> tuple[Point, Curve]:
+        point, curve = self._measured(factors)
+        if point.loss is not None and self._untouched_loss is None:
+            if is_calibrated(self.model):
+                untouched, _ = measure(self.model, self.batches, None, self.forward, untouched=True)
+            else:
+                untouched, _ = self._measured(None)
+            self._untouched_loss = untouched.loss
+        return replace(point, untouched_loss=self._untouched_loss), curve
 
-    def dearest(self, max_cost: float) -> int:
-        """The last tick with at most that cost; 0 if there is none."""
-        baseline = max(self._flops(TICKS), 1)
-        return bisect_right(self.ticks, max_cost, key=lambda t: self._flops(t) / baseline)
+    def _measured(self, factors: Factors) -> tuple[Point, Curve]:
+        if factors is None and self._dropless is not None:
+            return self._dropless
+        point, calls = measure(self.model, self.batches, factors, self.forward)
+        found = point, Curve(self.layers, calls)
+        if factors is None:
+            self._dropless = found
+        return found
 
-    def alike(self, tick: int) -> range:
-        """The ticks that give every call the same capacity as this one does."""
-        flops = self._flops(tick)
-        start = bisect_left(self.ticks, flops, key=self._flops)
-        return self.ticks[start : bisect_right(self.ticks, flops, start, key=self._flops)]
-
-    def _capacity(self, name: str, tokens: int, tick: int) -> int:
-        layer, ratio = self._layers[name], (tick, TICKS)
-        return capacity_of(tokens, layer.num_experts, layer.top_k, ratio, layer.min_capacity)
-
-    def _flops(self, tick: int) -> int:
-        return sum(each * self._capacity(*key, tick) for key, each in self._slot_flops.items())
-
-    def _drop_rate(self, tick: int) -> float:
-        dropped = 0
-        for key, load in self._loads.items():
-            excess = load - self._capacity(*key, tick)
-            if self._layers[key[0]].reroute:
-                # First wishes say little here. At best, the overflow fills every free slot.
-                excess = excess.sum(1)
-            dropped += int(excess.clamp(min=0).sum())
-        return dropped / max(self._assignments, 1)
+    def harm_of_a_drop(self) -> Mapping[str, float]:
+        """For each layer, the rise in loss for each wish refused, with only it at factor 1.0."""
+        dropless, harm = self.run(None)[0], {}
+        if dropless.loss is None:
+            raise ValueError("per_layer='loss' needs a loss, and the forward pass returns none")
+        for name in self.layers:
+            point, _ = self._measured(dict.fromkeys(self.layers) | {name: 1.0})
+            refused = sum(layer.dropped + layer.rerouted for layer in point.layers)
+            harm[name] = max((point.loss or 0) - dropless.loss, 0) / max(refused, 1)
+        least = LEAST_HARM * sum(harm.values()) / len(harm) or 1.0
+        return {name: max(each, least) for name, each in harm.items()}
 
 
 def _search(
-    run: Callable[[float | None], tuple[Point, Calls]],
+    run: Callable[[float | None], tuple[Point, Curve]],
     layers: dict[str, MoE],
+    good: Callable[[Point], bool],
     max_drop_rate: float,
     max_cost: float,
 ) -> list[Point]:
-    """Narrows down to two neighbouring capacities, of which one drops too much and one does not.
+    """Narrows down to two neighbouring capacities, of which one is `good` and one is not.
 
     Drops change what later layers see, so the curve only proposes a factor, and a rerun decides.
     """
-    dropless, calls = run(None)
-    curve = latest = _Curve(layers, calls)
+    dropless, curve = run(None)
+    latest = curve
     points: dict[int, Point] = {}
     too_low, enough = 0, curve.ticks.stop
     missed = [too_low]
@@ -139,9 +161,8 @@ def _search(
         # Of factors that give the same buffers, the largest is safest at another batch size.
         tick = TICKS if TICKS in alike else alike[-1]
         if tick not in points:
-            point, calls = run(tick / TICKS)
-            points[tick], latest = point, _Curve(layers, calls)
-            if point.drop_rate <= max_drop_rate:
+            points[tick], latest = run(tick / TICKS)
+            if good(points[tick]):
                 enough = min(enough, alike[0])
             else:
                 missed.append(alike[-1])
@@ -155,7 +176,7 @@ def _search(
         rerun(landmark)
     latest = curve
     predictions = 1 if reroutes else MAX_PREDICTIONS
-    while too_low + 1 < enough and not diverged(dropless):
+    while too_low + 1 < enough and good(dropless):
         guess = latest.cheapest(max_drop_rate) if predictions > 0 else (too_low + enough) // 2
         predictions -= 1
         rerun(min(max(guess, too_low + 1), enough - 1))

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from capmoe.frontiers.points import Point, Setting, factor_text, worst_drop_rate
@@ -36,12 +37,23 @@ COLUMNS = (
     Column("seeds", ""),
     Column("batches", ""),
     Column("meets_gate", ""),
+    Column("weight_drop_rate", "weight drop", "{:.2%}".format, in_sweep_terminal=False),
+    Column("loss_increase", "loss rise", "{:+.4f}".format, in_sweep_terminal=False),
 )
+PERPLEXITY = Column("perplexity", "perplexity", "{:.3f}".format)
+# As many points as fit beside a layer's name in a terminal.
+POINTS_BY_LAYER = 6
+
+
+def _factor_cell(point: Point) -> str:
+    return factor_text(point.capacity_factor) if point.layer_factors is None else "per layer"
 
 
 def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
     values = {column.name: getattr(point, column.name, None) for column in COLUMNS}
-    values["capacity_factor"] = factor_text(point.capacity_factor)
+    values["capacity_factor"] = _factor_cell(point)
+    if frontier.perplexity and point.loss is not None:
+        values["perplexity"] = math.exp(min(point.loss, 700))
     values["meets_gate"] = frontier.meets_gate(point)
     if point.capacity.is_integer():
         values["capacity"] = int(point.capacity)
@@ -53,7 +65,8 @@ def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
 def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
     """A row of headings, then a row for each point. Columns with nothing in them are left out."""
     rows = [_values(frontier, point) for point in frontier.points]
-    shown = [c for c in columns if c.heading and any(row[c.name] is not None for row in rows)]
+    columns = [*columns, PERPLEXITY] if frontier.perplexity else columns
+    shown = [c for c in columns if c.heading and any(row.get(c.name) is not None for row in rows)]
     best = frontier.best
     table = [[column.heading for column in shown] + ["gate"]]
     for point, row in zip(frontier.points, rows, strict=True):
@@ -65,6 +78,41 @@ def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[lis
 def text_table(frontier: "Frontier") -> str:
     is_sweep = any(isinstance(point, Setting) for point in frontier.points)
     table = cells(frontier, [c for c in COLUMNS if c.in_sweep_terminal or not is_sweep])
+    return aligned(table)
+
+
+def layer_cells(points: Sequence[Point]) -> list[list[str]]:
+    """A column for each point: headings, then each layer's drop rate and any factor of its own."""
+    rates = [point.layer_drop_rates for point in points]
+    names = dict.fromkeys(name for each in rates for name in each)
+    if len(names) < 2:
+        return []
+
+    def cell(point: Point, rates: dict[str, float], name: str) -> str:
+        factor = f" at {point.layer_factors[name]}" if point.layer_factors else ""
+        return f"{rates[name]:.2%}{factor}" if name in rates else ""
+
+    headings = [f"{getattr(p, 'variant', '')} {_factor_cell(p)}".strip() for p in points]
+    rows = [
+        [name, *(cell(point, own, name) for point, own in zip(points, rates, strict=True))]
+        for name in names
+    ]
+    return [["drop by layer", *headings], ["(cost)", *(f"{p.cost:.3f}" for p in points)], *rows]
+
+
+def telling_points(frontier: "Frontier") -> list[Point]:
+    """The best point, and those nearest to the gate's cost."""
+    limited, best = [point for point in frontier.points if not point.is_dropless], frontier.best
+    ranked = sorted(limited, key=lambda p: (p is not best, abs(p.cost - frontier.max_cost)))
+    shown = {id(point) for point in ranked[:POINTS_BY_LAYER]}
+    return [point for point in limited if id(point) in shown]
+
+
+def layer_text_table(frontier: "Frontier") -> str:
+    return aligned(layer_cells(telling_points(frontier)))
+
+
+def aligned(table: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = []
     for first, *rest in table:
@@ -74,11 +122,33 @@ def text_table(frontier: "Frontier") -> str:
 
 
 def csv_table(frontier: "Frontier") -> str:
+    return _csv([_values(frontier, point) for point in frontier.points])
+
+
+def layer_csv_table(frontier: "Frontier") -> str:
+    """A row for each layer of each point, which `setting` numbers as the rows of the other CSV."""
+    return _csv(
+        {
+            "setting": number,
+            "variant": getattr(point, "variant", None),
+            "layer": name,
+            "capacity_factor": factor_text(
+                (point.layer_factors or {}).get(name, point.capacity_factor)
+            ),
+            "drop_rate": rate,
+        }
+        for number, point in enumerate(frontier.points, 1)
+        for name, rate in point.layer_drop_rates.items()
+    )
+
+
+def _csv(rows: Iterable[dict[str, Any]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, [column.name for column in COLUMNS], lineterminator="\n")
-    writer.writeheader()
-    for point in frontier.points:
-        writer.writerow({name: _inert(value) for name, value in _values(frontier, point).items()})
+    writer = csv.writer(text, lineterminator="\n")
+    for number, row in enumerate(rows):
+        if number == 0:
+            writer.writerow(row)
+        writer.writerow(map(_inert, row.values()))
     return text.getvalue()
 
 

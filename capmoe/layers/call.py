@@ -19,7 +19,7 @@ class Call:
     def __init__(self, routed: Routed, options: RouteOptions, flops_per_row: int, training: bool):
         self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
         self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
-        self.offsets = routed.offsets
+        self.offsets, self.scores = routed.offsets, routed.scores.detach()
         self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
         self.placed_padding = bool(options.places_padding)
         self.training, self.grad_enabled = training, torch.is_grad_enabled()
@@ -73,6 +73,12 @@ class Call:
     def _finish(self, backward: int | None) -> None:
         self.balance_loss, self.z_loss = self.balance_loss.detach(), self.z_loss.detach()
         self.finished, self.finished_by = True, backward
+
+    def dropped_weight(self) -> Tensor:
+        """The sum over tokens of the share of each one's scores that found no slot."""
+        scores = self.scores.abs()
+        shares = scores.where(self.slots < 0, 0.0).sum(1) / scores.sum(1)
+        return shares.nan_to_num(0.0).sum()
 
     def stats(self) -> Stats:
         num_experts, top_k = self.load.shape[0], self.slots.shape[1]

@@ -6,7 +6,6 @@ from torch import nn
 
 from capmoe.core.checks import check_weight
 from capmoe.layers.model import moe_layers
-from capmoe.layers.router import biased_router
 
 
 @torch.no_grad()
@@ -19,12 +18,12 @@ def update_choice_bias(
     call, summed over the ranks of `group`, or of the whole world if torch.distributed is running.
     """
     rate = check_weight("rate", rate)
-    routers = [
-        biased_router(layer.gate) for layer in moe_layers(model).values() if layer.choice_bias
-    ]
+    layers = [layer for layer in moe_layers(model).values() if layer.choice_bias]
+    routers = [layer._bias_holder() for layer in layers]
     if not routers:
         raise ValueError("model must hold an MoE layer with choice_bias=True, but it has none")
-    for router in routers:
+    for layer, router in zip(layers, routers, strict=True):
+        layer._calibrated = False
         router.follow_bias()
     demands = torch.cat([router.demand.to(routers[0].demand.device) for router in routers])
     if dist.is_available() and dist.is_initialized():

@@ -7,7 +7,7 @@ up in a table, and so compile again for each of a model's layers.
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ class Context:
         self.block: MaskBlock | None = None  # the innermost that is open, unless it is compiled
         self.generating = False
         self.collected: Link | None = None  # None while nobody collects
+        # Shown each call's logits and mask, before the choice bias is read.
+        self.probe: Callable[[Tensor, Tensor | None], None] | None = None
 
 
 class _PerThread(threading.local):
@@ -104,6 +106,12 @@ def _setting(contexts: Sequence[Context], name: str, value: object) -> Iterator[
     finally:
         for context, earlier in zip(contexts, before, strict=True):
             setattr(context, name, earlier)
+
+
+def probed(
+    layer: Calls, probe: Callable[[Tensor, Tensor | None], None]
+) -> contextlib.AbstractContextManager[None]:
+    return _setting([layer.context()], "probe", probe)
 
 
 def generating(layers: Sequence[Calls]) -> contextlib.AbstractContextManager[None]:

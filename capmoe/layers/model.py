@@ -1,18 +1,15 @@
 """Functions over all the MoE layers of a model."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from capmoe._compat import compiler_is_loaded
-from capmoe.core.capacity import as_ratio
 from capmoe.core.checks import as_bool_mask
 from capmoe.core.stats import Stats
 from capmoe.layers import totals
-from capmoe.layers.context import Calls, masked
+from capmoe.layers.context import masked
 from capmoe.layers.moe import MoE
 from capmoe.layers.totals import NamedCall
 
@@ -95,52 +92,3 @@ def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
     # A copy, so that a caller who refills the tensor cannot change a later recomputation.
     with masked(layers, None if mask is None else as_bool_mask(mask).clone()):
         yield
-
-
-@contextlib.contextmanager
-def trial(
-    model: nn.Module,
-    factor: float | None,
-    *,
-    causal: bool = False,
-    observe: Callable[[str, torch.Size, Tensor], None] | None = None,
-) -> Iterator[list[tuple[str, Stats]]]:
-    """Run the model in eval mode at one factor, list every layer call, and leave no trace.
-
-    `causal` fills slots in token order, with no rerouting. `observe` gets each call's layer name,
-    the leading shape of its input, and its slots.
-    """
-    as_ratio(factor)
-    calls: list[tuple[str, Stats]] = []
-
-    def note(name: str, layer: MoE, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
-        call = layer._calls.latest
-        assert call is not None
-        calls.append((name, call.stats()))
-        if observe is not None:
-            y = output if isinstance(output, Tensor) else output[0]
-            slots, mask = call.slots, layer._calls.mask()
-            if call.placed_padding and mask is not None:
-                slots = slots.where(mask.reshape(-1, 1).to(slots.device), -1)
-            observe(name, y.shape[:-1], slots)
-
-    with contextlib.ExitStack() as undo:
-
-        def change(module: nn.Module | Calls, name: str, value: object) -> None:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
-
-        for name, layer in moe_layers(model).items():
-            change(layer, "eval_capacity_factor", factor)
-            change(layer, "_warned", True)
-            change(layer._calls, "latest", None)
-            if causal:
-                change(layer, "priority", "position")
-                change(layer, "reroute", 0)
-            undo.enter_context(layer.register_forward_hook(functools.partial(note, name)))
-        if compiler_is_loaded():  # compiled code would skip the hooks, or recompile
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
-        yield calls

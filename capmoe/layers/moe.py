@@ -26,7 +26,7 @@ from capmoe.layers.context import Calls
 from capmoe.layers.dispatch import Dispatcher
 from capmoe.layers.experts import Experts
 from capmoe.layers.pickles import upgraded
-from capmoe.layers.router import Router, biased_router
+from capmoe.layers.router import BIAS, ChoiceBias, Router, router_in
 from capmoe.layers.shared import SharedExpert, accept_plural_keys
 from capmoe.ops.backend import resolve
 from capmoe.ops.choices import plan_of
@@ -80,6 +80,9 @@ class MoE(nn.Module):
 
     gate: Router | Any  # or a module of the user's
     experts: Experts | Any  # or transformers', or mapped ones
+    # Set by `calibrate`, with the bias that the layer had before, until the bias changes again.
+    _calibrated = False
+    _bias_before_calibration: Tensor | None = None
 
     def __init__(
         self,
@@ -186,6 +189,9 @@ class MoE(nn.Module):
         for part in (self.gate, self.experts, self.shared_expert, self.shared_expert_gate):
             if part is not None:
                 _reset(part)
+        if "balancer" in self._modules:
+            self._set_bias(torch.zeros(self.num_experts))
+        self._calibrated = False
 
     @overload
     def forward(
@@ -229,7 +235,9 @@ class MoE(nn.Module):
         tokens = tokens.contiguous()
 
         logits = self._checked_logits(self.gate(tokens), tokens)
-        router = biased_router(self.gate) if self._choice_bias else None
+        if not torch.compiler.is_compiling() and (probe := self._calls.context().probe):
+            probe(logits, mask)
+        router = self._bias_holder() if self._choice_bias else None
         bias = None if router is None else router.e_score_correction_bias
         routed = route_logits(logits, mask, options, backend, bias)
         y = self._dispatcher(
@@ -264,6 +272,29 @@ class MoE(nn.Module):
         backend = resolve(self.backend, x)
         y = self._dispatcher(self.experts, tokens, gates, plan_of(routing), options, backend)
         return y.view(x.shape)
+
+    def _bias_holder(self) -> ChoiceBias:
+        holder: Any = self._modules.get("balancer") or router_in(self.gate)
+        if holder is None or holder.e_score_correction_bias is None:
+            raise ValueError(
+                "with choice_bias=True the bias lives in the layer's original gate, so a router of "
+                f"your own must hold that module exactly once, got {type(self.gate).__name__}"
+            )
+        return holder
+
+    def _bias(self) -> Tensor | None:
+        return self._bias_holder().e_score_correction_bias if self._choice_bias else None
+
+    def _set_bias(self, bias: Tensor | None) -> None:
+        """Add, replace or remove the choice bias. A router of the user's own gets a `balancer`."""
+        holder: Any = self._modules.get("balancer") or router_in(self.gate)
+        if holder is None and bias is not None:
+            holder = self.balancer = ChoiceBias()
+        if bias is not None:
+            holder.set_bias(bias.to(self._expert_weight().device, torch.float32, copy=True))
+        elif self._modules.pop("balancer", None) is None and holder is not None:
+            holder.set_bias(None)
+        self._choice_bias = bias is not None
 
     def _checked_logits(self, logits: Tensor, tokens: Tensor) -> Tensor:
         """A router of the user's own may give anything."""
@@ -341,6 +372,11 @@ class MoE(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.shared_expert is not None:
             accept_plural_keys(state_dict, prefix)
+        biases = [key for key in state_dict if key.startswith(prefix) and key.endswith(f".{BIAS}")]
+        if biases:
+            self._calibrated = False
+        if biases and not self._choice_bias:  # it was calibrated before it was saved
+            self._set_bias(torch.zeros(self.num_experts))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -110,13 +110,18 @@ def choose(scored: Scored, bias: Tensor | None, options: RouteOptions) -> tuple[
 
     merits = _unless_forbidden(scored.probs, scored) if bias is None else preferences
     size = merits.shape[1] // options.num_groups
-    pairs = merits.unflatten(1, (options.num_groups, size)).topk(min(2, size)).values
-    second = pairs[..., 1:].nan_to_num(neginf=0.0).sum(2)
-    groups = top_k(pairs[..., 0] + second, options.top_groups).sort().values
+    groups = top_k(group_merits(merits, options.num_groups), options.top_groups).sort().values
     allowed = (groups[..., None] * size + torch.arange(size, device=groups.device)).flatten(1)
     among = preferences.gather(1, allowed)
     preferences = torch.full_like(preferences, -torch.inf).scatter_(1, allowed, among)
     return allowed.gather(1, top_k(among, options.top_k)), preferences
+
+
+def group_merits(merits: Tensor, num_groups: int) -> Tensor:
+    """[T, E] to [T, groups]: the sum of each group's best two."""
+    members = merits.unflatten(1, (num_groups, -1))
+    pairs = members.topk(min(2, members.shape[2])).values
+    return pairs[..., 0] + pairs[..., 1:].nan_to_num(neginf=0.0).sum(2)
 
 
 def _unless_forbidden(values: Tensor, scored: Scored) -> Tensor:

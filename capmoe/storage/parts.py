@@ -20,7 +20,7 @@ def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:
                 f"cannot store {name or 'the layer'}: its {type(layer.experts).__name__} has a "
                 f"layout or an activation of its own, not one of {', '.join(ACTIVATIONS)}"
             )
-        if not _is_one_matrix(layer.gate):
+        if not _is_one_matrix(layer.gate) or hasattr(layer, "balancer"):
             raise ValueError(
                 f"cannot store {name or 'the layer'}: a file holds a router as one matrix, but its "
                 f"gate is a {type(layer.gate).__name__}; merge any adapter into it first"

@@ -1,30 +1,42 @@
 """Runs a sweep in a terminal: progress on stderr, then the table and the verdict on stdout."""
 
 import sys
-from pathlib import Path
+from contextlib import closing
+from dataclasses import replace
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from capmoe.frontiers.criteria import Frontier, check_gate
-from capmoe.frontiers.points import factor_text
-from capmoe.sweep.engine import Sweep
+from capmoe.frontiers.criteria import Frontier
+from capmoe.sweep.engine import Sweep, run_name
+from capmoe.sweep.ranks import Ranks, check_same_task, finish_together
 from capmoe.sweep.report import write_report
-from capmoe.sweep.task import Run, Task
+from capmoe.sweep.store import Record
+from capmoe.sweep.task import Run
+from capmoe.sweep.tracking import OnStep
 
 
-def run_sweep(
-    task: Task, folder: Path, *, max_drop_rate: float, max_cost: float, task_code: str | None
-) -> None:
-    check_gate(max_drop_rate, max_cost)
-    sweep = Sweep.open(task, folder, task_code=task_code)
-    finish_runs(sweep, sweep.grid)
-    frontier = Frontier(points=sweep.settings(), max_drop_rate=max_drop_rate, max_cost=max_cost)
-    written = write_report(sweep, frontier)
+def run_sweep(sweep: Sweep, gate: Frontier, ranks: Ranks | None) -> None:
+    """`gate` has the limits, and no points yet."""
+    if ranks is not None:
+        check_same_task(ranks, sweep)
+        if ranks.rank > 0:
+            finish_together(ranks, sweep, [])
+            return
+    try:
+        sweep.open()
+    except BaseException:
+        if ranks is not None:  # the others are waiting for runs
+            finish_together(ranks, sweep, [])
+        raise
+    with closing(sweep):
+        finish_runs(sweep, sweep.grid, ranks)
+        frontier = replace(gate, points=sweep.settings())
+        written = write_report(sweep, frontier)
     print(f"\n{frontier}\n\nWrote {', '.join(map(str, written))}")
 
 
-def finish_runs(sweep: Sweep, runs: list[Run]) -> None:
+def finish_runs(sweep: Sweep, runs: list[Run], ranks: Ranks | None = None) -> None:
     pending, total = [run for run in runs if run not in sweep.results.records], len(runs)
     finished = total - len(pending)
     resumed = f", {finished} already finished" if finished else ""
@@ -50,17 +62,22 @@ def finish_runs(sweep: Sweep, runs: list[Run]) -> None:
     with progress:
         bar = progress.add_task("", total=total, completed=finished)
 
-        def on_step(done: int, steps: int) -> None:
-            progress.update(bar, completed=finished + done / steps)
+        def on_start(run: Run) -> OnStep:
+            progress.update(bar, description=run_name(run), completed=finished)
+            return lambda done, steps: progress.update(bar, completed=finished + done / steps)
 
-        for run in pending:
-            name = f"{run.variant}, factor {factor_text(run.capacity_factor)}, seed {run.seed}"
-            progress.update(bar, description=name, completed=finished)
-            record = sweep.finish(run, on_step)
+        def on_finish(run: Run, record: Record) -> None:
+            nonlocal finished
             finished += 1
             loss = "" if record.point.loss is None else f", loss {record.point.loss:.4f}"
             console.print(
-                f"[{finished}/{total}] {name}: drops {record.point.drop_rate:.2%}, "
+                f"[{finished}/{total}] {run_name(run)}: drops {record.point.drop_rate:.2%}, "
                 f"reroutes {record.point.reroute_rate:.2%}{loss}, "
                 f"trained in {record.train_seconds:.1f} s"
             )
+
+        if ranks is not None:
+            finish_together(ranks, sweep, pending, on_start, on_finish)
+        else:
+            for run in pending:
+                on_finish(run, sweep.finish(run, on_start(run)))

@@ -1,45 +1,67 @@
 """Trains and measures every run of a task's grid that is not yet in the results."""
 
-import time
-from collections.abc import Callable
+import json
+import re
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from filelock import BaseFileLock
 from torch import nn
 
 from capmoe.frontiers.assess import assess
 from capmoe.frontiers.measure import collect_batches
-from capmoe.frontiers.points import Setting
+from capmoe.frontiers.points import Setting, factor_text
 from capmoe.frontiers.state import forked_rng
-from capmoe.layers.model import moe_layers, trial
+from capmoe.frontiers.trial import trial
+from capmoe.layers.model import moe_layers
 from capmoe.sweep import store
+from capmoe.sweep.checkpoints import Checkpoints
 from capmoe.sweep.provenance import data_fingerprint, environment
 from capmoe.sweep.store import Record, Results, TokenMap
 from capmoe.sweep.task import Run, Task
+from capmoe.sweep.tracking import TENSORBOARD_FOLDER, OnStep, RunTracker
+
+CHECKPOINT_EVERY = 500
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Sweep:
-    """A task bound to the folder that holds its results."""
+    """A task bound to a folder. Any rank can train a run; one owns the folder and its results."""
 
     task: Task
     folder: Path
-    held_out: list[Any]
-    results: Results
+    task_code: str | None = None
+    checkpoint_every: int = CHECKPOINT_EVERY
+    tensorboard: bool = False
+    shared_runs: bool = False  # whether torch.distributed's world trains each run together
 
-    @classmethod
-    def open(cls, task: Task, folder: Path, *, task_code: str | None = None) -> "Sweep":
-        """Starts or resumes. The grid is no part of the settings: runs do not depend on it."""
+    def __post_init__(self) -> None:
         with forked_rng(0):
-            held_out = collect_batches(task.held_out, "held_out")
-        fingerprints = {"held_out_data": data_fingerprint(held_out)}
-        if task_code is not None:
-            fingerprints["task_code"] = task_code
-        wanted = Results(task=task.name, settings=dict(task.settings), fingerprints=fingerprints)
-        results = store.resume(wanted, folder)
-        return cls(task=task, folder=folder, held_out=held_out, results=results)
+            self.held_out = collect_batches(self.task.held_out, "held_out")
+        fingerprints = {"held_out_data": data_fingerprint(self.held_out)}
+        if self.task_code is not None:
+            fingerprints["task_code"] = self.task_code
+        # The grid is no part of the settings: runs do not depend on it.
+        settings = dict(self.task.settings)
+        self.results = Results(task=self.task.name, settings=settings, fingerprints=fingerprints)
+        self._lock: BaseFileLock | None = None
+
+    def open(self) -> Self:
+        """Own the folder until `close`, and start or resume its results."""
+        self._lock = store.lock(self.folder)
+        try:
+            self.results = store.resume(self.results, self.folder)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
 
     @property
     def grid(self) -> list[Run]:
@@ -54,26 +76,47 @@ class Sweep:
     def pending(self) -> list[Run]:
         return [run for run in self.grid if run not in self.results.records]
 
-    def finish(self, run: Run, on_step: Callable[[int, int], None] | None = None) -> Record:
-        """Trains, measures and saves one run."""
-        with forked_rng(run.seed):
-            start = time.perf_counter()
-            model = self.task.train(replace(run, _on_step=on_step) if on_step else run)
-            if not isinstance(model, nn.Module):
-                raise TypeError(f"train must return the trained nn.Module, got {model!r}")
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            train_seconds = time.perf_counter() - start
-            _check_trained_at(model, run.capacity_factor)
-            record = Record(
-                point=assess(model, self.held_out, run.capacity_factor, self.task.forward),
-                train_seconds=train_seconds,
-                environment=environment(model),
-                token_map=self._token_map(model, run),
-            )
+    def train(
+        self, run: Run, on_step: OnStep | None = None, leads: bool = True
+    ) -> tuple[nn.Module, RunTracker]:
+        """Of the ranks that share a run, one `leads`, and it alone logs."""
+        name = re.sub(r"[^\w=,. -]", "_", run_name(run))
+        board = self.folder / TENSORBOARD_FOLDER / name if self.tensorboard and leads else None
+        tracker = RunTracker(self.checkpoints(run), self.checkpoint_every, on_step, board)
+        with closing(tracker):
+            model = self.task.train(replace(run, _tracker=tracker))
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"train must return the trained nn.Module, got {model!r}")
+        return model, tracker
+
+    def measured(self, run: Run, model: nn.Module, tracker: RunTracker) -> Record:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        train_seconds = tracker.seconds
+        _check_trained_at(model, run.capacity_factor)
+        return Record(
+            point=assess(model, self.held_out, run.capacity_factor, self.task.forward),
+            train_seconds=train_seconds,
+            environment=environment(model),
+            token_map=self._token_map(model, run),
+            history=tuple(tracker.history),
+        )
+
+    def save(self, run: Run, record: Record) -> None:
         self.results.records[run] = record
         store.save(self.results, self.folder)
+
+    def finish(self, run: Run, on_step: OnStep | None = None) -> Record:
+        """Trains, measures and saves one run."""
+        with forked_rng(run.seed):
+            record = self.measured(run, *self.train(run, on_step))
+        self.save(run, record)
+        self.checkpoints(run).remove()
         return record
+
+    def checkpoints(self, run: Run) -> Checkpoints:
+        identity = [self.task.name, self.task.settings, self.task_code, run_name(run)]
+        return Checkpoints(self.folder, json.dumps(identity, sort_keys=True), self.shared_runs)
 
     def settings(self) -> tuple[Setting, ...]:
         """The finished grid, with the seeds of each variant and factor pooled."""
@@ -97,6 +140,10 @@ class Sweep:
         x, y = positions.cpu().double().nan_to_num(0, 0, 0).round(decimals=4).T.tolist()
         dropped = (routing.slots < 0).all(dim=1)
         return TokenMap(x=x, y=y, expert=routing.experts[:, 0].tolist(), dropped=dropped.tolist())
+
+
+def run_name(run: Run) -> str:
+    return f"{run.variant}, factor {factor_text(run.capacity_factor)}, seed {run.seed}"
 
 
 def _check_trained_at(model: nn.Module, factor: float | None) -> None:

@@ -2,20 +2,22 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from capmoe.frontiers.points import Assessed, LayerCounts, PositionCounts
-from capmoe.sweep.task import Run
+from filelock import BaseFileLock, FileLock, Timeout
 
-FORMAT_VERSION = 1
+from capmoe.core.files import remove_drafts, write_atomically
+from capmoe.frontiers.points import Assessed, LayerCounts, PositionCounts
+from capmoe.frontiers.report import FILES
+from capmoe.sweep import checkpoints
+from capmoe.sweep.task import Logged, Run
+from capmoe.sweep.tracking import TENSORBOARD_FOLDER
+
+FORMAT_VERSION = 2
 RESULTS_FILE = "results.json"
-CSV_FILE = "frontier.csv"
-PLOT_FILE = "frontier.png"
-REPORT_FILE = "report.html"
-OUTPUT_FILES = (RESULTS_FILE, CSV_FILE, PLOT_FILE, REPORT_FILE)
+OUTPUTS = (RESULTS_FILE, *FILES, checkpoints.FOLDER, TENSORBOARD_FOLDER)
 LOSSES = ("loss", "position_order_loss", "dropless_loss")
 
 
@@ -37,6 +39,7 @@ class Record:
     train_seconds: float
     environment: dict[str, str]
     token_map: TokenMap | None
+    history: tuple[Logged, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,17 +50,22 @@ class Results:
     records: dict[Run, Record] = field(default_factory=dict)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever happens, `path` holds either all of its old content or all of the new."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+def lock(folder: Path) -> BaseFileLock:
+    """Take the folder for one sweep, until the lock is released or the process ends."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"--out must be a folder, but {folder} is a file")
+    folder.mkdir(parents=True, exist_ok=True)
+    held = FileLock(folder / ".lock", timeout=0, thread_local=False)
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        held.acquire()
+    except Timeout:
+        raise ValueError(
+            f"another sweep is running in {folder}; wait for it, or choose another --out"
+        ) from None
+    for name in (RESULTS_FILE, *FILES):
+        remove_drafts(folder, name)
+    remove_drafts(folder / checkpoints.FOLDER)
+    return held
 
 
 def save(results: Results, folder: Path) -> None:
@@ -76,7 +84,7 @@ def load(folder: Path) -> Results:
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
-        if version == FORMAT_VERSION:
+        if version in (1, FORMAT_VERSION):
             return Results(
                 task=stored["task"],
                 settings=dict(stored["settings"]),
@@ -89,19 +97,16 @@ def load(folder: Path) -> Results:
             "remove it or choose another --out"
         ) from None
     raise ValueError(
-        f"{path} has format version {version!r}, and this capmoe reads {FORMAT_VERSION}; "
+        f"{path} has format version {version!r}, and this capmoe reads up to {FORMAT_VERSION}; "
         "upgrade capmoe or choose another --out"
     )
 
 
 def resume(wanted: Results, folder: Path) -> Results:
     """The results already in `folder`, if they were made as `wanted` asks; else `wanted`."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"--out must be a folder, but {folder} is a file")
-    folder.mkdir(parents=True, exist_ok=True)
     if (folder / RESULTS_FILE).exists():
         found = load(folder)
-        if found.records:
+        if found.records or any((folder / checkpoints.FOLDER).glob("*.pt")):
             if changes := _changes(found, wanted):
                 raise ValueError(
                     f"{folder} holds results made with other settings ({'; '.join(changes)}); "
@@ -131,10 +136,14 @@ def _changes(old: Results, new: Results) -> list[str]:
 def _encode(run: Run, record: Record) -> dict[str, Any]:
     fields = asdict(record)
     point = fields.pop("point")
-    for name in LOSSES:
-        if point[name] is not None and not math.isfinite(point[name]):
-            point[name] = str(point[name])  # JSON has no NaN or infinity
+    del point["layer_factors"]  # a run has one factor
+    point |= {name: _finite_or_text(point[name]) for name in (*LOSSES, "untouched_loss")}
+    fields["history"] = [list(map(_finite_or_text, logged)) for logged in record.history]
     return {"variant": run.variant, "seed": run.seed, **point, **fields}
+
+
+def _finite_or_text(number: float | None) -> float | str | None:
+    return number if number is None or math.isfinite(number) else str(number)  # JSON has no NaN
 
 
 def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
@@ -142,7 +151,11 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
         LayerCounts(**layer | {name: tuple(layer[name]) for name in ("load", "peak_load")})
         for layer in run["layers"]
     )
-    losses = {name: None if run[name] is None else float(run[name]) for name in LOSSES}
+    run = {"untouched_loss": run["dropless_loss"], "history": []} | run  # version 1 has neither
+    names = (*LOSSES, "untouched_loss")
+    losses: dict[str, Any] = {
+        name: None if run[name] is None else float(run[name]) for name in names
+    }
     positions = {name: tuple(counts) for name, counts in dict(run["by_position"] or {}).items()}
     point = Assessed(
         capacity_factor=run["capacity_factor"],
@@ -157,6 +170,7 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
         train_seconds=run["train_seconds"],
         environment=run["environment"],
         token_map=run["token_map"] and TokenMap(**run["token_map"]),
+        history=tuple(Logged(step, float(loss), rate) for step, loss, rate in run["history"]),
     )
     key = Run(variant=run["variant"], capacity_factor=point.capacity_factor, seed=run["seed"])
     return key, record

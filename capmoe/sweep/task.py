@@ -3,12 +3,28 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from capmoe.core.records import Routing
 from capmoe.frontiers.measure import Forward, check_factors
+
+
+class Logged(NamedTuple):
+    step: int
+    loss: float
+    drop_rate: float
+
+
+class Tracker:
+    """Hears how a run goes. This one, for a run outside of a sweep, does nothing with it."""
+
+    def steps(self, count: int, state: Sequence[Any]) -> Iterator[int]:
+        yield from range(count)
+
+    def log(self, model: nn.Module, loss: Tensor | float) -> None:
+        pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,15 +34,19 @@ class Run:
     variant: str
     capacity_factor: float | None
     seed: int
-    _on_step: Callable[[int, int], None] = field(
-        default=lambda done, total: None, repr=False, compare=False
-    )
+    _tracker: Tracker = field(default=Tracker(), repr=False, compare=False)
 
-    def steps(self, count: int) -> Iterator[int]:
-        """`range(count)` that moves the progress bar."""
-        for step in range(count):
-            yield step
-            self._on_step(step + 1, count)
+    def steps(self, count: int, *state: Any) -> Iterator[int]:
+        """`range(count)` that moves the progress bar.
+
+        Given the model, the optimizer and whatever else has a `state_dict`, it saves them and the
+        random generators now and then, and an interrupted run starts again from there.
+        """
+        return self._tracker.steps(count, state)
+
+    def log(self, model: nn.Module, loss: Tensor | float) -> None:
+        """Call it in each step. About 100 of them go to the report, and to TensorBoard."""
+        self._tracker.log(model, loss)
 
 
 @dataclass(frozen=True, kw_only=True)

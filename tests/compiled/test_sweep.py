@@ -3,8 +3,8 @@
 import pytest
 
 from capmoe.sweep import store
+from capmoe.sweep.tasks.language.presets import PRESETS
 from train import compare, sweep
-from train.presets import PRESETS
 
 # With no --text, it reads the source of Python's standard library.
 FLAGS = "--seeds 1 --factors 1.0 --variants rerouted --preset tiny --device cpu"

@@ -57,14 +57,14 @@ def _world(size, *marks):
     return pytest.param(size, marks=[pytest.mark.xdist_group(f"{size}-ranks"), *marks])
 
 
-def torchrun(size, *arguments):
+def torchrun(size, *arguments, status=0, **variables):
     """What the ranks print."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     with subprocess.Popen(
         [*command, *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK},
+        env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, **variables},
         stdout=subprocess.PIPE,
         text=True,
     ) as launcher:
@@ -72,7 +72,7 @@ def torchrun(size, *arguments):
             printed, _ = launcher.communicate(timeout=TIMEOUT)
         finally:
             launcher.terminate()  # unlike kill, this lets it end its ranks
-    assert launcher.returncode == 0
+    assert launcher.returncode == status
     return printed
 
 

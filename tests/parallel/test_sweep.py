@@ -10,15 +10,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
+from capmoe.data import corpus
+from capmoe.data.tokens import Tokens
 from capmoe.sweep import Run
+from capmoe.sweep.tasks.language.presets import PRESETS
+from capmoe.sweep.tasks.language.task import language_task
 from tests.parallel.ranks import on_ranks, torchrun
 from tests.parallel.twins import gathered, mine
 from tests.support.compare import assert_near
-from train import data, ranks
-from train.presets import PRESETS
+from tests.support.texts import default_text
 from train.sweep import main
-from train.task import language_task
 
 QUICK = "--device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
 TEXT = b"".join(b"%d squared is %d. " % (n, n * n) for n in range(3000))
@@ -26,8 +29,8 @@ TEXT = b"".join(b"%d squared is %d. " % (n, n * n) for n in range(3000))
 
 def trained(batch_size, mesh=None):
     preset = replace(PRESETS["small"], steps=3, batch_size=batch_size)
-    with mock.patch.object(data, "STRETCH_BYTES", 1):  # or the split follows the batch size
-        task = language_task(TEXT, preset, torch.device("cpu"), mesh)
+    with mock.patch.object(corpus, "STRETCH_TOKENS", 1):  # or the split follows the batch size
+        task = language_task(Tokens.of_bytes(TEXT), preset, torch.device("cpu"), mesh)
     torch.manual_seed(0)
     # With no drops and no auxiliary loss, it does not matter how a batch is divided.
     model = task.train(Run(variant="unbalanced", capacity_factor=None, seed=0))
@@ -39,8 +42,8 @@ def trained(batch_size, mesh=None):
 def test_ranks_train_the_model_that_one_process_would_on_all_their_batches(expert_ranks):
     torch.set_default_dtype(torch.float64)
     try:
-        with ranks.joined("cpu", expert_ranks) as mesh:
-            ours = trained(1, mesh)
+        shape = (dist.get_world_size() // expert_ranks, expert_ranks)
+        ours = trained(1, init_device_mesh("cpu", shape, mesh_dim_names=("dp", "ep")))
         theirs = trained(dist.get_world_size())
     finally:
         torch.set_default_dtype(torch.float32)
@@ -78,7 +81,7 @@ def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
 
 @pytest.mark.exhaustive
 def test_under_torchrun(tmp_path):
-    (tmp_path / "book.txt").write_bytes(data.default_text()[:60_000])
+    (tmp_path / "book.txt").write_bytes(default_text()[:60_000])
     flags = ["--text", tmp_path / "book.txt", "--out", tmp_path / "out", "--expert-parallel", "2"]
     assert torchrun(2, "-m", "train.sweep", *QUICK.split(), *flags).count("Wrote") == 1
     (row,) = csv.DictReader((tmp_path / "out" / "frontier.csv").read_text().splitlines())

@@ -1,5 +1,7 @@
 """A task that trains in milliseconds, for the tests of the engine and the report."""
 
+from contextlib import closing
+
 import torch
 from torch import nn
 
@@ -41,8 +43,13 @@ def sequence_task():
     return line_task(held_out=held_out, variants=("plain", "rerouted"), factors=[1.0])
 
 
-def finished(task, folder):
-    sweep = Sweep.open(task, folder)
-    for run in sweep.pending:
-        sweep.finish(run)
+def opened(task, folder):
+    with closing(Sweep(task=task, folder=folder).open()) as sweep:
+        return sweep
+
+
+def finished(task, folder, **options):
+    with closing(Sweep(task=task, folder=folder, **options).open()) as sweep:
+        for run in sweep.pending:
+            sweep.finish(run)
     return sweep

@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import os
@@ -13,7 +14,7 @@ from capmoe.frontiers.points import Setting
 from capmoe.sweep import Run, store
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.provenance import code_fingerprint, data_fingerprint
-from tests.sweep.line_task import finished, line_task, sequence_task, train
+from tests.sweep.line_task import finished, line_task, opened, sequence_task, train
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -59,21 +60,37 @@ def test_an_interrupted_write_leaves_the_old_results_whole(tmp_path, monkeypatch
     before = (tmp_path / "results.json").read_bytes()
 
     def full_disk(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*/results\.json"):
         finished(line_task(), tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"results.json": before}
+    left = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name != ".lock"}
+    assert left == {"results.json": before}
+
+
+def test_a_second_sweep_on_a_folder_is_refused_until_the_first_ends(tmp_path):
+    first = Sweep(task=line_task(), folder=tmp_path).open()
+    with pytest.raises(ValueError, match="another sweep is running"):
+        opened(line_task(factors=[3]), tmp_path)
+    first.close()
+    assert opened(line_task(factors=[3]), tmp_path).pending
+
+
+def test_drafts_of_a_killed_sweep_are_removed_and_nothing_else(tmp_path):
+    for name in (".results.json.123.tmp", ".report.html.4.tmp", ".notes.txt.5.tmp"):
+        (tmp_path / name).touch()
+    opened(line_task(), tmp_path)
+    assert [path.name for path in tmp_path.glob(".*.tmp")] == [".notes.txt.5.tmp"]
 
 
 def test_another_grid_reuses_the_runs_that_it_shares(tmp_path):
     finished(line_task(), tmp_path)
-    sweep = Sweep.open(line_task(factors=[1], seeds=3), tmp_path)
+    sweep = opened(line_task(factors=[1], seeds=3), tmp_path)
     assert sweep.pending == [Run(variant="default", capacity_factor=1.0, seed=2)]
     sweep.finish(*sweep.pending)
     assert len(sweep.settings()) == 1
-    assert not Sweep.open(line_task(), tmp_path).pending
+    assert not opened(line_task(), tmp_path).pending
 
 
 @pytest.mark.parametrize(
@@ -88,13 +105,13 @@ def test_results_made_with_other_settings_are_refused_and_kept(tmp_path, change,
     finished(line_task(), tmp_path)
     before = (tmp_path / "results.json").read_bytes()
     with pytest.raises(ValueError, match=message):
-        Sweep.open(line_task(**change), tmp_path)
+        opened(line_task(**change), tmp_path)
     assert (tmp_path / "results.json").read_bytes() == before
 
 
 def test_settings_can_change_until_a_run_has_finished(tmp_path):
-    Sweep.open(line_task(), tmp_path)
-    assert Sweep.open(line_task(name="Other"), tmp_path).results.task == "Other"
+    opened(line_task(), tmp_path)
+    assert opened(line_task(name="Other"), tmp_path).results.task == "Other"
 
 
 def test_fingerprints_follow_content_and_not_layout():
@@ -112,7 +129,7 @@ def test_fingerprints_follow_content_and_not_layout():
 def test_results_record_their_format_settings_versions_and_hardware(tmp_path):
     finished(line_task(), tmp_path)
     stored = json.loads((tmp_path / "results.json").read_text())
-    assert (stored["format_version"], stored["settings"]) == (1, {"steps": 2, "shape": [4, 4]})
+    assert (stored["format_version"], stored["settings"]) == (2, {"steps": 2, "shape": [4, 4]})
     environment = stored["runs"][0]["environment"]
     assert (environment["torch"], environment["device"]) == (torch.__version__, "cpu")
     assert environment["cpu"] and environment["capmoe"]
@@ -123,12 +140,13 @@ def test_format_version_1_opens_and_resumes(tmp_path):
     task = line_task(
         held_out=[torch.arange(128.0).view(4, 8, 4) % 7 - 3], seeds=1, factors=[1, None]
     )
-    sweep = Sweep.open(task, tmp_path)
+    sweep = opened(task, tmp_path)
     assert not sweep.pending
     limited, dropless = sweep.settings()
     assert (limited.capacity, limited.cost, dropless.cost, dropless.drop_rate) == (8, 1, 4, 0)
     assert limited.drop_rate == 8 / 32
-    assert limited.reroute_rate == 0
+    assert limited.reroute_rate == 0 and limited.weight_drop_rate is None
+    assert limited.loss_increase == limited.loss - limited.dropless_loss
     assert limited.seeds[0].by_position.assignments == (4,) * 8
     assert sum(limited.seeds[0].by_position.dropped) == 8
     assert len({limited.loss, limited.position_order_loss, limited.dropless_loss}) == 3
@@ -139,7 +157,7 @@ def test_format_version_1_opens_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"format_version": 2}', "format version 2.*upgrade"),
+        ('{"format_version": 3}', "format version 3.*upgrade"),
         ('{"format_version": 1, "ta', "damaged"),
         ('{"accuracy": 0.9}', "not a sweep's"),
         ("[]", "not a sweep's"),
@@ -148,7 +166,7 @@ def test_format_version_1_opens_and_resumes(tmp_path):
 def test_a_foreign_results_file_is_refused_and_kept(tmp_path, content, message):
     (tmp_path / "results.json").write_text(content)
     with pytest.raises(ValueError, match=message):
-        Sweep.open(line_task(), tmp_path)
+        opened(line_task(), tmp_path)
     assert (tmp_path / "results.json").read_text() == content
 
 
@@ -156,7 +174,7 @@ def test_a_diverged_run_is_stored_as_strict_json_and_misses_the_gate(tmp_path):
     task = line_task(forward=lambda model, x: model(x).sum() * torch.nan, factors=[None])
     finished(task, tmp_path)
     json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
-    (setting,) = Sweep.open(task, tmp_path).settings()
+    (setting,) = opened(task, tmp_path).settings()
     assert math.isnan(setting.loss) and setting.drop_rate == 0
     assert math.isnan(setting.position_order_loss) and math.isnan(setting.dropless_loss)
     assert Frontier(points=(setting,), max_cost=9).best is None

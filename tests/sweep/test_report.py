@@ -9,7 +9,7 @@ import torch
 
 from capmoe import Frontier
 from capmoe.frontiers.points import PositionCounts, Setting
-from capmoe.sweep.plots import position_rates
+from capmoe.sweep.figures import position_rates
 from capmoe.sweep.report import write_report
 from tests.sweep.line_task import finished, line_task, sequence_task
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from capmoe.sweep import store
-from train import compare, data, sweep
+from tests.support.texts import default_text
+from train import compare, sweep
 
 TINY = "--preset tiny --seeds 1 --factors 1.0 --variants rerouted"
 
@@ -14,7 +15,7 @@ TINY = "--preset tiny --seeds 1 --factors 1.0 --variants rerouted"
 @pytest.fixture(scope="module")
 def book(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "book.txt"
-    path.write_bytes(data.default_text()[:30_000])
+    path.write_bytes(default_text()[:30_000])
     return path
 
 

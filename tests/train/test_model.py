@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import capmoe
-from train import data, loop
-from train.model import LanguageModel, ModelConfig
-from train.presets import PRESETS
+from capmoe.sweep.tasks.language import loop
+from capmoe.sweep.tasks.language.model import LanguageModel, ModelConfig
+from capmoe.sweep.tasks.language.presets import PRESETS
+from tests.support.texts import default_text
 
 TINY = ModelConfig(
     context=8, num_layers=2, num_heads=2, d_model=16, d_hidden=16, num_experts=4, top_k=2
@@ -16,7 +17,8 @@ def trained(steps, **options):
     model = LanguageModel(TINY, **options)
     # What follows "a" depends on the byte before it, so only attention can learn this.
     text = torch.tensor(list(b"abacad" * 20), dtype=torch.uint8)
-    batches = data.training_batches(text, context=8, batch_size=8, steps=steps, seed=0)
+    windows = text.unfold(0, 9, 1)
+    batches = windows[torch.randint(len(windows), (steps, 8))].__getitem__
     with loop.deterministic():
         return model, loop.train(model, batches, steps=steps, learning_rate=0.03)
 
@@ -46,4 +48,4 @@ def test_presets_build_and_do_not_loop_over_the_default_text(preset):
     with torch.device("meta"):
         model = LanguageModel(preset.model)
     assert sum(isinstance(m, capmoe.MoE) for m in model.modules()) == preset.model.num_layers
-    assert preset.steps * preset.batch_size * preset.model.context < 2 * len(data.default_text())
+    assert preset.steps * preset.batch_size * preset.model.context < 2 * len(default_text())

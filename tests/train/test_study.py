@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from capmoe.data.tokens import Tokens
 from capmoe.sweep import store
+from capmoe.sweep.tasks.language.presets import PRESETS
+from capmoe.sweep.tasks.language.task import language_task
 from train import study
-from train.presets import PRESETS
-from train.task import language_task
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -15,6 +16,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.fixture
 def tiny(monkeypatch):
     monkeypatch.setattr(study, "SETTINGS", (("balanced", None), ("rerouted", 1.0)))
+    monkeypatch.setattr(study, "MANY_EXPERTS_SETTINGS", (("balanced", 1.0),))
+    monkeypatch.setattr(study, "MANY_EXPERTS", {"num_experts": 3})
     monkeypatch.setattr(study, "HELD_OUT_BATCHES", 1)
     monkeypatch.setattr(study, "RESIZED_SEQUENCES", (4, 32))
     monkeypatch.setattr(study, "RESIZED_FACTORS", (1.0,))
@@ -45,7 +48,9 @@ def test_it_pairs_seeds_with_the_control_and_resumes(tiny, tmp_path, capsys):
 def test_the_manuals_tables_are_those_of_the_committed_results(tmp_path):
     tables = study.report(DOCS / "results" / "study", study.SEEDS, tmp_path).split("\n\n")
     manual = (DOCS / "capacity.md").read_text("utf-8")
-    assert len(tables) == 3
+    many = store.load(DOCS / "results" / "study" / study.MANY_EXPERTS_FOLDER)
+    tables.append(study.seed_table(many.records))
+    assert len(tables) == 4
     for table in tables:
         assert table in manual
 
@@ -60,5 +65,5 @@ def test_bad_input_is_one_line_before_training(tmp_path, capsys, flag):
 def test_the_committed_results_have_todays_settings():
     """If they had not, no sweep that was stored like them would resume."""
     stored = store.load(DOCS / "results" / "study").settings
-    task = language_task(bytes(30_000), PRESETS["small"], torch.device("cpu"))
+    task = language_task(Tokens.of_bytes(bytes(30_000)), PRESETS["small"], torch.device("cpu"))
     assert task.settings.keys() == stored.keys()

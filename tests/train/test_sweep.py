@@ -5,16 +5,17 @@ import re
 import pytest
 import torch
 
-from train import data
-from train.presets import PRESETS
+from capmoe.data.tokens import Tokens
+from capmoe.sweep.tasks.language.presets import PRESETS
+from capmoe.sweep.tasks.language.task import language_task
+from tests.support.texts import default_text
 from train.sweep import main
-from train.task import language_task
 
 QUICK = "--device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
 
 
 def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
-    text = data.default_text()[:30_000]
+    text = default_text()[:30_000]
     (tmp_path / "book.txt").write_bytes(text)
     # The results lie inside the text's folder, and must not become part of the text.
     argv = [*QUICK.split(), "--text", str(tmp_path), "--out", str(tmp_path / "out")]
@@ -35,7 +36,7 @@ def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
 
 
 def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
-    (tmp_path / "book.txt").write_bytes(data.default_text()[:30_000])
+    (tmp_path / "book.txt").write_bytes(default_text()[:30_000])
     argv = ["--device", "cpu", "--steps", "3", "--seeds", "1", "--factors", "1", "--text"]
     argv += [str(tmp_path / "book.txt"), "--out", str(tmp_path)]
 
@@ -66,7 +67,7 @@ def test_the_rerouted_variant_meets_the_tighter_gate_on_held_out_text(tmp_path):
 
 
 def test_it_warns_when_a_run_could_memorise_the_text(capsys):
-    language_task(bytes(30_000), PRESETS["small"], torch.device("cpu"))
+    language_task(Tokens.of_bytes(bytes(30_000)), PRESETS["small"], torch.device("cpu"))
     assert "may memorise" in capsys.readouterr().err
 
 
@@ -81,6 +82,11 @@ def test_it_warns_when_a_run_could_memorise_the_text(capsys):
         ("--expert-parallel 0", "--expert-parallel must divide the model's 8 experts, got 0"),
         ("--expert-parallel 3", "--expert-parallel must divide the model's 8 experts, got 3"),
         ("--expert-parallel 2", "must divide the number of ranks, 1, got 2.*torchrun"),
+        ("--d-model 50", "--d-model must be a multiple of twice --heads"),
+        ("--top-k 9", "top_k must be at most num_experts"),
+        ("--variants reroute=x", "in the variant 'reroute=x': reroute must be an integer"),
+        ("--variants balanced,rerout=1", "--variants must be among.*got 'rerout=1'"),
+        ("--ranks-per-run 2", "--ranks-per-run must divide the number of ranks, 1, got 2"),
         ("--device cuda", "--device cuda needs a GPU"),
     ],
 )

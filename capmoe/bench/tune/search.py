@@ -16,11 +16,11 @@ from capmoe.bench.layer.cases import TOLERANCE, Settings, relative_error
 from capmoe.bench.shapes import Shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import FORWARD_STAGES, Stages
+from capmoe.core.files import write_atomically
 from capmoe.kernels import tiles
 from capmoe.kernels.device import current_gpu
 from capmoe.kernels.tiles import files
 from capmoe.kernels.tiles.matmul import MatmulTiles, Problem, Tile
-from capmoe.sweep.store import write_atomically
 
 # A challenger must win by more than the noise.
 MARGIN = 0.99

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from train.model import ModelConfig
+from capmoe.sweep.tasks.language.model import ModelConfig
 
 
 @dataclass(frozen=True, kw_only=True)

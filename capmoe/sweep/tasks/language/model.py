@@ -1,4 +1,4 @@
-"""A byte-level transformer whose MLPs are capmoe layers.
+"""A transformer whose MLPs are capmoe layers.
 
 B sequences, S positions, d model width, H heads.
 """
@@ -14,8 +14,6 @@ from torch.nn import functional as F
 
 import capmoe
 
-VOCABULARY = 256
-
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -26,6 +24,11 @@ class ModelConfig:
     d_hidden: int
     num_experts: int
     top_k: int
+    vocabulary: int = 256
+
+    @property
+    def moe_sizes(self) -> dict[str, Any]:
+        return {n: getattr(self, n) for n in ("d_model", "d_hidden", "num_experts", "top_k")}
 
 
 class Attention(nn.Module):
@@ -73,21 +76,21 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: ModelConfig, **moe_options: Any) -> None:
         super().__init__()
-        sizes = (config.d_model, config.d_hidden, config.num_experts, config.top_k)
-        self.embed = nn.Embedding(VOCABULARY, config.d_model)
+        options = config.moe_sizes | moe_options
+        self.embed = nn.Embedding(config.vocabulary, config.d_model)
         self.blocks = nn.Sequential(
-            *(Block(config, capmoe.MoE(*sizes, **moe_options)) for _ in range(config.num_layers))
+            *(Block(config, capmoe.MoE(**options)) for _ in range(config.num_layers))
         )
         self.norm = nn.RMSNorm(config.d_model, eps=1e-6)
-        self.head = nn.Linear(config.d_model, VOCABULARY, bias=False)
+        self.head = nn.Linear(config.d_model, config.vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens [B, S] to the logits of each one's successor [B, S, 256]."""
+        """Tokens [B, S] to the logits of each one's successor [B, S, vocabulary]."""
         return self.head(self.norm(self.blocks(self.embed(tokens))))
 
 
-def next_byte_loss(model: nn.Module, windows: Tensor, bf16_on_cpu: bool = False) -> Tensor:
-    """Cross-entropy in nats a byte, over windows [B, S + 1]. CUDA always computes in bf16."""
+def next_token_loss(model: nn.Module, windows: Tensor, bf16_on_cpu: bool = False) -> Tensor:
+    """Cross-entropy in nats a token, over windows [B, S + 1]. CUDA always computes in bf16."""
     tokens = windows.long()
     bf16 = tokens.is_cuda or bf16_on_cpu
     with torch.autocast(tokens.device.type, torch.bfloat16) if bf16 else nullcontext():

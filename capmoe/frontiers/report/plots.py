@@ -14,25 +14,20 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from capmoe.frontiers.criteria import Frontier, diverged
-from capmoe.frontiers.points import Point, Setting, label
-from capmoe.sweep.store import TokenMap
+from capmoe.frontiers.points import Point, Setting, label, seeds_of
 
 WIDTH = 10.0  # inches
 PANELS_IN_ROW = 4
 INK, GATE, DROPPED = "#1f2937", "#15803d", "#dc2626"
 VARIANT_COLOURS = ("#2563eb", "#ea7317", "#9333ea", "#0d9488", "#be185d", "#6b7280")
 VARIANT_MARKERS = "osD^v"
-# No red among them: it marks dropped tokens.
-EXPERT_COLOURS = ("#47a", "#6ce", "#283", "#cb4", "#a7c", "#999", "#328", "#8ca")
 RATE_TICKS = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
-POSITION_BINS = 64
 COST_LABEL = "cost (buffer FLOPs over those at factor 1.0)"
 LOSS_TITLES = {
     "loss": "as trained",
     "position_order_loss": "in position order",
     "dropless_loss": "dropless",
 }
-POSITION_TITLES = {"dropped": "as trained", "position_order_dropped": "in position order"}
 STYLE = {
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "svg.fonttype": "none",
@@ -62,16 +57,25 @@ def render(figure: Figure, file_format: str) -> bytes:
     return image.getvalue()
 
 
-def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Setting]]) -> Figure:
+def series(frontier: Frontier) -> dict[str, list[Point]]:
+    """The points that each line joins."""
+    found: dict[str, list[Point]] = {}
+    for point in frontier.points:
+        kind = "one factor" if point.layer_factors is None else label(point)
+        found.setdefault(point.variant if isinstance(point, Setting) else kind, []).append(point)
+    return found
+
+
+def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Point]]) -> Figure:
     figure, (axes,) = panels(1, height=3.9)
     legend = _against_cost(axes, by_variant, "drop_rate", frontier.max_cost)
     for index, (variant, settings) in enumerate(by_variant.items()):
-        limited = [s for s in settings if s.capacity_factor is not None and not diverged(s)]
+        limited = [s for s in settings if not s.is_dropless and not diverged(s)]
         if any(s.reroute_rate for s in limited):
             costs, rerouted = [s.cost for s in limited], [s.reroute_rate for s in limited]
             (line,) = axes.plot(costs, rerouted, "--", mfc="white", **variant_style(index))
-            legend.insert(-1, (line, f"{variant}: reroute rate"))
-    seeds = [s for row in by_variant.values() for setting in row for s in setting.seeds]
+            legend.append((line, f"{variant}: reroute rate"))
+    seeds = [s for row in by_variant.values() for setting in row for s in seeds_of(setting)]
     rates = [rate for seed in seeds for rate in (seed.drop_rate, seed.reroute_rate)]
     rate_axis(axes, [*rates, 2 * frontier.max_drop_rate])
     axes.set_xlabel(COST_LABEL)
@@ -87,47 +91,18 @@ def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Setting]]) -
     return figure
 
 
-def loss_plot(frontier: Frontier, by_variant: Mapping[str, list[Setting]]) -> Figure:
-    figure, row = panels(len(LOSS_TITLES), height=3.6, share_y=True)
-    for axes, (quantity, title) in zip(row, LOSS_TITLES.items(), strict=True):
+def loss_plot(
+    frontier: Frontier, by_variant: Mapping[str, list[Point]], ways: Mapping[str, str] = LOSS_TITLES
+) -> Figure:
+    figure, row = panels(len(ways), height=3.6, share_y=True)
+    for axes, (quantity, title) in zip(row, ways.items(), strict=True):
         legend = _against_cost(axes, by_variant, quantity, frontier.max_cost)
         limit = axes.axvline(frontier.max_cost, color=GATE, linewidth=1, linestyle="--")
         axes.set_title(title)
     row[0].set_ylabel("held-out loss")
-    row[1].set_xlabel("cost in training (buffer FLOPs over those at factor 1.0)")
+    row[len(row) // 2].set_xlabel(COST_LABEL)
     add_legend(figure, [*legend, (limit, "the gate's cost limit")])
     return figure
-
-
-def position_plot(settings: Sequence[Setting]) -> Figure:
-    figure, row = panels(len(POSITION_TITLES), height=3.4, share_y=True)
-    highest, lines = [], {}
-    for axes, (quantity, title) in zip(row, POSITION_TITLES.items(), strict=True):
-        for index, setting in enumerate(settings):
-            if any(seed.by_position for seed in setting.seeds):
-                positions, rates = position_rates(setting, quantity)
-                (line,) = axes.plot(positions, rates, markersize=3, **variant_style(index))
-                lines[label(setting)] = line
-                highest.append(rates.max())
-        axes.set(title=title, xlabel="position in the sequence")
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-        axes.grid()
-    rate_axis(row[0], highest)
-    add_legend(figure, [(line, name) for name, line in lines.items()])
-    return figure
-
-
-def position_rates(setting: Setting, quantity: str) -> tuple[np.ndarray, np.ndarray]:
-    """Positions and their drop rates over all seeds. Long sequences are pooled into bins."""
-    counts = [seed.by_position for seed in setting.seeds if seed.by_position]
-    positions = np.concatenate([np.arange(len(each.assignments)) for each in counts])
-    asked = np.concatenate([each.assignments for each in counts])
-    dropped = np.concatenate([getattr(each, quantity) for each in counts])
-    bins = positions // (positions.max() // POSITION_BINS + 1)
-    totals = np.bincount(bins, asked)
-    used = totals > 0  # elsewhere there was only padding
-    centres = np.bincount(bins, positions * asked)
-    return centres[used] / totals[used], np.bincount(bins, dropped)[used] / totals[used]
 
 
 def load_plot(point: Point) -> Figure:
@@ -151,21 +126,8 @@ def load_plot(point: Point) -> Figure:
     return figure
 
 
-def map_plot(maps: Sequence[tuple[Setting, TokenMap]]) -> Figure:
-    figure, grid = panels(len(maps), height=2.6)
-    for axes, (setting, tokens) in zip(grid, maps, strict=True):
-        x, y, dropped = np.array(tokens.x), np.array(tokens.y), np.array(tokens.dropped)
-        colours = np.take(EXPERT_COLOURS, tokens.expert, mode="wrap")
-        axes.scatter(x[~dropped], y[~dropped], c=colours[~dropped], s=11, linewidths=0)
-        axes.scatter(x[dropped], y[dropped], c=DROPPED, s=16, marker="x", linewidths=0.9)
-        title = f"{label(setting)}\n{dropped.sum()} of {len(dropped)} dropped"
-        axes.set(title=title, xticks=[], yticks=[])
-        axes.spines[:].set(visible=True, color="#e5e7eb")
-    return figure
-
-
 def _against_cost(
-    axes: Axes, by_variant: Mapping[str, list[Setting]], quantity: str, max_cost: float
+    axes: Axes, by_variant: Mapping[str, list[Point]], quantity: str, max_cost: float
 ) -> list[tuple[Any, str]]:
     """A line for each variant, with a dot for each seed and a band from lowest to highest."""
     legend: list[tuple[Any, str]] = []
@@ -174,9 +136,9 @@ def _against_cost(
         style = variant_style(index)
         colour = style["color"]
         sound = [s for s in settings if not diverged(s) and getattr(s, quantity) is not None]
-        limited = [s for s in sound if s.capacity_factor is not None]
+        limited = [s for s in sound if not s.is_dropless]
         cost = [s.cost for s in limited]
-        seeds = [[getattr(seed, quantity) for seed in s.seeds] for s in limited]
+        seeds = [[getattr(seed, quantity) for seed in seeds_of(s)] for s in limited]
         low, high = list(map(min, seeds)), list(map(max, seeds))
         axes.fill_between(cost, low, high, color=colour, alpha=0.13, linewidth=0)
         axes.plot(cost, seeds, ".", color=colour, alpha=0.55, markersize=5)
@@ -191,7 +153,9 @@ def _against_cost(
     margin = 0.05 * (max(costs) - min(costs)) + 0.01
     axes.set_xlim(min(costs) - margin, max(costs) + margin)
     axes.grid()
-    legend.append((Line2D([], [], color=INK, alpha=0.55, marker=".", linestyle=""), "one seed"))
+    dot = Line2D([], [], color=INK, alpha=0.55, marker=".", linestyle="")
+    if any(isinstance(points[0], Setting) for points in by_variant.values()):
+        legend.append((dot, "one seed"))
     return legend
 
 

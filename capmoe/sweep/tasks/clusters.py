@@ -68,13 +68,14 @@ def _sample(count: int, generator: torch.Generator | None = None) -> Tensor:
 def _train(config: Config, run: Run) -> FieldModel:
     model = FieldModel(config, run.capacity_factor, BALANCE_WEIGHTS[run.variant])
     optimizer = torch.optim.Adam(model.parameters(), config.learning_rate, fused=True)
-    for step in run.steps(config.steps):
+    for step in run.steps(config.steps, model, optimizer):
         # Decay to zero: the last steps average the load over many batches.
         optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - step / config.steps) ** 2
         optimizer.zero_grad()
-        loss = model(_sample(config.batch_size)) + aux_loss(model)
-        loss.backward()
+        loss = model(_sample(config.batch_size))
+        (loss + aux_loss(model)).backward()
         optimizer.step()
+        run.log(model, loss)
     return model
 
 

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 
 import capmoe
 from capmoe.parallel import clip_grad_norm_
-from train.model import next_byte_loss
+from capmoe.sweep.task import Run
+from capmoe.sweep.tasks.language.model import next_token_loss
 
 # Three times the usual rate, since these runs are short.
 CHOICE_BIAS_RATE = 3e-3
@@ -18,16 +19,18 @@ CHOICE_BIAS_RATE = 3e-3
 
 def train(
     model: nn.Module,
-    batches: Iterable[Tensor],
+    batch_at: Callable[[int], Tensor],
     *,
     steps: int,
     learning_rate: float,
-    loss_of: Callable[[nn.Module, Tensor], Tensor] = next_byte_loss,
+    loss_of: Callable[[nn.Module, Tensor], Tensor] = next_token_loss,
+    run: Run | None = None,
 ) -> Tensor:
-    """Takes a step on each of the `steps` batches, and returns their losses.
+    """Takes the steps, from `run`'s checkpoint if it has one, and returns the losses of those.
 
-    Nothing here reads a value from the device, so the host can run ahead of a GPU.
+    Only logging reads a value from the device, so the host can run ahead of a GPU.
     """
+    run = run or Run(variant="", capacity_factor=None, seed=0)
     # Gains do not decay, and a fused step cannot mix sharded and plain tensors.
     groups: dict[tuple[float, bool], list[Tensor]] = {}
     for parameter in model.parameters():
@@ -41,11 +44,11 @@ def train(
     biased = any(isinstance(m, capmoe.MoE) and m.choice_bias for m in model.modules())
     model.train()
     losses = []
-    for step, windows in enumerate(batches):
+    for step in run.steps(steps, model, optimizer):
         pace = _schedule(step, steps)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate * pace
-        loss = loss_of(model, windows)
+        loss = loss_of(model, batch_at(step))
         (loss + capmoe.aux_loss(model)).backward()
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -53,6 +56,7 @@ def train(
         if biased:
             # The bias moves by a sign, so at a constant rate it would end wherever it last swung.
             capmoe.update_choice_bias(model, CHOICE_BIAS_RATE * pace)
+        run.log(model, loss)
         losses.append(loss.detach())
     return torch.stack(losses)
 

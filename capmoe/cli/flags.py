@@ -1,0 +1,69 @@
+"""Flags that several commands take."""
+
+import argparse
+from pathlib import Path
+
+from capmoe.data.tokens import TOKEN_DTYPES
+from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE, Frontier, check_gate
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def _factor(text: str) -> float | None:
+    try:
+        return None if text == "dropless" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"must be numbers above 0 or 'dropless', separated by spaces, got {text!r}"
+        ) from None
+
+
+def add_gate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--factors",
+        type=_factor,
+        nargs="+",
+        action="extend",
+        metavar="F",
+        help="capacity factors, or 'dropless'",
+    )
+    for flag, default, metavar, what in (
+        ("--max-drop-rate", MAX_DROP_RATE, "RATE", "the drop rate"),
+        ("--max-cost", MAX_COST, "COST", "cost"),
+        ("--max-loss-increase", None, "LOSS", "the loss over the untouched dropless model's"),
+    ):
+        summary = f"the gate's limit on {what} (default: %(default)s)"
+        add(flag, type=float, default=default, metavar=metavar, help=summary)
+
+
+def gate_of(args: argparse.Namespace) -> Frontier:
+    """The limits, with no points yet."""
+    check_gate(args.max_drop_rate, args.max_cost, args.max_loss_increase)
+    return Frontier(
+        points=(),
+        max_drop_rate=args.max_drop_rate,
+        max_cost=args.max_cost,
+        max_loss_increase=args.max_loss_increase,
+    )
+
+
+def add_data(group: argparse._ActionsContainer) -> list[argparse.Action]:
+    add = group.add_argument
+    return [
+        add(
+            "--text",
+            type=Path,
+            nargs="*",
+            action="extend",
+            metavar="PATH",
+            help="text or JSON Lines, gzipped or not; token shards; or folders of them. With no "
+            "path, the source of Python's standard library",
+        ),
+        add("--field", metavar="NAME", help="the text's field in JSON Lines (default: text)"),
+        add("--token-dtype", choices=TOKEN_DTYPES, help="of the ids in .bin shards"),
+    ]

@@ -1,0 +1,1 @@
+"""Text and tokens as people have them, cut into batches."""

@@ -1,0 +1,54 @@
+"""Solving for the choice bias that gives every expert the same load.
+
+This is Jianlin Su's quantile balancing, which Kimi K3 and Megatron-Core use in training.
+"""
+
+import torch
+from torch import Tensor
+
+from capmoe.core.options import RouteOptions
+from capmoe.reference.scores import Scored, choose, group_merits
+
+ROUNDS = 20
+
+
+def chosen(scored: Scored, bias: Tensor | None, options: RouteOptions) -> Tensor:
+    """[T, E] bool: the experts that each token asks for."""
+    wishes, _ = choose(scored, bias, options)
+    asked = torch.zeros_like(scored.logits, dtype=torch.bool).scatter_(1, wishes, True)
+    return asked & (scored.logits > -torch.inf)
+
+
+def even_bias(scored: Scored, start: Tensor, options: RouteOptions) -> Tensor:
+    """The most even of `start` and the biases of some rounds from there, with `start`'s mean."""
+    num_tokens, num_experts = scored.logits.shape
+    if options.top_k == num_experts or num_tokens == 0:
+        return start
+
+    def overflow(bias: Tensor) -> int:
+        load = chosen(scored, bias, options).sum(0)
+        return int((load * num_experts - load.sum()).clamp(min=0).sum())
+
+    share = max(round(num_tokens * options.top_k / num_experts), 1)
+    # All of a group's experts move at once, and the sum of two of them is its merit.
+    pace = 0.5 if options.limits_groups else 1.0
+    best, least, bias = start, overflow(start), start
+    for _ in range(ROUNDS):
+        excess = _margins(scored, bias, options).kthvalue(num_tokens - share + 1, 0).values
+        bias = bias - pace * excess.nan_to_num(0.0, 0.0, 0.0)
+        bias += start.mean() - bias.mean()
+        if (found := overflow(bias)) < least:
+            best, least = bias, found
+    return best
+
+
+def _margins(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
+    """[T, E]: how far each expert is above the best one that its token does not choose."""
+    merits = (scored.scores + bias).where(scored.logits > -torch.inf, -torch.inf)
+    allowed = choose(scored, bias, options)[1] if options.limits_groups else merits
+    margins = merits - allowed.topk(options.top_k + 1).values[:, -1:]
+    if options.limits_groups:
+        groups = group_merits(merits, options.num_groups)
+        groups = groups - groups.topk(options.top_groups + 1).values[:, -1:]
+        margins = margins.minimum(groups.repeat_interleave(len(bias) // options.num_groups, 1))
+    return margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)

@@ -1,0 +1,80 @@
+"""Running a model with other settings for a while, and leaving no trace."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capmoe._compat import compiler_is_loaded
+from capmoe.core.stats import Stats
+from capmoe.layers.context import Calls
+from capmoe.layers.model import moe_layers
+from capmoe.layers.moe import MoE
+
+# One factor for all layers, or one for each layer's name. None is dropless.
+Factors = float | Mapping[str, float | None] | None
+# Gets a call's layer name, the leading shape of its input, and its slots.
+Observer = Callable[[str, torch.Size, Tensor], None]
+
+
+class Counted(NamedTuple):
+    name: str
+    stats: Stats
+    dropped_weight: Tensor
+
+
+@contextlib.contextmanager
+def trial(
+    model: nn.Module,
+    factors: Factors,
+    *,
+    causal: bool = False,
+    untouched: bool = False,
+    observe: Observer | None = None,
+) -> Iterator[list[Counted]]:
+    """Put the model in eval mode at these factors, and list every layer call.
+
+    `causal` fills slots in token order, with no rerouting. `untouched` takes a calibration off.
+    """
+    calls: list[Counted] = []
+
+    def note(name: str, layer: MoE, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        call = layer._calls.latest
+        assert call is not None
+        calls.append(Counted(name, call.stats(), call.dropped_weight()))
+        if observe is not None:
+            y = output if isinstance(output, Tensor) else output[0]
+            slots, mask = call.slots, layer._calls.mask()
+            if call.placed_padding and mask is not None:
+                slots = slots.where(mask.reshape(-1, 1).to(slots.device), -1)
+            observe(name, y.shape[:-1], slots)
+
+    with contextlib.ExitStack() as undo:
+
+        def change(module: nn.Module | Calls, name: str, value: object) -> None:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+
+        for name, layer in moe_layers(model).items():
+            factor = factors[name] if isinstance(factors, Mapping) else factors
+            change(layer, "eval_capacity_factor", factor)
+            change(layer, "_warned", True)
+            change(layer._calls, "latest", None)
+            if causal:
+                change(layer, "priority", "position")
+                change(layer, "reroute", 0)
+            if untouched and layer._calibrated:
+                if (bias := layer._bias_before_calibration) is None:
+                    change(layer, "_choice_bias", False)
+                else:
+                    change(layer._bias_holder(), "e_score_correction_bias", bias.to(layer._bias()))
+            undo.enter_context(layer.register_forward_hook(functools.partial(note, name)))
+        if compiler_is_loaded():  # compiled code would skip the hooks, or recompile
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield calls

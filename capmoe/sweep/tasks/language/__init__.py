@@ -1,0 +1,1 @@
+"""A transformer language model whose MLPs are MoE layers."""

@@ -1,0 +1,114 @@
+import gzip
+import json
+import tracemalloc
+
+import pytest
+
+from tests.support.texts import default_text, text_of
+
+TEXT = "Ein Bär\nin the café.\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.rstrip().encode(),
+        TEXT.replace("\n", " \t\n").encode(),
+        (TEXT + "\n\n").encode(),
+        TEXT.replace("ä", "a\u0308").encode(),
+    ],
+)
+def test_text_is_the_same_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "a.txt").write_bytes(saved)
+    assert text_of([tmp_path / "a.txt"]) == text_of([tmp_path]) == TEXT.encode()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("given", ["a.txt", "."])
+def test_other_encodings_are_refused_by_name(tmp_path, encoding, given):
+    (tmp_path / "a.txt").write_bytes((TEXT if encoding == "cp1252" else "plain").encode(encoding))
+    with pytest.raises(ValueError, match=r"a\.txt is not UTF-8 text.*save it as UTF-8"):
+        text_of([tmp_path / given])
+
+
+def test_a_folder_gives_each_text_once_in_order_and_names_what_it_leaves_out(tmp_path, capsys):
+    files = {
+        "b.txt": b"two",
+        "a.md": b"one",
+        "copy.txt": b"one\r\n",
+        "empty.txt": b"",
+        "part/c": b"three",
+        "photo.png": b"\x89PNG",
+        "report.html": b"ignored",
+        ".DS_Store": b"hidden",
+        ".git/HEAD": b"hidden",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    text = text_of([tmp_path, tmp_path / "b.txt"], ignore=[tmp_path / "report.html"])
+    assert text == b"one\ntwo\nthree\n"
+    assert "photo.png is not UTF-8" in capsys.readouterr().err
+
+
+def test_the_default_text_is_large():
+    assert len(default_text()) > 5_000_000
+
+
+DOCUMENTS = ["Ein Bär  \r\nim Café.", "", "two\u2028lines"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.ndjson", "c4.json.gz", "A.JSONL"])
+def test_json_lines_give_their_field_as_text(tmp_path, name):
+    lines = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in DOCUMENTS]
+    content = ("\r\n".join(lines) + "\r\n\r\n").encode("utf-8-sig")
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    assert text_of([tmp_path]) == "Ein Bär\nim Café.\ntwo\u2028lines\n".encode()
+
+
+def test_gzip_and_another_field(tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"one"))
+    (tmp_path / "b.json").write_text('{"body": "two"}')
+    assert text_of([tmp_path], field="body") == b"one\ntwo\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', r"line 2, has no field 'text' \(it has body"),
+        ("a.jsonl", b'{"text": null}', "line 1, must have text in 'text', got NoneType"),
+        ("a.jsonl", b'{"text": "a', "line 1, is not JSON"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "is a damaged gzip file"),
+        ("a.parquet", b"PAR1\x15\0\x15", "is not UTF-8 text.*another format"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name},? {message}"):
+        text_of([tmp_path / name])
+
+
+def test_linked_folders_are_read_once_even_in_a_loop(tmp_path):
+    for folder in ("top", "books"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.txt").write_text(folder)
+    (tmp_path / "top" / "books").symlink_to(tmp_path / "books")
+    (tmp_path / "books" / "up").symlink_to(tmp_path / "top")
+    assert text_of([tmp_path / "top"]) == b"top\nbooks\n"
+
+
+@pytest.mark.parametrize("first", [b"\x89", b"a"])
+def test_a_large_binary_file_is_skipped_unread(tmp_path, first):
+    (tmp_path / "a.txt").write_text("a")
+    with (tmp_path / "model.bin").open("wb") as file:
+        file.write(first)
+        file.truncate(200_000_000)
+    tracemalloc.start()
+    try:
+        assert text_of([tmp_path]) == b"a\n"
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()

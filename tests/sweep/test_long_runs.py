@@ -1,0 +1,142 @@
+"""Checkpoints, logs, and runs spread over ranks."""
+
+import csv
+import json
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import capmoe
+from capmoe.cli import main
+from capmoe.sweep import store
+from tests.parallel.ranks import torchrun
+from tests.support.texts import default_text, saved_tokenizer
+from tests.sweep.line_task import finished, line_task, loss_of
+from tests.sweep.test_report import Page
+
+
+def long_task(taken, stop_at=None, **changes):
+    def train(run):
+        model = nn.Sequential(capmoe.MoE(4, 4, 4, 1, run.capacity_factor, choice_bias=True))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for step in run.steps(10, model, optimizer):
+            if step == stop_at:
+                raise KeyboardInterrupt
+            taken.append(step)
+            loss = loss_of(model, torch.randn(32, 4) * random.random() + np.random.rand())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            capmoe.update_choice_bias(model)
+            run.log(model, loss)
+        return model
+
+    return line_task(train=train, factors=[1], seeds=1, **changes)
+
+
+def outcomes(folder):
+    return {
+        run: (replace(record.point, seconds_per_batch=0), record.history)
+        for run, record in store.load(folder).records.items()
+    }
+
+
+def interrupt(folder, **options):
+    with pytest.raises(KeyboardInterrupt):
+        finished(long_task([], stop_at=7), folder, checkpoint_every=3, **options)
+
+
+def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path):
+    interrupt(tmp_path / "resumed")
+    assert len(list((tmp_path / "resumed" / "checkpoints").iterdir())) == 1
+    with pytest.raises(ValueError, match="other settings"):
+        finished(long_task([], name="Other"), tmp_path / "resumed")
+    finished(long_task(taken := []), tmp_path / "resumed")
+    finished(long_task([]), tmp_path / "straight")
+    assert taken == [6, 7, 8, 9]
+    assert outcomes(tmp_path / "resumed") == outcomes(tmp_path / "straight")
+    assert not list((tmp_path / "resumed" / "checkpoints").iterdir())
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(tmp_path):
+    interrupt(tmp_path)
+    (path,) = (tmp_path / "checkpoints").iterdir()
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(ValueError, match=f"cannot resume from .*{path.name}"):
+        finished(long_task([]), tmp_path)
+    assert path.exists()
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    interrupt(tmp_path, tensorboard=True)
+    (record,) = finished(long_task([]), tmp_path, tensorboard=True).results.records.values()
+    (folder,) = (tmp_path / "tensorboard").iterdir()
+    logged = events.EventAccumulator(str(folder)).Reload()
+    assert [(e.step, e.value) for e in logged.Scalars("loss")] == [x[:2] for x in record.history]
+    assert len(logged.Scalars("moe/0/drop_rate")) == 10
+
+
+def language_flags(folder):
+    (folder / "a.jsonl").write_text(json.dumps({"body": default_text()[:30_000].decode()}))
+    flags = "sweep --field body --device cpu --layers 1 --d-model 16 --d-hidden 8 --experts 6"
+    flags += " --top-k 3 --context 16 --batch-size 4 --steps 6 --held-out-batches 2 --seeds 2"
+    flags += " --factors 1 --variants calibrated --variants reroute=1,score=sigmoid"
+    tokenizer = saved_tokenizer(folder / "tokenizer")
+    return [*flags.split(), "--text", str(folder / "a.jsonl"), "--tokenizer", str(tokenizer)]
+
+
+def test_the_installed_command_sweeps_a_language_model_of_any_size(tmp_path):
+    assert main([*language_flags(tmp_path), "--factors", "2", "--out", str(tmp_path / "out")]) == 0
+    rows = list(csv.DictReader((tmp_path / "out" / "frontier.csv").read_text().splitlines()))
+    assert [row["capacity"] for row in rows] == ["32", "64"] * 2
+    assert [float(row["reroute_rate"]) > 0 for row in rows] == [False, False, True, False]
+    calibrated = rows[1]
+    assert calibrated["loss"] == calibrated["dropless_loss"] and float(calibrated["loss_increase"])
+    assert any("training loss" in figure for figure in Page(tmp_path / "out").figures)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--experts 4", "needs --text"), ("a:b --text", "cannot go with a:b")],
+)
+def test_flags_of_the_language_model_are_never_ignored(tmp_path, capsys, flags, message):
+    assert main(["sweep", *flags.split(), "--out", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def killed_and_resumed(ranks, flags, folder):
+    """The last rank is killed in its first run, after a checkpoint."""
+    flags = ["-m", "tests.sweep.mortal", *flags, "--checkpoint-every", "2", "--out", folder]
+    torchrun(ranks, *flags, status=1, DIE_IN_STEP="4")
+    assert list((folder / "checkpoints").iterdir())
+    assert torchrun(ranks, *flags).count("Wrote") == 1
+    assert not list((folder / "checkpoints").iterdir())
+
+
+def test_ranks_share_the_runs_and_survive_a_kill_with_the_results_of_one_process(tmp_path):
+    flags = language_flags(tmp_path)
+    killed_and_resumed(2, flags, tmp_path / "two")
+    assert main([*flags, "--out", str(tmp_path / "one")]) == 0
+    assert outcomes(tmp_path / "two") == outcomes(tmp_path / "one")
+
+
+@pytest.mark.exhaustive
+def test_groups_with_sharded_experts_survive_a_kill_with_the_results_of_one_group(tmp_path):
+    flags = [*language_flags(tmp_path), "--ranks-per-run", "2", "--expert-parallel", "2"]
+    killed_and_resumed(4, flags, tmp_path / "two")
+    torchrun(2, "-m", "capmoe", *flags, "--out", tmp_path / "one")
+    assert outcomes(tmp_path / "two") == outcomes(tmp_path / "one")
+
+
+@pytest.mark.exhaustive
+def test_compiled_training_gives_the_eager_losses(tmp_path):
+    flags, losses = [*language_flags(tmp_path), "--seeds", "1", "--steps", "2"], []
+    for name, more in (("eager", []), ("compiled", ["--compile"])):
+        assert main([*flags, *more, "--out", str(tmp_path / name)]) == 0
+        losses.append([point.loss for point, _ in outcomes(tmp_path / name).values()])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
