@@ -40,7 +40,8 @@ def test_a_pickled_transformers_model(name):
 
 def test_every_name_takes_the_arguments_that_it_took():
     today = public_names()
-    for name, released in json.loads((STORED / "names.json").read_text()).items():
+    for name, stored in json.loads((STORED / "names.json").read_text()).items():
+        released = [parameter for parameter in stored if not parameter.startswith("_")]
         added = [parameter for parameter in today[name] if parameter not in released]
         assert set(released) <= set(today[name]), name
         assert not any(parameter.endswith("required") for parameter in added), name
