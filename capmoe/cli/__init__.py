@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from capmoe import __version__
-from capmoe.cli import bench, check, inspect, sweep
+from capmoe.cli import bench, check, frontier, inspect, sweep
 from capmoe.cli.parser import Parser
 
 
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sweep,
             "train over capacity factors and find the cheapest good one",
         ),
+        ("frontier", frontier, "measure what a pretrained model drops at each cost"),
         ("check", check, "compare the kernels with the torch backend on this GPU"),
         ("bench", bench, "time the layer beside its baselines, or tune its kernels"),
         ("inspect", inspect, "show the types and sizes of a file's experts"),

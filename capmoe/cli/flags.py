@@ -2,6 +2,9 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from capmoe.data.tokens import TOKEN_DTYPES
 from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE, Frontier, check_gate
@@ -67,3 +70,22 @@ def add_data(group: argparse._ActionsContainer) -> list[argparse.Action]:
         add("--field", metavar="NAME", help="the text's field in JSON Lines (default: text)"),
         add("--token-dtype", choices=TOKEN_DTYPES, help="of the ids in .bin shards"),
     ]
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32 on a CPU")
+
+
+def device_of(args: argparse.Namespace) -> torch.device:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU, and torch finds none; use --device cpu")
+    return torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def loading_of(args: argparse.Namespace) -> tuple[torch.device, Any]:
+    """The device and the dtype. Most CPUs are slow in 16 bits, and a GPU takes the model's own."""
+    device = device_of(args)
+    default = "auto" if device.type == "cuda" else torch.float32
+    return device, getattr(torch, args.dtype) if args.dtype else default

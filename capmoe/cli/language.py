@@ -70,9 +70,7 @@ def language_sweep(args: argparse.Namespace) -> Iterator[tuple[Task, ranks.Ranks
     from capmoe.sweep.tasks.language import loop
     from capmoe.sweep.tasks.language.task import language_task
 
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda needs a GPU, and torch finds none; use --device cpu")
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = flags.device_of(args)
     size = args.preset or ("large" if device.type == "cuda" else "small")
     preset, backend = _sized(PRESETS[size], args), args.backend or "auto"
     sharding = 1 if args.expert_parallel is None else args.expert_parallel

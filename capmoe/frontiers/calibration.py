@@ -8,13 +8,13 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from capmoe.core.checks import check_int, check_weight
 from capmoe.frontiers.criteria import quality
 from capmoe.frontiers.measure import Forward, check_batches, check_forward, measure
 from capmoe.frontiers.points import Point
-from capmoe.frontiers.solver import Gather, Solver, undoing
+from capmoe.frontiers.solver import Gather, Solver, set_calibrated_bias, undoing
 from capmoe.frontiers.state import forked_rng
 from capmoe.frontiers.table import aligned
 from capmoe.layers.model import moe_layers
@@ -75,6 +75,9 @@ def calibrate(
     if check_weight("strength", strength) > 1:
         raise ValueError(f"strength must be from 0 to 1, got {strength}")
     check_int("max_tokens", max_tokens, 1)
+    for name, layer in layers.items():
+        if not layer._has_logits:
+            raise ValueError(f"calibrate needs a router's logits, and {name} has only its choices")
     gather = functools.partial(_gather, group)
     with forked_rng():
         sample = _sample(model, iter(batches), forward, max_tokens, gather)
@@ -96,12 +99,6 @@ def calibrate(
         raise
     before, after = (replace(point, untouched_loss=untouched) for point in (before, after))
     return Calibration(before=before, after=after, changed=changed, undo=undo)
-
-
-def set_calibrated_bias(layer: MoE, bias: Tensor) -> None:
-    if not layer._calibrated:
-        layer._calibrated, layer._bias_before_calibration = True, layer._bias()
-    layer._set_bias(bias)
 
 
 def _factor_to_report(layer: MoE) -> float:

@@ -96,6 +96,16 @@ def frontier(
     return replace(gate, points=tuple(points))
 
 
+def as_it_is(
+    model: nn.Module, batches: list[Any], forward: Forward | None, gate: Frontier
+) -> Frontier:
+    """One point, at the factors that the layers have. `gate` has the limits."""
+    factors: Any = {name: layer.capacity_factor for name, layer in moe_layers(model).items()}
+    if len(distinct := set(factors.values())) == 1:
+        (factors,) = distinct
+    return replace(gate, points=(_Passes(model, batches, forward).run(factors)[0],))
+
+
 class _Passes:
     """A model's passes over the same batches. Each point gets the untouched model's loss."""
 

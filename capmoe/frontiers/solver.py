@@ -23,6 +23,12 @@ from capmoe.reference.scores import Scored
 Gather = Callable[[Any], list[Any]]
 
 
+def set_calibrated_bias(layer: MoE, bias: Tensor) -> None:
+    if not layer._calibrated:
+        layer._calibrated, layer._bias_before_calibration = True, layer._bias()
+    layer._set_bias(bias)
+
+
 def undoing(layers: Iterable[MoE]) -> Callable[[], None]:
     saved = [
         (layer, layer._bias(), layer._calibrated, layer._bias_before_calibration)

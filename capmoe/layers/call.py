@@ -16,7 +16,16 @@ from capmoe.core.stats import Stats
 class Call:
     """Holds outputs of the routing op as they are, so that recording a call launches nothing."""
 
-    def __init__(self, routed: Routed, options: RouteOptions, flops_per_row: int, training: bool):
+    def __init__(
+        self,
+        routed: Routed,
+        options: RouteOptions,
+        flops_per_row: int,
+        training: bool,
+        witness: Tensor | None = None,
+    ) -> None:
+        """Backward runs through the call when it runs through `witness`, by default its loss."""
+        self.witness = routed.balance_loss if witness is None else witness
         self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
         self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
         self.offsets, self.scores = routed.offsets, routed.scores.detach()
@@ -33,7 +42,7 @@ class Call:
 
     @property
     def awaits_backward(self) -> bool:
-        return self.balance_loss.requires_grad
+        return self.witness.requires_grad
 
     def replace(self, previous: "Call | None") -> None:
         """Note whether this call, made with gradients off, hides a loss that was to be trained."""
@@ -47,8 +56,8 @@ class Call:
             if not _compat.backward_keeps_graph():
                 action()
 
-        assert self.balance_loss.grad_fn is not None
-        self.balance_loss.grad_fn.register_hook(unless_retained)
+        assert self.witness.grad_fn is not None
+        self.witness.grad_fn.register_hook(unless_retained)
 
     def watch(self) -> None:
         """Let go of the autograd graph when backward frees it.
@@ -57,7 +66,7 @@ class Call:
         step, tied to this step's stream, which breaks CUDA graph capture. A compiled call has no
         node until its graph returns, so whoever reads a call watches it first.
         """
-        if torch.compiler.is_compiling() or self.watched or self.balance_loss.grad_fn is None:
+        if torch.compiler.is_compiling() or self.watched or self.witness.grad_fn is None:
             return
         self.watched, reference = True, weakref.ref(self)
 
@@ -65,13 +74,14 @@ class Call:
             if (call := reference()) is not None:
                 call._finish(_compat.backward_number())
 
-        if self.compiled and _compat.was_freed(self.balance_loss.grad_fn):
+        if self.compiled and _compat.was_freed(self.witness.grad_fn):
             self._finish(None)
         else:
             self.when_finished(finish)
 
     def _finish(self, backward: int | None) -> None:
         self.balance_loss, self.z_loss = self.balance_loss.detach(), self.z_loss.detach()
+        self.witness = self.balance_loss
         self.finished, self.finished_by = True, backward
 
     def dropped_weight(self) -> Tensor:

@@ -141,8 +141,8 @@ def masked(layers: Sequence[Calls], mask: Tensor | None) -> Iterator[None]:
             calls.for_autograd.mask = context.mask
             if (call := calls.latest) is not None and call is not before and call.compiled:
                 compiled.append(call)
-                if call.balance_loss.grad_fn is not None and not block.opened_in_backward:
-                    calls.recompute_compiled(call.balance_loss.grad_fn)
+                if call.witness.grad_fn is not None and not block.opened_in_backward:
+                    calls.recompute_compiled(call.witness.grad_fn)
         block.close(keep=bool(compiled))
     for call in compiled:
         block.check_can_recompute(call)

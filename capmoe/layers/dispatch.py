@@ -25,3 +25,6 @@ class Dispatcher:
 
     def check_fits(self, top_k: int, capacity: int, options: RouteOptions) -> None:
         """Raise if a routing that was made elsewhere is more than the layer's `options` allow."""
+
+    def check_replacement(self, old: nn.Module, new: nn.Module) -> None:
+        """Raise if the layer's experts cannot be replaced by these."""

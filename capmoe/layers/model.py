@@ -14,6 +14,10 @@ from capmoe.layers.moe import MoE
 from capmoe.layers.totals import NamedCall
 
 
+def layers_in(model: nn.Module) -> list[MoE]:
+    return [module for module in model.modules() if isinstance(module, MoE)]
+
+
 def moe_layers(model: nn.Module) -> dict[str, MoE]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

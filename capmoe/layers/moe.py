@@ -1,7 +1,7 @@
 """The mixture-of-experts layer."""
 
 import warnings
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +80,7 @@ class MoE(nn.Module):
 
     gate: Router | Any  # or a module of the user's
     experts: Experts | Any  # or transformers', or mapped ones
+    _has_logits = True  # a layer that is handed its choices has no losses, rerouting or bias
     # Set by `calibrate`, with the bias that the layer had before, until the bias changes again.
     _calibrated = False
     _bias_before_calibration: Tensor | None = None
@@ -168,6 +169,8 @@ class MoE(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = settings.CHECKS.get(name)
+        if name == "experts" and "experts" in self._modules:
+            self._dispatcher.check_replacement(self.experts, value)
         if check is None:
             super().__setattr__(name, value)
         elif name not in vars(self) or value is not vars(self)[name]:
@@ -273,8 +276,11 @@ class MoE(nn.Module):
         y = self._dispatcher(self.experts, tokens, gates, plan_of(routing), options, backend)
         return y.view(x.shape)
 
+    def _place_for_bias(self) -> ChoiceBias | None:
+        return cast(ChoiceBias | None, self._modules.get("balancer")) or router_in(self.gate)
+
     def _bias_holder(self) -> ChoiceBias:
-        holder: Any = self._modules.get("balancer") or router_in(self.gate)
+        holder = self._place_for_bias()
         if holder is None or holder.e_score_correction_bias is None:
             raise ValueError(
                 "with choice_bias=True the bias lives in the layer's original gate, so a router of "
@@ -287,11 +293,11 @@ class MoE(nn.Module):
 
     def _set_bias(self, bias: Tensor | None) -> None:
         """Add, replace or remove the choice bias. A router of the user's own gets a `balancer`."""
-        holder: Any = self._modules.get("balancer") or router_in(self.gate)
-        if holder is None and bias is not None:
-            holder = self.balancer = ChoiceBias()
+        holder = self._place_for_bias()
         if bias is not None:
-            holder.set_bias(bias.to(self._expert_weight().device, torch.float32, copy=True))
+            if holder is None:
+                holder = self.balancer = ChoiceBias()
+            holder.set_bias(bias.to(self._device(), torch.float32, copy=True))
         elif self._modules.pop("balancer", None) is None and holder is not None:
             holder.set_bias(None)
         self._choice_bias = bias is not None
@@ -329,6 +335,14 @@ class MoE(nn.Module):
         """A tensor with the experts' device and dtype."""
         return self._plain_experts().down_proj
 
+    def _is_offloaded(self) -> bool:
+        """A wrapper of the experts' `forward` may fetch their weights for each call."""
+        experts = self._plain_experts()
+        return experts.down_proj.is_meta and "forward" in vars(experts)
+
+    def _device(self) -> torch.device:
+        return torch.device("cpu") if self._is_offloaded() else self._expert_weight().device
+
     def _check_input(self, x: Tensor) -> torch.dtype:
         """The dtype that the experts compute in."""
         checks.check_float_tensor("x", x)
@@ -338,7 +352,7 @@ class MoE(nn.Module):
                 f"got shape {tuple(x.shape)}"
             )
         weight = self._expert_weight()
-        if x.device != weight.device:
+        if x.device != weight.device and not self._is_offloaded():
             raise ValueError(f"x must be on the layer's device, {weight.device}, got {x.device}")
         autocast = autocast_dtype(x.device)
         if autocast is not None and torch.float64 not in (x.dtype, weight.dtype):

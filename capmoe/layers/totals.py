@@ -24,6 +24,12 @@ def _sum(values: list[Tensor]) -> Tensor:
 
 
 def weighted_loss(calls: list[NamedCall], layers: dict[str, MoE]) -> Tensor:
+    for name, layer, _ in calls:
+        if layer.balance_weight and not layer._has_logits:
+            raise ValueError(
+                f"balance_weight needs a router's logits, and {name} is handed only its choices: "
+                "set it to 0, and use the model's own auxiliary loss if it has one"
+            )
     terms = [
         weight * loss
         for _, layer, call in calls
@@ -35,7 +41,7 @@ def weighted_loss(calls: list[NamedCall], layers: dict[str, MoE]) -> Tensor:
     ]
     if terms:
         return _sum(terms)
-    return torch.zeros((), device=next(iter(layers.values()))._expert_weight().device)
+    return torch.zeros((), device=next(iter(layers.values()))._device())
 
 
 def refuse_lost_gradient(layer: MoE) -> None:
@@ -86,6 +92,8 @@ def _rates(stats: Stats) -> dict[str, Tensor]:
 
 
 def _mean_losses(calls: list[NamedCall]) -> dict[str, Tensor]:
+    if not (calls := [each for each in calls if each.layer._has_logits]):
+        return {}
     return {
         "balance_loss": _sum([call.balance_loss.detach() for _, _, call in calls]) / len(calls),
         "z_loss": _sum([call.z_loss.detach() for _, _, call in calls]) / len(calls),

@@ -105,7 +105,7 @@ def route_logits(
     choice_bias: Tensor | None = None,
 ) -> Routed:
     """`route` for checked arguments, with the row plan that the experts need."""
-    bias = None if choice_bias is None else choice_bias.detach().to(logits.dtype)
+    bias = None if choice_bias is None else choice_bias.detach().to(logits)
     return Routed(*_route(logits, mask, bias, list(options), backend))
 
 

@@ -60,6 +60,13 @@ class Exchange(Dispatcher):
                 f"capacity of {most}, but routing has {top_k} and {capacity}"
             )
 
+    def check_replacement(self, old: nn.Module, new: nn.Module) -> None:
+        if set(new.parameters()) != set(old.parameters()):
+            raise ValueError(
+                "the experts have been through expert_parallel, so they can take no adapter or "
+                f"other weights, got a {type(new).__name__}: put LoRA on other modules"
+            )
+
     @torch.compiler.disable(reason="the size of the messages depends on routing: set max_tokens")
     def _at_an_agreed_size(
         self, experts: nn.Module, tokens: Tensor, gates: Tensor, plan: RowPlan, backend: str

@@ -113,6 +113,8 @@ def _check_experts(where: str, layer: MoE, ranks: int) -> None:
             f"but {where} has {count}"
         )
     unsupported = f"the experts of {where} ({type(experts).__name__}) cannot be sharded"
+    if not layer._has_logits:
+        raise ValueError(f"{unsupported}: their block keeps a router of its own")
     weights = dict(experts.named_parameters())
     if not weights:
         raise ValueError(f"{unsupported}: they have no parameters")

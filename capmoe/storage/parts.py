@@ -15,6 +15,8 @@ def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:
     """Each layer and its name, by its number in a file."""
     layers = moe_layers(model)
     for name, layer in layers.items():
+        if not layer._has_logits:
+            raise ValueError(f"cannot store {name}: its block keeps a router of its own")
         if layer.experts.activation not in ACTIVATIONS:
             raise ValueError(
                 f"cannot store {name or 'the layer'}: its {type(layer.experts).__name__} has a "
@@ -42,7 +44,7 @@ def small_tensors(layer: MoE) -> dict[str, Tensor]:
     """The routers, which stay in memory, by their names in the layer."""
     found = {
         "gate.weight": layer.gate.weight,
-        "gate.e_score_correction_bias": getattr(layer.gate, "e_score_correction_bias", None),
+        "gate.e_score_correction_bias": layer._bias(),
         "shared_expert_gate.weight": getattr(layer.shared_expert_gate, "weight", None),
     }
     return {name: tensor for name, tensor in found.items() if tensor is not None}

@@ -4,9 +4,18 @@ from transformers.integrations.moe import ExpertsInterface
 
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.experts import experts_forward as _experts_forward
+from capmoe.integrations.transformers.loading import apply_settings, load_pretrained
 from capmoe.integrations.transformers.mapped import load_mapped
+from capmoe.integrations.transformers.trainer import prepare_trainer
 from capmoe.integrations.transformers.upcycling import upcycle
 
 ExpertsInterface.register("capmoe", _experts_forward)
 
-__all__ = ["convert", "load_mapped", "upcycle"]
+__all__ = [
+    "apply_settings",
+    "convert",
+    "load_mapped",
+    "load_pretrained",
+    "prepare_trainer",
+    "upcycle",
+]

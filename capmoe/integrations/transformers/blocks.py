@@ -10,24 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe.core.records import Localize, RowPlan
-from capmoe.integrations.transformers.experts import fused_activation, run_planned, weights_of
+from capmoe.core.records import Localize, Routed, RowPlan
+from capmoe.integrations.transformers.experts import (
+    flops_per_row,
+    fused_activation,
+    run_planned,
+    sizes_of,
+)
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import Router
+from capmoe.layers.router import BIAS, ChoiceBias, Router
+
+SHARED_NAMES = ("shared_expert", "shared_experts", "shared_mlp")
 
 
-class _Adopted(nn.Module):
+class Adopted(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, self.__getstate__()  # pickle cannot name the class
 
 
-class AdoptedRouter(_Adopted, Router):
+class AdoptedRouter(Adopted, Router):
     def forward(self, x: Tensor) -> Tensor:
         logits, bias = super().forward(x), getattr(self, "bias", None)
         return logits if bias is None else logits + bias
 
 
-class AdoptedExperts(_Adopted):
+class AdoptedExperts(Adopted):
     @property
     def activation(self) -> str:
         return fused_activation(self) or "its own"
@@ -43,7 +50,7 @@ def _derive(ours: type, theirs: type) -> Any:
     return type(f"Capmoe{theirs.__name__}", (ours, theirs), {})
 
 
-def _become(module: Any, ours: type) -> None:
+def become(module: Any, ours: type) -> None:
     theirs: type = type(module)
     module.__class__ = _derive(ours, theirs)
     if hasattr(module, "_old_forward"):  # what a device map's hook calls
@@ -55,82 +62,76 @@ def _blank(ours: type, theirs: type) -> nn.Module:
 
 
 class ConvertedBlock(MoE):
-    """Building one checks the block and changes nothing; `adopt` then takes over its parts."""
+    """Building one changes nothing; `adopt` then takes over the block's parts."""
 
-    router_name = "gate"
+    jitter_noise = 0.0
 
-    def __init__(self, block: Any) -> None:
-        router, down = getattr(block, self.router_name), weights_of(block.experts).down
-        num_experts, d_model = router.weight.shape
-        d_hidden = down.shape[1 if block.experts.is_transposed else 2]
-        options = self.routing_of(router)
-        super().__init__(d_model, d_hidden, num_experts, router.top_k, device="meta", **options)
+    def __init__(self, block: Any, options: dict[str, Any]) -> None:
+        super().__init__(*sizes_of(block.experts), device="meta", **options)
+        self.jitter_noise = getattr(block, "jitter_noise", 0.0)
+        self._flops_per_row = flops_per_row(block.experts)
 
-    def routing_of(self, router: Any) -> dict[str, Any]:
-        return {"normalize_gates": bool(getattr(router, "norm_topk_prob", True))}
+    @property
+    def gate(self) -> Any:  # type: ignore[override]
+        return self._modules.get("gate") or self._modules["router"]
 
     def adopt(self, block: Any) -> None:
-        router = getattr(block, self.router_name)
-        bias = getattr(router, "e_score_correction_bias", None)
-        router.register_buffer("e_score_correction_bias", None if bias is None else bias.float())
-        _become(router, AdoptedRouter)
-        router.reset_demand()
-        self._choice_bias = bias is not None
-        _become(block.experts, AdoptedExperts)
+        router = getattr(block, router_name(block))
+        bias = getattr(router, BIAS, None)
+        become(router, AdoptedRouter)
+        router.set_bias(None if bias is None else bias.float())
+        become(block.experts, AdoptedExperts)
         # In the block's order, which is that of a saved optimizer state.
         self._modules.clear()
         for name, child in block.named_children():
             setattr(self, name, child)
+        self._choice_bias = self._has_own_bias = bias is not None
         self.training = block.training
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_has_own_bias", self._choice_bias)  # 0.1.0 could add none
 
-class MixtralBlock(ConvertedBlock):
-    def __init__(self, block: Any) -> None:
-        super().__init__(block)
-        self.jitter_noise = block.jitter_noise
+    def _call(self, x: Tensor, mask: Tensor | None, shown: bool) -> tuple[Tensor, Routed, int]:
+        return super()._call(jittered(x, self.jitter_noise) if self.training else x, mask, shown)
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.training and self.jitter_noise > 0:
-            x = x * torch.empty_like(x).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
-        return super().forward(x, *args, **kwargs)
+    def _shared(self, tokens: Tensor) -> Tensor | None:
+        shared = next((self._modules[name] for name in SHARED_NAMES if name in self._modules), None)
+        if shared is None:
+            return None
+        gate = self.shared_expert_gate
+        return shared(tokens) if gate is None else shared(tokens) * gate(tokens).sigmoid()
 
 
-class DeepseekBlock(ConvertedBlock):
-    shared_experts: nn.Module
+class BiasedBlock(ConvertedBlock, ChoiceBias):  # type: ignore[misc]
+    """For a block that holds the choice bias itself, and hands it to its router."""
 
-    def routing_of(self, router: Any) -> dict[str, Any]:
-        return super().routing_of(router) | {
-            "score": "sigmoid",
-            "gate_scale": router.routed_scaling_factor,
-            "num_groups": router.num_group,
-            "top_groups": router.topk_group,
-        }
+    def adopt(self, block: Any) -> None:
+        super().adopt(block)
+        self.set_bias(getattr(block, BIAS).float())
+        self._choice_bias = self._has_own_bias = True
 
-    def _shared(self, tokens: Tensor) -> Tensor:
-        return self.shared_experts(tokens)
+    def _place_for_bias(self) -> ChoiceBias:
+        return self
 
 
 class GptOssBlock(ConvertedBlock):
-    router_name = "router"
-
-    @property
-    def gate(self) -> Any:  # type: ignore[override]
-        return self.router
+    """For a block whose decoder layer expects the gates as a second output."""
 
     def forward(  # type: ignore[override]
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> tuple[Tensor, Any]:
-        """Its decoder layer expects the gates as a second output."""
         y, routed, capacity = self._call(x, mask, return_routing)
         return y, routed.public(capacity) if return_routing else routed.gates
 
 
-# By transformers' class name: the layer that takes the block's place.
-BLOCKS: dict[str, type[ConvertedBlock]] = {
-    "MixtralSparseMoeBlock": MixtralBlock,
-    "Qwen2MoeSparseMoeBlock": ConvertedBlock,
-    "Qwen3MoeSparseMoeBlock": ConvertedBlock,
-    "OlmoeSparseMoeBlock": ConvertedBlock,
-    "DeepseekV3MoE": DeepseekBlock,
-    "GptOssMLP": GptOssBlock,
-}
+def jittered(x: Tensor, noise: float) -> Tensor:
+    return x * torch.empty_like(x).uniform_(1 - noise, 1 + noise) if noise > 0 else x
+
+
+def router_name(block: nn.Module) -> str:
+    return "gate" if "gate" in block._modules else "router"
+
+
+# Models that 0.1.0 pickled name these.
+MixtralBlock = DeepseekBlock = ConvertedBlock

@@ -3,14 +3,23 @@
 from typing import Any, Literal, TypeVar
 
 from torch import nn
+from transformers.integrations import moe
 
 from capmoe.core.options import Backend, Priority
-from capmoe.integrations.transformers.blocks import BLOCKS, ConvertedBlock
+from capmoe.integrations.transformers.blocks import ConvertedBlock, router_name
+from capmoe.integrations.transformers.own_router import Capacity, check_needs_no_logits
+from capmoe.integrations.transformers.recognition import replacement_for
 from capmoe.integrations.transformers.wiring import wire
-from capmoe.layers.model import moe_layers
+from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
 
 Model = TypeVar("Model", bound=nn.Module)
+Replacement = tuple[str, Any, ConvertedBlock | Capacity]
+EXPERT_COUNTS = ("num_experts", "moe_num_experts", "num_local_experts")
+NO_INTERFACE = (
+    "its experts do not go through transformers' ExpertsInterface, so "
+    "experts_implementation='capmoe' does nothing for it either"
+)
 
 
 def convert(
@@ -28,6 +37,7 @@ def convert(
     """Put the model's MoE blocks on capmoe, in place, and return it. The options are `MoE`'s.
 
     The parameters and their names stay as they are. Call it again to replace all the settings.
+    A block whose router capmoe does not have keeps it, and takes no option that needs the logits.
     `generate` is dropless unless `eval_capacity_factor` is a number.
     """
     settings: dict[str, Any] = {
@@ -43,46 +53,64 @@ def convert(
     MoE(1, 1, 1, 1, device="meta", **settings)  # checks them before anything is changed
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    replacements = [
-        (name, block, _replacement(name, block))
-        for name, block in model.named_modules()
-        if isinstance(getattr(block, "experts", None), nn.Module) and not isinstance(block, MoE)
-    ]
-    if not replacements and not any(isinstance(module, MoE) for module in model.modules()):
-        raise ValueError(
-            f"model must hold an MoE block, but this {type(model).__name__} has no MoE layer: "
-            "upcycle gives a dense model some"
-        )
-    for name, block, layer in replacements:
-        layer.adopt(block)
-        model.set_submodule(name, layer)
+    replacements = plan_conversion(model)
+    for layer in (*(layer for _, _, layer in replacements), *layers_in(model)):
+        for option, value in () if layer._has_logits else settings.items():
+            check_needs_no_logits(option, value)
+    install(model, replacements)
     for each in moe_layers(model).values():
         for option, value in settings.items():
             setattr(each, option, value)
-    wire(model)
     return model
 
 
-def _replacement(name: str, block: Any) -> ConvertedBlock:
-    kind = type(block)
+def plan_conversion(model: nn.Module) -> list[Replacement]:
+    """Each block that is not yet converted, and what would serve it. This changes nothing."""
+    replacements = [
+        (name, block, _replacement(name, block))
+        for name, block in model.named_modules()
+        if isinstance(experts := block._modules.get("experts"), nn.Module)
+        and not isinstance(block, MoE)
+        and not layers_in(experts)
+    ]
+    if replacements or layers_in(model):
+        return replacements
+    kind = type(model).__name__
+    if any(getattr(part, name, 0) for part in model.modules() for name in EXPERT_COUNTS):
+        raise ValueError(f"cannot convert {kind}: {NO_INTERFACE}")
+    raise ValueError(
+        f"model must hold an MoE block, but this {kind} has no MoE layer: upcycle gives a dense "
+        "model some"
+    )
+
+
+def install(model: nn.Module, replacements: list[Replacement]) -> None:
+    for name, block, layer in replacements:
+        layer.adopt(block)
+        if isinstance(layer, ConvertedBlock):
+            model.set_submodule(name, layer)
+    wire(model)
+
+
+def _replacement(name: str, block: Any) -> ConvertedBlock | Capacity:
     if not name:
-        raise ValueError(f"model must hold the MoE block, but it is the {kind.__name__} itself")
-    # A subclass, or a model's remote code of the same name, may compute something else.
-    if kind.__name__ not in BLOCKS or not kind.__module__.startswith("transformers.models."):
-        raise ValueError(
-            f"cannot convert {name}, a {kind.__module__}.{kind.__name__}: the supported blocks "
-            f"are transformers' {', '.join(BLOCKS)}; experts_implementation='capmoe' may serve it"
-        )
-    ours = BLOCKS[kind.__name__]
-    for part in (getattr(block, ours.router_name), block.experts):
+        kind = type(block).__name__
+        raise ValueError(f"model must hold the MoE block, but it is the {kind} itself")
+    router = block._modules.get(router_name(block))
+    for part in (block, block.experts, *([] if router is None else [router])):
         hook = getattr(part, "_hf_hook", None)  # a device map's, which only moves the inputs
-        replaced = "forward" in vars(part) if hook is None else getattr(hook, "offload", True)
-        if replaced or type(part).__module__ != kind.__module__:
+        if "forward" in vars(part) if hook is None else getattr(hook, "offload", True):
             raise ValueError(
-                f"cannot convert {name}: its {type(part).__name__} is not the model's plain "
-                "module; it must not be quantized, offloaded or wrapped"
+                f"cannot convert {name}: its {type(part).__name__} is offloaded, or another "
+                "library has replaced its forward; convert first"
             )
+    # The decorator's forward. A subclass with another may compute something else.
+    if type(block.experts).forward.__code__.co_filename != moe.__file__:
+        raise ValueError(
+            f"cannot convert {name}, which has a {type(block.experts).__name__}: {NO_INTERFACE}, "
+            "or they are quantized or wrapped"
+        )
     try:
-        return ours(block)
+        return replacement_for(block) or Capacity(block)
     except (ValueError, TypeError) as error:
         raise type(error)(f"cannot convert {name}: {error}") from None

@@ -4,12 +4,20 @@ The usual layout with a known activation runs fused. Any other runs its matmuls 
 the module's own `_apply_gate` between them, so that no activation is ever guessed.
 """
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import GELUActivation, GELUTanh, ReLUSquaredActivation, SiLUActivation
+from transformers.activations import (
+    FastGELUActivation,
+    GELUActivation,
+    GELUTanh,
+    NewGELUActivation,
+    ReLUSquaredActivation,
+    SiLUActivation,
+)
 from transformers.integrations.moe import _default_apply_gate
 
 from capmoe.core import checks
@@ -27,7 +35,7 @@ def known_activation(function: Any, gated: bool) -> str | None:
     approximate = function.approximate if type(function) is nn.GELU else None
     if type(function) is GELUActivation or approximate == "none":
         return "geglu" if gated else "gelu"
-    if type(function) is GELUTanh or approximate == "tanh":
+    if type(function) in (GELUTanh, NewGELUActivation, FastGELUActivation) or approximate == "tanh":
         return "geglu_tanh" if gated else "gelu_tanh"
     if type(function) is ReLUSquaredActivation:
         return "reglu2" if gated else "relu2"
@@ -60,6 +68,17 @@ def weights_of(experts: Any) -> ExpertWeights:
     return (
         ExpertWeights(*found) if experts.has_bias else ExpertWeights(found[0], found[1], None, None)
     )
+
+
+def sizes_of(experts: Any) -> tuple[int, int, int]:
+    """The model's width, the hidden width, and the number of experts."""
+    down = weights_of(experts).down
+    num_experts, d_model, d_hidden = (down.mT if experts.is_transposed else down).shape
+    return d_model, d_hidden, num_experts
+
+
+def flops_per_row(experts: Any) -> int:
+    return 2 * sum(math.prod(weight.shape[1:]) for weight in weights_of(experts)[:2])
 
 
 def _activate(experts: Any, pre: Tensor) -> Tensor:

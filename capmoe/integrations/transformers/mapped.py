@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from capmoe.core.checks import FLOAT_DTYPES, check_option
 from capmoe.integrations.transformers.conversion import convert
+from capmoe.integrations.transformers.loading import checkpoint_folder
 
 if TYPE_CHECKING:
     from capmoe.storage.formats.tensors import Stored
@@ -32,13 +32,7 @@ def load_mapped(
     from capmoe.storage import ExpertFile  # these need the storage extra
     from capmoe.storage.formats.catalog import checkpoint_tensors
 
-    folder = Path(name_or_path)
-    if not folder.exists():
-        folder = Path(
-            snapshot_download(str(name_or_path), allow_patterns=["*.json", "model*.safetensors"])
-        )
-    if not (folder / "config.json").is_file():
-        raise ValueError(f"{folder} must be a checkpoint's folder, but it has no config.json")
+    folder = checkpoint_folder(name_or_path, "model*.safetensors")
     config = AutoConfig.from_pretrained(folder)
     if getattr(config, "quantization_config", None):
         raise ValueError(

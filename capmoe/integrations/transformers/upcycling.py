@@ -5,9 +5,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from capmoe.core.checks import check_int
+from capmoe.core.records import Routed
+from capmoe.frontiers.state import forked_rng
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
 from capmoe.integrations.transformers.wiring import wire
@@ -16,7 +20,10 @@ from capmoe.layers.shared import activate
 
 MLP_NAMES = ("mlp", "feed_forward")
 # The projections into the hidden width, gate first, and last the one out of it.
-LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("fc1", "fc2"))
+LAYOUTS = (
+    ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("up_proj", "down_proj"),
+    ("fc1", "fc2"), ("c_fc", "c_proj"), ("dense_h_to_4h", "dense_4h_to_h"),
+)  # fmt: skip
 # These would change the outputs, or are the MLP's to decide.
 FIXED_OPTIONS = (
     "activation", "bias", "device", "dtype", "gate_scale", "gated", "normalize_gates",
@@ -24,10 +31,24 @@ FIXED_OPTIONS = (
 )  # fmt: skip
 
 
+class Upcycled(MoE):
+    """In an MLP's place. `dropout` is the MLP's, of its output."""
+
+    dense_projections: tuple[str, ...] = ()
+    dropout = 0.0
+
+    def _call(self, x: Tensor, mask: Tensor | None, shown: bool) -> tuple[Tensor, Routed, int]:
+        y, routed, capacity = super()._call(x, mask, shown)
+        return F.dropout(y, self.dropout, self.training), routed, capacity
+
+
 class _Dense(NamedTuple):
-    ups: list[nn.Linear]
-    down: nn.Linear
+    layout: tuple[str, ...]
+    weights: list[Tensor]  # each [outputs, inputs]
+    biases: list[Tensor | None]
     activation: Any
+    dropout: float
+    trained: bool
 
 
 def upcycle(
@@ -65,77 +86,93 @@ def upcycle(
         names = [names[check_int("layers", at, -len(names), len(names) - 1)] for at in layers]
         if not names:
             raise ValueError("layers must hold at least one layer number, got none")
-    found = {name: _describe(name, model.get_submodule(name)) for name in names}
+    arguments = {"num_experts": num_experts, "top_k": top_k, "capacity_factor": capacity_factor}
+    upcycle_named(model, dict.fromkeys(names, arguments | options))
+    return model
 
-    # Only the first can fail on the options, so an error leaves the model as it was.
+
+def upcycle_named(model: nn.Module, options: dict[str, dict[str, Any]]) -> None:
+    """`options` has the arguments of `MoE` for each MLP's name."""
+    found = {name: _describe(name, model.get_submodule(name)) for name in options}
+    # Only the first can fail on options that all share, so an error leaves the model as it was.
     for name in list(found):
-        layer = _copies(found.pop(name), num_experts, top_k, capacity_factor, options)
+        layer = _copies(found.pop(name), options[name])
         model.set_submodule(name, layer.train(model.get_submodule(name).training))
     wire(model)
-    return model
 
 
 def _describe(name: str, mlp: nn.Module) -> _Dense:
     refusal = f"cannot upcycle {name}, a {type(mlp).__name__}"
-    linears = {key: part for key, part in mlp.named_children() if type(part) is nn.Linear}
+    linears: dict[str, Any] = {
+        key: part for key, part in mlp.named_children() if type(part) in (nn.Linear, Conv1D)
+    }
     layout = next((names for names in LAYOUTS if set(names) == set(linears)), None)
     if layout is None:
         allowed = "; or ".join(", ".join(names) for names in LAYOUTS)
         raise ValueError(f"{refusal}: its nn.Linear modules must be {allowed}")
-    *ups, down = (linears[key] for key in layout)
-    if down.weight.is_meta:
+    parts = [linears[key] for key in layout]
+    if parts[-1].weight.is_meta:
         raise ValueError(f"{refusal}: its weights are on the meta device, so none can be copied")
-    function = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
-    activation = known_activation(function, gated=len(ups) == 2)
+    functions = (getattr(mlp, key, None) for key in ("act_fn", "activation_fn", "act"))
+    function = next(filter(None, functions), None)
+    activation = known_activation(function, gated=layout[0].startswith("gate"))
     if activation is None:
         raise ValueError(
             f"{refusal}: its activation must be a gated SiLU, a GELU, a squared ReLU or an ungated "
             f"ReLU, got {function!r}"
         )
-    dense = _Dense(ups, down, activation)
-    if not _computes(mlp, dense):
+    dropout = next((part.p for part in mlp.children() if isinstance(part, nn.Dropout)), 0.0)
+    if not _computes(mlp, parts, function, layout[0] == "gate_up_proj", dropout):
         raise ValueError(f"{refusal}: it computes more than its projections and its activation")
-    return dense
+    weights = [part.weight.T if type(part) is Conv1D else part.weight for part in parts]
+    return _Dense(
+        layout,
+        weights,
+        [part.bias for part in parts],
+        activation,
+        dropout,
+        parts[-1].weight.requires_grad,
+    )
 
 
 @torch.no_grad()
-def _computes(mlp: nn.Module, dense: _Dense) -> bool:
+def _computes(
+    mlp: nn.Module, parts: list[Any], function: Any, joined: bool, dropout: float
+) -> bool:
     """Tries the MLP, on inputs large enough to meet a clamp, for what its parts do not show."""
-    weight = dense.down.weight
-    noise = torch.randn(
-        4, len(weight), generator=torch.Generator("cpu").manual_seed(0), device="cpu"
-    )
-    x = (noise * noise.new_tensor([[0.1], [1], [10], [100]])).to(weight)[None]
-    expected = dense.down(activate(dense.activation, *(up(x) for up in dense.ups)))
+    *ups, down = parts
+    width, training = down.weight.shape[type(down) is Conv1D], mlp.training
+    noise = torch.randn(4, width, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    x = (noise * noise.new_tensor([[0.1], [1], [10], [100]])).to(down.weight)[None]
+    pre = ups[0](x).chunk(2, -1) if joined else [up(x) for up in ups]
+    with forked_rng(0):
+        expected = F.dropout(down(activate(function, *pre)), dropout)
     try:
-        actual = mlp(x)
+        with forked_rng(0):
+            actual = mlp.train()(x)
     except TypeError:  # it wants more inputs
         return False
+    finally:
+        mlp.train(training)
     return isinstance(actual, Tensor) and bool(
         torch.isclose(actual, expected, rtol=1e-4, atol=1e-6, equal_nan=True).all()
     )
 
 
-@torch.no_grad()
-def _copies(
-    dense: _Dense, num_experts: int, top_k: int, factor: float | None, options: dict[str, Any]
-) -> MoE:
-    ups, down, activation = dense
-    bias = any(part.bias is not None for part in (*ups, down))
-    layer = MoE(
-        down.out_features, down.in_features, num_experts, top_k, factor,
-        activation=activation, bias=bias, normalize_gates=True,
-        device=down.weight.device, dtype=down.weight.dtype, **options,
+def _copies(dense: _Dense, options: dict[str, Any]) -> MoE:
+    *ups, down = dense.weights
+    layer = Upcycled(
+        down.shape[0], down.shape[1], activation=dense.activation,
+        bias=any(bias is not None for bias in dense.biases), device=down.device, dtype=down.dtype,
+        **{"normalize_gates": True} | options,
     )  # fmt: skip
-
-    def biases(parts: list[nn.Linear]) -> Tensor:
-        return torch.cat(
-            [p.weight.new_zeros(p.out_features) if p.bias is None else p.bias for p in parts]
-        )
-
-    sources = (torch.cat([up.weight for up in ups]), down.weight, biases(ups), biases([down]))
-    for target, source in zip(layer.experts.weights, sources, strict=True):
-        if target is not None:
-            target.copy_(source)
-    layer.experts.requires_grad_(down.weight.requires_grad)
+    layer.dense_projections, layer.dropout = dense.layout, dense.dropout
+    pairs = zip(dense.weights, dense.biases, strict=True)
+    *up_biases, down_bias = (w.new_zeros(len(w)) if bias is None else bias for w, bias in pairs)
+    with torch.no_grad():
+        sources = (torch.cat(ups), down, torch.cat(up_biases), down_bias)
+        for target, source in zip(layer.experts.weights, sources, strict=True):
+            if target is not None:
+                target.copy_(source)
+    layer.experts.requires_grad_(dense.trained)
     return layer

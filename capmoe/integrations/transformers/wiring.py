@@ -10,27 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe.integrations.transformers import checkpoints, interference
 from capmoe.layers.context import generating, masked
+from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
-
-
-def _layers(model: nn.Module) -> list[MoE]:
-    return [module for module in model.modules() if isinstance(module, MoE)]
 
 
 def wire(model: nn.Module) -> None:
     """Safe to call again, after more layers have been added."""
-    for layer in _layers(model):
+    for layer in layers_in(model):
         layer._computes_padding = True  # so that a dropless model gives the original's outputs
     module: Any
     for module in model.modules():
-        layers = _layers(module) if hasattr(module, "config") else []
+        layers = layers_in(module) if hasattr(module, "config") else []
         if layers and hasattr(type(module), "generate") and "generate" not in vars(module):
             module.generate = _Generate(module)
         if layers and _is_decoder(module):
             if not hasattr(module, "_capmoe_padding"):
                 module._capmoe_padding = module.forward = _MaskedForward(module)
-            module._capmoe_padding.layers = layers
+            module._capmoe_padding.layers, module._capmoe_padding.root = layers, model
+        if layers and hasattr(module, "save_pretrained") and "save_pretrained" not in vars(module):
+            module.save_pretrained = checkpoints.Save(module)
+            module.register_load_state_dict_pre_hook(checkpoints.accept_saved_keys)
 
 
 def _is_decoder(module: nn.Module) -> bool:
@@ -40,7 +41,9 @@ def _is_decoder(module: nn.Module) -> bool:
         return hasattr(part, "config") and {"input_ids", "attention_mask"} <= set(_arguments(part))
 
     inner = (part for part in module.modules() if part is not module)
-    return takes_tokens(module) and not any(takes_tokens(part) and _layers(part) for part in inner)
+    return takes_tokens(module) and not any(
+        takes_tokens(part) and layers_in(part) for part in inner
+    )
 
 
 def _arguments(module: nn.Module) -> tuple[str, ...]:
@@ -66,6 +69,7 @@ class _MaskedForward:
         self.decoder, self.arguments = decoder, _arguments(decoder)
         self.replaced: Callable[..., Any] | None = vars(decoder).get("forward")  # by a device map
         self.layers: list[MoE] = []
+        self.root = decoder  # the model that was converted
 
     @property
     def __wrapped__(self) -> Any:
@@ -73,7 +77,12 @@ class _MaskedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mask = _mask_of_call(self.arguments, self.layers, args, kwargs)
-        with masked([layer._calls for layer in self.layers], mask):
+        if not torch.compiler.is_compiling():
+            interference.check(self.root, self.layers)
+        calls = [layer._calls for layer in self.layers]
+        # Continuous batching decodes in a thread of its own, outside of `generate`.
+        is_paged = "write_index" in kwargs
+        with masked(calls, mask), generating(calls if is_paged else []):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
             return type(self.decoder).forward(self.decoder, *args, **kwargs)
@@ -133,5 +142,7 @@ class _Generate:
         return type(self.model).generate.__get__(self.model)  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with generating([layer._calls for layer in _layers(self.model)]):
+        models = [self.model, *(each for each in kwargs.values() if isinstance(each, nn.Module))]
+        # An assistant's draft is generation too.
+        with generating([layer._calls for model in models for layer in layers_in(model)]):
             return self.__wrapped__(*args, **kwargs)

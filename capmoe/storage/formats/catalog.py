@@ -148,8 +148,9 @@ def _llama_cpp_options(metadata: dict[str, Any], biased: bool) -> dict[str, Any]
 
 
 def _safetensors_layers(path: Path, tensors: dict[str, Stored]) -> dict[int, StoredLayer]:
-    pattern = re.compile(r"(|.*\.)experts\.(\d+\.\w+\.weight|\w+_proj)")
+    pattern = re.compile(r"(|.*\.)(experts\.(\d+\.\w+\.weight|\w+_proj)|output_linear\.weight)")
     prefixes = {found[1] for name in tensors if (found := pattern.fullmatch(name))}
+    prefixes = {prefix for prefix in prefixes if not prefix.endswith("shared_mlp.")}
     config = (path if path.is_dir() else path.parent) / "config.json"
     top_k = _json(config).get("num_experts_per_tok") if config.exists() else None
     layers = {}

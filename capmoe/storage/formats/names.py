@@ -27,7 +27,10 @@ _SPELLINGS = {
     ".w1.": ".gate_proj.",
     ".w2.": ".down_proj.",
     ".w3.": ".up_proj.",
+    "router.layer.": "gate.",
     "router.": "gate.",
+    "input_linear.weight": "experts.gate_up_proj",
+    "output_linear.weight": "experts.down_proj",
 }
 
 

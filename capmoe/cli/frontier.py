@@ -1,0 +1,197 @@
+"""`capmoe frontier`."""
+
+import argparse
+import random
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import capmoe
+from capmoe.cli import flags
+from capmoe.cli.parser import need_extra
+from capmoe.frontiers.criteria import Frontier
+from capmoe.frontiers.measure import check_factors
+from capmoe.frontiers.points import label
+from capmoe.frontiers.report import FILES
+from capmoe.frontiers.search import as_it_is
+from capmoe.layers.model import layers_in
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a transformers checkpoint's folder, or its name on the hub")
+    add("--out", type=Path, required=True, metavar="DIR", help="for the report and the settings")
+    flags.add_data(parser)
+    sizes: dict[str, Any] = {"type": flags.count, "metavar": "N"}
+    add("--tokens", default=16384, help="how many to measure on (default: %(default)s)", **sizes)
+    add("--tokens-per-batch", default=2048, help="default: %(default)s", **sizes)
+    add("--context", default=512, help="tokens in a sequence (default: %(default)s)", **sizes)
+    add("--reroute", type=int, metavar="N", help="rounds of rerouting")
+    add(
+        "--per-layer",
+        nargs="?",
+        const="drops",
+        choices=("drops", "loss"),
+        help="also find a factor for each layer, by its drops or by what they do to the loss",
+    )
+    add(
+        "--calibrate",
+        nargs="?",
+        type=float,
+        const=1.0,
+        metavar="STRENGTH",
+        help="first even the loads, on as many other tokens; from 0 to 1 (default: 1)",
+    )
+    flags.add_gate(parser)
+    add("--lowest-loss", action="store_true", help="save that setting, not the cheapest")
+    add("--settings", type=Path, metavar="FILE", help="only measure these saved settings")
+    flags.add_loading(parser)
+    add("--mapped", action="store_true", help="leave the experts in the checkpoint's files")
+    add("--experts", type=Path, metavar="GGUF", help="map them from this file instead")
+    parser.set_defaults(command=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    gate = flags.gate_of(args)
+    _check(args)
+    need_extra("transformers", "transformers")
+    from capmoe.integrations.transformers import apply_settings, settings_file
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    measured, others, highest_id = _batches(args, ignore=(*FILES, settings_file.FILE))
+    model = _model(args)
+    if highest_id >= (vocabulary := model.get_input_embeddings().weight.shape[0]):
+        raise ValueError(f"--text has the token id {highest_id}, and the model has {vocabulary}")
+    forward = _Progress(len(measured))
+    if args.settings:
+        found = as_it_is(apply_settings(model, args.settings), measured, forward, gate)
+    else:
+        for layer in layers_in(model) if args.reroute is not None else ():
+            layer.reroute = args.reroute
+        if args.calibrate is not None:
+            print(f"{capmoe.calibrate(model, others, forward=forward, strength=args.calibrate)}\n")
+        found = capmoe.frontier(
+            model,
+            measured,
+            factors=args.factors and [*args.factors, None],
+            forward=forward,
+            max_drop_rate=gate.max_drop_rate,
+            max_cost=gate.max_cost,
+            max_loss_increase=gate.max_loss_increase,
+            per_layer="loss" if args.per_layer == "loss" else bool(args.per_layer),
+        )
+    found = replace(found, perplexity=True)
+    print(f"{found}\n\nWrote {', '.join(map(str, found.write(args.out, args.model)))}")
+    if not args.settings:
+        _save_choice(model, found, args)
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.text is None:
+        raise ValueError("--text is required: give the text to measure on")
+    if args.context < 2 or args.tokens_per_batch % min(args.context, args.tokens_per_batch):
+        raise ValueError(
+            f"--context must be at least 2 and divide --tokens-per-batch ({args.tokens_per_batch}), "
+            f"got {args.context}"
+        )
+    if args.calibrate is not None and not 0 <= args.calibrate <= 1:
+        raise ValueError(f"--calibrate must be from 0 to 1, got {args.calibrate}")
+    if args.factors:
+        check_factors(args.factors)
+    searching = ("factors", "reroute", "per_layer", "calibrate")
+    if args.settings and (given := [name for name in searching if getattr(args, name) is not None]):
+        flag = given[0].replace("_", "-")
+        raise ValueError(f"--settings measures what was saved, so it cannot go with --{flag}")
+
+
+def _batches(
+    args: argparse.Namespace, ignore: tuple[str, ...]
+) -> tuple[list[Tensor], list[Tensor], int]:
+    """Random sequences to measure on, as many others to calibrate on, and their highest id."""
+    from transformers import AutoTokenizer
+
+    from capmoe.data.sources import read_tokens
+
+    tokens = read_tokens(
+        args.text,
+        field=args.field,
+        tokenizer=AutoTokenizer.from_pretrained(args.model).backend_tokenizer,
+        token_dtype=args.token_dtype,
+        ignore=[args.out / name for name in ignore],
+    )
+    context, parts = min(args.context, args.tokens_per_batch), 1 + (args.calibrate is not None)
+    sequences = args.tokens_per_batch // context
+    count = min(
+        -(-args.tokens // args.tokens_per_batch), len(tokens) // args.tokens_per_batch // parts
+    )
+    if count == 0:
+        raise ValueError(
+            f"--text is too short: it has {len(tokens):,} tokens, and needs "
+            f"{parts * args.tokens_per_batch:,}"
+        )
+    # The first of a shuffle, so that calibrating does not change what is measured.
+    rng, chosen = random.Random(0), dict[int, None]()
+    while len(chosen) < parts * count * sequences:
+        chosen[rng.randrange(len(tokens) // context)] = None
+    ids = tokens.at(np.array(list(chosen))[:, None] * context + np.arange(context))
+    batches = list(ids.split(sequences))
+    return batches[:count], batches[count:], int(ids.max())
+
+
+def _model(args: argparse.Namespace) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    from capmoe.integrations.transformers import convert, load_mapped, load_pretrained
+    from capmoe.integrations.transformers.settings_file import FILE
+
+    device, dtype = flags.loading_of(args)
+    if args.mapped or args.experts:
+        need_extra("storage", "gguf", "numba")
+        return load_mapped(args.model, args.experts, dtype=dtype, device=device)
+    if Path(args.model, FILE).exists():
+        return load_pretrained(args.model, dtype=dtype).to(device)
+    return convert(AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device))
+
+
+class _Progress:
+    """The loss of a batch, with a line for each pass's worth of batches."""
+
+    def __init__(self, batches: int) -> None:
+        self.batches, self.done, self.start = batches, 0, time.perf_counter()
+
+    def __call__(self, model: Any, ids: Tensor) -> Tensor:
+        ids = ids.to(model.device)
+        try:
+            logits = model(input_ids=ids, use_cache=False).logits
+        finally:  # calibrating ends most passes early
+            self.done += 1
+            if self.done % self.batches == 0:
+                seconds = time.perf_counter() - self.start
+                print(f"Pass {self.done // self.batches}, after {seconds:.0f} s", file=sys.stderr)
+        losses = [
+            torch.nn.functional.cross_entropy(own[:-1].float(), targets[1:])
+            for own, targets in zip(logits, ids, strict=True)
+        ]
+        return torch.stack(losses).mean()
+
+
+def _save_choice(model: Any, found: Frontier, args: argparse.Namespace) -> None:
+    from capmoe.integrations.transformers import settings_file
+
+    chosen, path = found.best, args.out / settings_file.FILE
+    if chosen is None:
+        earlier = f" {path} is from an earlier run." if path.exists() else ""
+        print(f"No settings were saved: try --reroute 2, or a higher --max-cost.{earlier}")
+        return
+    if args.lowest_loss:
+        chosen = min(filter(found.meets_gate, found.points), key=lambda point: point.loss or 0)
+    chosen.apply(model)
+    print(
+        f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {settings_file.write(model, args.out)}"
+    )
