@@ -97,8 +97,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--text is required: give the text to measure on")
     if args.context < 2 or args.tokens_per_batch % min(args.context, args.tokens_per_batch):
         raise ValueError(
-            f"--context must be at least 2 and divide --tokens-per-batch ({args.tokens_per_batch}), "
-            f"got {args.context}"
+            "--context must be at least 2 and divide --tokens-per-batch "
+            f"({args.tokens_per_batch}), got {args.context}"
         )
     if args.calibrate is not None and not 0 <= args.calibrate <= 1:
         raise ValueError(f"--calibrate must be from 0 to 1, got {args.calibrate}")

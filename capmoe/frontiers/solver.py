@@ -25,7 +25,8 @@ Gather = Callable[[Any], list[Any]]
 
 def set_calibrated_bias(layer: MoE, bias: Tensor) -> None:
     if not layer._calibrated:
-        layer._calibrated, layer._bias_before_calibration = True, layer._bias()
+        # Not by setattr, which would register an `nn.Buffer` a second time.
+        vars(layer).update(_calibrated=True, _bias_before_calibration=layer._bias())
     layer._set_bias(bias)
 
 
@@ -39,7 +40,7 @@ def undoing(layers: Iterable[MoE]) -> Callable[[], None]:
         for layer, bias, calibrated, earlier in saved:
             if layer._bias() is not bias:
                 layer._set_bias(bias)
-            layer._calibrated, layer._bias_before_calibration = calibrated, earlier
+            vars(layer).update(_calibrated=calibrated, _bias_before_calibration=earlier)
 
     return undo
 

@@ -115,6 +115,8 @@ def _check_experts(where: str, layer: MoE, ranks: int) -> None:
     unsupported = f"the experts of {where} ({type(experts).__name__}) cannot be sharded"
     if not layer._has_logits:
         raise ValueError(f"{unsupported}: their block keeps a router of its own")
+    if hasattr(experts, "base_layer"):
+        raise ValueError(f"{unsupported}: an adapter wraps them, so merge it first")
     weights = dict(experts.named_parameters())
     if not weights:
         raise ValueError(f"{unsupported}: they have no parameters")

@@ -13,7 +13,7 @@ from tests.support.marks import exhaustive
 from tests.support.tiny_models import FAMILIES, results, text_batch, tiny_model, transformers
 
 # isort: split
-from capmoe.integrations.transformers import convert
+from capmoe.integrations.transformers import convert, upcycle
 
 # Relative error in norm between two fp32 runs of a whole model.
 TOLERANCE = 1e-4
@@ -293,31 +293,6 @@ def test_autocast(family):
         assert_near(results(model, batch)[1:2], expected[1:2], 1e-2)
 
 
-def test_trainer(tmp_path):
-    pytest.importorskip("accelerate")
-    model, batch = convert(tiny_model("Qwen3Moe"), 1.0), text_batch(padded=True)
-    rows = [{key: value[row] for key, value in batch.items()} for row in (0, 1)] * 2
-
-    class BalancedTrainer(transformers.Trainer):
-        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
-            loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
-            if model.training:
-                loss = loss + capmoe.aux_loss(model) / self.args.gradient_accumulation_steps
-            return (loss, outputs) if return_outputs else loss
-
-    arguments = transformers.TrainingArguments(
-        tmp_path, max_steps=8, learning_rate=1e-2, per_device_train_batch_size=2, use_cpu=True,
-        gradient_accumulation_steps=2, gradient_checkpointing=True, save_steps=8, report_to=[],
-        disable_tqdm=True,
-    )  # fmt: skip
-    trainer = BalancedTrainer(model, arguments, train_dataset=rows, eval_dataset=rows)
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    assert trainer.evaluate()["eval_loss"] < 0.8 * before
-    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-8")
-    assert_same_bits(plain.parameters(), model.parameters())
-
-
 def test_a_device_map_is_served_unless_it_offloads():
     hooks = pytest.importorskip("accelerate.hooks")
     model, batch = tiny_model("GptOss"), text_batch()
@@ -330,9 +305,62 @@ def test_a_device_map_is_served_unless_it_offloads():
         convert(model)
 
 
-def break_block(model):
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss", "Phimoe", "Llama"])
+def test_offloading_afterwards(family, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model, batch = tiny_model(family).eval(), text_batch(padded=True)
+    upcycle(model, 4, capacity_factor=0.5) if family == "Llama" else convert(model, 0.5)
+    with torch.no_grad():
+        expected = model(**batch).logits
+        accelerate.disk_offload(model, tmp_path, execution_device=torch.device("cpu"))
+        assert_same_bits([model(**batch).logits], [expected])
+
+
+@pytest.mark.parametrize("part", ["mlp", "mlp.experts"])
+def test_a_forward_that_another_library_replaced_is_named(part):
+    model = tiny_model("Qwen3Moe")
+    converted = convert(copy.deepcopy(model))
+    for each in (model, converted):
+        each.model.layers[1].get_submodule(part).forward = lambda x, *_: x
+    with pytest.raises(ValueError, match="another library has replaced its forward"):
+        convert(model)
+    with pytest.raises(RuntimeError, match="another library has replaced the forward"):
+        converted(**text_batch())
+
+
+@pytest.mark.parametrize(
+    "change", [lambda y, x: y * 1.001, lambda y, x: y + x, lambda y, x: y.clamp(max=1)]
+)
+def test_a_block_that_computes_more_than_its_parts_show_stays_exact(change):
+    model, batch = tiny_model("Olmoe"), text_batch()
     block = model.model.layers[1].mlp
-    block.__class__ = type("Custom", (type(block),), {})
+    base = type(block)
+    block.__class__ = type(
+        "Custom", (base,), {"forward": lambda self, x: change(base.forward(self, x), x)}
+    )
+    expected = results(model, batch)
+    assert_near(results(convert(model), batch), expected, TOLERANCE)
+    assert model.model.layers[1].mlp is block
+
+
+def test_an_assistants_drafts_are_dropless():
+    model, ids = tiny_model("Mixtral").eval(), text_batch()["input_ids"][:1]
+    assistant = convert(copy.deepcopy(model), 0.25)
+    expected = model.generate(ids, max_new_tokens=6)
+    ours = convert(model, 0.25).generate(ids, max_new_tokens=6, assistant_model=assistant)
+    assert torch.equal(ours, expected) and capmoe.stats(assistant).dropped == 0
+
+
+def test_continuous_batching_is_dropless():
+    model, prompts = tiny_model("Qwen3Moe").eval(), text_batch()["input_ids"].tolist()
+    expected = model.generate(torch.tensor(prompts), max_new_tokens=4)[:, 12:].tolist()
+    found = convert(model, 0.25).generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
+        progress_bar=False,
+    )
+    assert [each.generated_tokens for each in found.values()] == expected
 
 
 def quantize(model):
@@ -348,9 +376,8 @@ def wrap(model):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (break_block, {}, r"cannot convert model.layers.1.mlp, a .*Custom: the supported"),
         (quantize, {}, "layers.1.mlp: .*OlmoeExperts.*down_proj.*float8_e4m3fn"),
-        (wrap, {}, "layers.1.mlp: its Sequential is not the model's plain module"),
+        (wrap, {}, "layers.1.mlp, which has a Sequential: .* quantized or wrapped"),
         (id, {"capacity_factor": 0}, "capacity_factor must be positive"),
         (id, {"priority": "first"}, "priority must be one of"),
     ],

@@ -17,6 +17,10 @@ from capmoe.integrations.transformers import upcycle
         ("Llama", {"mlp_bias": True, "hidden_act": "gelu"}),
         ("Qwen3", {"head_dim": 8}),
         ("Phi", {"hidden_act": "relu"}),
+        ("Phi3", {}),
+        ("GPT2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}),
+        ("GPTNeoX", {}),
+        ("Gemma", {"head_dim": 8}),
     ],
     ids=str,
 )
@@ -72,6 +76,30 @@ def test_a_refusal_names_its_cause_and_changes_nothing(family, options, message)
     with pytest.raises(ValueError, match=message):
         upcycle(model, 4, **options)
     assert repr(model) == before
+
+
+def test_an_mlps_dropout_is_kept():
+    mlp = upcycle(tiny_model("GPT2", resid_pdrop=0.5), 4).transformer.h[0].mlp
+    x = torch.randn(1, 64, 16)
+    assert (mlp.train()(x) == 0).float().mean() == pytest.approx(0.5, abs=0.1)
+    assert mlp.eval()(x).all()
+
+
+def test_lora_reaches_the_experts_or_says_that_it_does_not():
+    peft = pytest.importorskip("peft")
+    usual = {"r": 2, "target_modules": ["q_proj", "up_proj", "down_proj"]}
+    model = peft.get_peft_model(upcycle(tiny_model("Llama"), 4), peft.LoraConfig(**usual))
+    with pytest.warns(UserWarning, match="down_proj, up_proj do not reach.*target_parameters"):
+        model(**text_batch())
+    config = peft.LoraConfig(
+        **usual, target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+    )
+    model = peft.get_peft_model(upcycle(tiny_model("Llama"), 4), config)
+    results(model, text_batch())
+    grads = [
+        p.grad for name, p in model.named_parameters() if "experts" in name and "lora_B" in name
+    ]
+    assert len(grads) == 4 and all(grad.any() for grad in grads)
 
 
 def test_layer_numbers_among_two_stacks_are_refused():

@@ -24,11 +24,17 @@ FAMILIES = {
     },
     "GptOss": {"num_local_experts": 6, "head_dim": 8, "initializer_range": 1.0},
 }  # fmt: skip
+# These keep a router of their own.
+OWN_ROUTERS = {
+    "Phimoe": {"num_local_experts": 6},
+    "HunYuanMoEV1": {"num_experts": 6, "moe_topk": 2, "head_dim": 8},
+}
 
 
 def tiny_model(family, experts="eager", **settings):
     torch.manual_seed(0)
-    moe = {"num_experts_per_tok": 2, **FAMILIES[family]} if family in FAMILIES else {}
+    known = FAMILIES | OWN_ROUTERS
+    moe = {"num_experts_per_tok": 2, **known[family]} if family in known else {}
     with torch.device("cpu"):
         config = getattr(transformers, f"{family}Config")(**COMMON | moe | settings)
         model = transformers.AutoModelForCausalLM.from_config(

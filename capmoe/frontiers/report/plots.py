@@ -17,6 +17,7 @@ from capmoe.frontiers.criteria import Frontier, diverged
 from capmoe.frontiers.points import Point, Setting, label, seeds_of
 
 WIDTH = 10.0  # inches
+LEGEND_CHARACTERS = 120  # across a figure
 PANELS_IN_ROW = 4
 INK, GATE, DROPPED = "#1f2937", "#15803d", "#dc2626"
 VARIANT_COLOURS = ("#2563eb", "#ea7317", "#9333ea", "#0d9488", "#be185d", "#6b7280")
@@ -187,7 +188,8 @@ def panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, li
 
 def add_legend(figure: Figure, entries: list[tuple[Any, str]]) -> None:
     handles, names = zip(*entries, strict=True)
-    columns = len(entries) if len(entries) <= 5 else 4
+    fitting = max(LEGEND_CHARACTERS // (max(map(len, names)) + 6), 1)  # 6 for the handle
+    columns = len(entries) if len(entries) <= 5 and sum(map(len, names)) < 80 else min(fitting, 4)
     figure.legend(handles, names, loc="outside upper center", ncols=columns)
 
 

@@ -103,7 +103,7 @@ class ConvertedBlock(MoE):
         return shared(tokens) if gate is None else shared(tokens) * gate(tokens).sigmoid()
 
 
-class BiasedBlock(ConvertedBlock, ChoiceBias):  # type: ignore[misc]
+class BiasedBlock(ConvertedBlock, ChoiceBias):
     """For a block that holds the choice bias itself, and hands it to its router."""
 
     def adopt(self, block: Any) -> None:

@@ -87,7 +87,8 @@ def _upcycled(
     finally:
         transformers.logging.set_verbosity(verbosity)
     upcycle_named(model, upcycled["layers"])
-    prefixes, state = tuple(f"{name}." for name in upcycled["layers"]), {}
+    prefixes = tuple(f"{name}." for name in upcycled["layers"])
+    state: dict[str, Any] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
             state |= {k: file.get_tensor(k) for k in file.keys() if k.startswith(prefixes)}  # noqa: SIM118

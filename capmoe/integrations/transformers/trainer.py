@@ -48,6 +48,8 @@ def prepare_trainer(trainer: Trainer, *, bias_rate: float = 1e-3) -> Trainer:
 
 
 class _WithMoE(Base):
+    _moe_metrics: list[dict[str, Tensor]]  # of each batch since the last log
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Adds to the loss that goes to backward, which the trainer has scaled by then."""
         backward = self.accelerator.backward

@@ -161,10 +161,11 @@ def _computes(
 
 def _copies(dense: _Dense, options: dict[str, Any]) -> MoE:
     *ups, down = dense.weights
+    options = {"normalize_gates": True} | options
     layer = Upcycled(
         down.shape[0], down.shape[1], activation=dense.activation,
         bias=any(bias is not None for bias in dense.biases), device=down.device, dtype=down.dtype,
-        **{"normalize_gates": True} | options,
+        **options,
     )  # fmt: skip
     layer.dense_projections, layer.dropout = dense.layout, dense.dropout
     pairs = zip(dense.weights, dense.biases, strict=True)

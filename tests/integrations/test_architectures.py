@@ -1,0 +1,58 @@
+"""Every family that the manual lists, if the installed transformers has it."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import capmoe
+from tests.support.architectures import build, gap, inputs_of, is_installed, run
+from tests.support.marks import exhaustive
+from tests.support.tiny_models import transformers
+
+# isort: split
+from capmoe.integrations.transformers import convert
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text("utf-8")
+FUSED, OWN, REFUSED = (
+    re.search(rf"^\| {kind} \| (.*) \|$", MANUAL, re.MULTILINE)[1].split(", ")
+    for kind in ("fused", "their own", "refused")
+)
+QUICK = {"glm4_moe", "granitemoe", "qwen3_next", "minimax_m2", "gemma4", "longcat_flash"}
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def built(name):
+    if not is_installed(name):
+        pytest.skip("this transformers lacks it")
+    with torch.device("cpu"):
+        return build(name)
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in FUSED + OWN])
+def test_dropless_is_the_original_and_a_capacity_drops(name):
+    model = built(name)
+    ours = convert(copy.deepcopy(model))
+    error, where = gap(run(ours), run(model))
+    assert error < 1e-3, where
+    assert list(ours.state_dict()) == list(model.state_dict())
+    if transformers.__version__.startswith("5.27."):  # which the manual's list is of
+        kept = [key for key, _ in ours.named_modules() if key.endswith("experts.capacity")]
+        assert bool(kept) == (name in OWN)
+    if hasattr(model.config, "output_router_logits"):
+        asked = inputs_of(model) | {"output_router_logits": True, "attention_mask": None}
+        theirs, own = (getattr(each(**asked), "router_logits", None) for each in (model, ours))
+        torch.testing.assert_close(own, theirs, rtol=1e-3, atol=1e-3)
+    assert all(tensor.isfinite().all() for tensor in run(convert(ours, 0.5)).values())
+    assert capmoe.stats(ours).drop_rate > 0.3
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_does_not_advise_the_hook(name):
+    model = built(name)
+    before = repr(model)
+    with pytest.raises(ValueError, match="experts_implementation='capmoe' does nothing for it"):
+        convert(model)
+    assert repr(model) == before

@@ -1,0 +1,76 @@
+import csv
+import json
+import math
+
+import pytest
+
+from capmoe.cli import main
+from tests.support.texts import default_text, saved_tokenizer
+from tests.support.tiny_models import tiny_model, transformers
+
+# isort: split
+from capmoe.integrations.transformers import apply_settings
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = saved_tokenizer(tmp_path_factory.mktemp("model"))
+    tiny_model("Qwen3Moe", vocab_size=300).save_pretrained(folder)
+    (folder / "text.txt").write_bytes(default_text()[:5000])
+    return folder
+
+
+def frontier(folder, out, *flags):
+    sizes = ["--tokens", "256", "--tokens-per-batch", "128", "--context", "32"]
+    argv = ["frontier", folder, "--text", folder / "text.txt", "--out", out, *sizes, *flags]
+    return main(list(map(str, argv)))
+
+
+def rows_of(folder, out, *flags):
+    assert frontier(folder, out, *flags) == 0
+    return list(csv.DictReader((out / "frontier.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    "flags", [["--reroute", 2], ["--calibrate", 0.5, "--per-layer", "loss", "--lowest-loss"]]
+)
+def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path, capsys):
+    rows = rows_of(folder, tmp_path, "--max-cost", 2.5, *flags)
+    assert f"{math.exp(float(rows[-1]['loss'])):.3f}" in capsys.readouterr().out
+    good = [row for row in rows if row["meets_gate"] == "True"]
+    chosen = min(good, key=lambda row: float(row["loss" if "--lowest-loss" in flags else "cost"]))
+    (again,) = rows_of(folder, tmp_path / "again", "--settings", tmp_path)
+    assert all(again[key] == chosen[key] for key in ("cost", "drop_rate", "loss"))
+    model = apply_settings(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path)
+    assert model.model.layers[0].mlp.choice_bias == ("--calibrate" in flags)
+
+
+def test_mapped_experts_measure_the_same(folder, tmp_path):
+    pytest.importorskip("capmoe.storage")
+    loaded, mapped = (
+        rows_of(folder, tmp_path, "--factors", 1, *flags) for flags in ([], ["--mapped"])
+    )
+    for ours, theirs in zip(mapped, loaded, strict=True):
+        assert ours["drop_rate"] == theirs["drop_rate"]
+        assert float(ours["loss"]) == pytest.approx(float(theirs["loss"]), rel=1e-5)
+
+
+def test_nothing_is_saved_if_nothing_meets_the_gate(folder, tmp_path, capsys):
+    (tmp_path / "capmoe.json").write_text("{}")
+    rows_of(folder, tmp_path, "--factors", 0.5)
+    assert "is from an earlier run" in capsys.readouterr().out
+    assert json.loads((tmp_path / "capmoe.json").read_text()) == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--context", 48], "--context must be at least 2 and divide"),
+        (["--calibrate", 2], "--calibrate must be from 0 to 1"),
+        (["--tokens-per-batch", 64000], "--text is too short"),
+        (["--settings", "x", "--reroute", 1], "cannot go with --reroute"),
+    ],
+)
+def test_bad_flags(folder, flags, message, tmp_path, capsys):
+    assert frontier(folder, tmp_path, *flags) == 2
+    assert message in capsys.readouterr().err

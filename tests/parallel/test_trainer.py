@@ -1,0 +1,76 @@
+"""Sharded experts under the Trainer, `save_pretrained` and PEFT."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from capmoe.parallel import expert_parallel
+from tests.parallel.ranks import on_ranks, torchrun
+from tests.parallel.twins import line
+from tests.support.compare import assert_near, assert_same_bits
+from tests.support.tiny_models import tiny_model, transformers
+from tests.support.trainers import trainer_of
+
+# isort: split
+from capmoe.integrations.transformers import convert, prepare_trainer
+
+
+def saved(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict().values()
+
+
+def train_on_this_rank(folder):
+    dist.init_process_group("gloo")
+
+    def trainer(name, sharded=True):
+        model = convert(tiny_model("DeepseekV3"), 1.25)
+        if sharded:
+            expert_parallel(model, line())
+        return trainer_of(model, f"{folder}/{name}", 8, ddp_backend="gloo", adam_epsilon=1e-3)
+
+    prepare_trainer(trainer("replicated", sharded=False)).train()
+    prepare_trainer(trainer("whole")).train()
+    prepare_trainer(trainer("resumed")).train(f"{folder}/whole/checkpoint-2")
+    unprepared = trainer("unprepared")
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"prepare_trainer\(trainer\)"):
+            unprepared.save_model()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.exhaustive
+def test_the_trainer_writes_whole_checkpoints_and_resumes(tmp_path):
+    torchrun(2, "-m", __name__, tmp_path)
+    replicated, whole, resumed = (
+        saved(tmp_path / name / "checkpoint-4") for name in ("replicated", "whole", "resumed")
+    )
+    assert_same_bits(resumed, whole)
+    assert_near(whole, replicated, 1e-4)
+
+
+@on_ranks(2)
+def test_save_pretrained_writes_every_expert(tmp_path):
+    expert_parallel(convert(tiny_model("Mixtral")), line()).save_pretrained(tmp_path)
+    assert_same_bits(saved(tmp_path), tiny_model("Mixtral").state_dict().values())
+
+
+@on_ranks(2)
+def test_lora_on_sharded_experts_is_refused_in_both_orders():
+    import peft
+
+    def adapted(model):
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+        return peft.get_peft_model(model, config)
+
+    with pytest.raises((ValueError, TypeError), match="adapter"):
+        adapted(expert_parallel(convert(tiny_model("Qwen3Moe")), line()))
+    with pytest.raises((ValueError, TypeError), match="adapter"):
+        expert_parallel(adapted(convert(tiny_model("Qwen3Moe"))), line())
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    train_on_this_rank(sys.argv[1])
