@@ -25,8 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def built(name):
-    if not is_installed(name):
-        pytest.skip("this transformers lacks it")
+    if not (is_installed(name) if name in REFUSED else is_installed(name, "@use_experts_impl")):
+        pytest.skip("this transformers lacks it, or its ExpertsInterface does")
     with torch.device("cpu"):
         return build(name)
 

@@ -72,5 +72,8 @@ def test_lora_on_sharded_experts_is_refused_in_both_orders():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    # Trainer 5.17 loads any optimizer to "cpu:0", which torch 2.11 does not know.
+    torch.serialization.register_package(
+        11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     train_on_this_rank(sys.argv[1])

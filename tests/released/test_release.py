@@ -44,7 +44,7 @@ def test_every_name_takes_the_arguments_that_it_took():
         released = [parameter for parameter in stored if not parameter.startswith("_")]
         added = [parameter for parameter in today[name] if parameter not in released]
         assert set(released) <= set(today[name]), name
-        assert not any(parameter.endswith("required") for parameter in added), name
+        assert not any(each.endswith("required") and "VAR_" not in each for each in added), name
         by_position = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert today[name][: len(by_position)] == by_position, name
 

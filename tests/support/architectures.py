@@ -19,9 +19,9 @@ from transformers.models.auto.configuration_auto import (
 SIGNS = r"self\.experts\b|class \w*Experts\w*\(|num_experts|num_local_experts|n_routed_experts"
 
 
-def is_installed(name):
+def is_installed(name, signs=SIGNS):
     path = Path(transformers.__file__).parent / "models" / name / f"modeling_{name}.py"
-    return path.exists() and re.search(SIGNS, path.read_text("utf-8")) is not None
+    return path.exists() and re.search(signs, path.read_text("utf-8")) is not None
 
 
 def each(value, names):
