@@ -107,3 +107,8 @@ def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         model, list(dict.fromkeys(ignored))
     )
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Or a `forward` of its own."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))

@@ -25,7 +25,8 @@ class _Log:
     def __init__(self, out: Path | None, settings: Settings) -> None:
         self.out = out
         self.rows: list[dict[str, Any]] = []
-        versions = {name: installed_version(name) for name in ("transformers", "liger-kernel")}
+        others = ("transformers", "liger-kernel", "llama-cpp-python", "ggml-python")
+        versions = {name: installed_version(name) for name in others}
         self.header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "environment": environment(torch.nn.Linear(1, 1, device=settings.device)) | versions,
@@ -114,14 +115,16 @@ def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> N
 
 
 def run_storage(
-    what: str, shapes: Sequence[Shape], settings: Settings, pool_gb: float, out: Path | None
+    what: str,
+    shapes: Sequence[Shape],
+    settings: Settings,
+    pool_gb: float,
+    model: Path | None,
+    out: Path | None,
 ) -> None:
     """Its files go in the current folder, since the temporary one may be in memory."""
-    from capmoe.bench.storage import (
-        precision,  # these need the storage extra
-        replay,  # these need the storage extra
-        traces,  # these need the storage extra
-    )
+    from capmoe.bench.storage import precision, replay, speed, traces  # these need the extra
+    from capmoe.bench.storage.tables import table_of
 
     if not 0 < pool_gb < math.inf:
         raise ValueError(f"--pool-gb must be above 0, got {pool_gb}")
@@ -129,7 +132,13 @@ def run_storage(
     console = Console(markup=False, highlight=False)
     console.print(tables.heading(log.header))
     with tempfile.TemporaryDirectory(prefix="capmoe-bench-", dir=".") as folder:
-        if what == "precision":
+        if model is not None:
+            from capmoe.bench.storage.generation import generation_cases  # and this transformers
+
+            found = generation_cases(model, settings.rounds)
+        elif what == "speed":
+            found = speed.speed_cases(shapes or speed.SHAPES, settings.rounds, Path(folder))
+        elif what == "precision":
             found = precision.precision_cases(
                 shapes or precision.SHAPES, settings.rounds, Path(folder)
             )
@@ -137,4 +146,4 @@ def run_storage(
             found = chain(traces.simulation_cases(), replay.replay_cases(pool_gb, Path(folder)))
         for case in found:
             log.add(case)
-            console.print(tables.storage(case))
+            console.print(table_of(case))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from capmoe import __version__
-from capmoe.cli import bench, check, frontier, inspect, sweep
+from capmoe.cli import bench, check, frontier, generate, inspect, sweep
 from capmoe.cli.parser import Parser
 
 
@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             "train over capacity factors and find the cheapest good one",
         ),
         ("frontier", frontier, "measure what a pretrained model drops at each cost"),
+        ("generate", generate, "stream text from a GGUF file or a checkpoint, with mapped experts"),
         ("check", check, "compare the kernels with the torch backend on this GPU"),
         ("bench", bench, "time the layer beside its baselines, or tune its kernels"),
         ("inspect", inspect, "show the types and sizes of a file's experts"),

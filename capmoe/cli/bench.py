@@ -5,7 +5,7 @@ from pathlib import Path
 
 from capmoe.bench.layer.cases import BASELINES, Settings
 from capmoe.bench.shapes import CPU_SHAPES, GPU_SHAPES, ROUTERS, SHAPES, parse_shape
-from capmoe.cli.parser import need_extra
+from capmoe.cli import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--resume", action="store_true", help="keep the shapes that --out holds in full")
     instead("--tune", action="store_true", help="time candidate tiles, and save the winners")
-    instead("--storage", choices=("precision", "cache"), help="measure experts served from a file")
+    kinds = ("speed", "precision", "cache", "model")
+    instead("--storage", choices=kinds, help="measure experts served from a file")
+    add("--model", type=Path, metavar="GGUF", help="the file for --storage model")
     add("--pool-gb", type=float, default=1.0, metavar="GB", help="the file for --storage cache")
     parser.set_defaults(command=run)
 
@@ -28,9 +30,11 @@ def run(args: argparse.Namespace) -> None:
 
     settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
     shapes = [parse_shape(text) for text in args.shapes or ()]
+    if (args.storage == "model") != (args.model is not None):
+        raise ValueError("--storage model and --model go together")
     if args.storage:
-        need_extra("storage", "gguf", "numba")
-        run_storage(args.storage, shapes, settings, args.pool_gb, args.out)
+        flags.need_storage()
+        run_storage(args.storage, shapes, settings, args.pool_gb, args.model, args.out)
         return
     default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
     shapes = shapes or [SHAPES[name] for name in default]

@@ -1,11 +1,13 @@
 """Flags that several commands take."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from capmoe.cli.parser import need_extra
 from capmoe.data.tokens import TOKEN_DTYPES
 from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE, Frontier, check_gate
 
@@ -72,10 +74,16 @@ def add_data(group: argparse._ActionsContainer) -> list[argparse.Action]:
     ]
 
 
+def need_storage() -> None:
+    if sys.platform == "win32":
+        raise ValueError("experts cannot be served from a file on Windows: use WSL")
+    need_extra("storage", "gguf", "numba", "safetensors")
+
+
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32 on a CPU")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="to compute in")
 
 
 def device_of(args: argparse.Namespace) -> torch.device:

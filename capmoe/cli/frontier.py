@@ -25,7 +25,7 @@ from capmoe.layers.model import layers_in
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a transformers checkpoint's folder, or its name on the hub")
+    add("model", metavar="MODEL", help="a checkpoint's folder, its name on the hub, or a GGUF file")
     add("--out", type=Path, required=True, metavar="DIR", help="for the report and the settings")
     flags.add_data(parser)
     sizes: dict[str, Any] = {"type": flags.count, "metavar": "N"}
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     measured, others, highest_id = _batches(args, ignore=(*FILES, settings_file.FILE))
     model = _model(args)
-    if highest_id >= (vocabulary := model.get_input_embeddings().weight.shape[0]):
+    if highest_id >= (vocabulary := model.get_input_embeddings().num_embeddings):
         raise ValueError(f"--text has the token id {highest_id}, and the model has {vocabulary}")
     forward = _Progress(len(measured))
     if args.settings:
@@ -114,14 +114,13 @@ def _batches(
     args: argparse.Namespace, ignore: tuple[str, ...]
 ) -> tuple[list[Tensor], list[Tensor], int]:
     """Random sequences to measure on, as many others to calibrate on, and their highest id."""
-    from transformers import AutoTokenizer
-
     from capmoe.data.sources import read_tokens
+    from capmoe.integrations.transformers.mapped import load_tokenizer
 
     tokens = read_tokens(
         args.text,
         field=args.field,
-        tokenizer=AutoTokenizer.from_pretrained(args.model).backend_tokenizer,
+        tokenizer=load_tokenizer(args.model).backend_tokenizer,
         token_dtype=args.token_dtype,
         ignore=[args.out / name for name in ignore],
     )
@@ -151,8 +150,8 @@ def _model(args: argparse.Namespace) -> Any:
     from capmoe.integrations.transformers.settings_file import FILE
 
     device, dtype = flags.loading_of(args)
-    if args.mapped or args.experts:
-        need_extra("storage", "gguf", "numba")
+    if args.mapped or args.experts or Path(args.model).is_file():
+        flags.need_storage()
         return load_mapped(args.model, args.experts, dtype=dtype, device=device)
     if Path(args.model, FILE).exists():
         return load_pretrained(args.model, dtype=dtype).to(device)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from capmoe.cli.parser import need_extra
+from capmoe.cli import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    need_extra("storage", "gguf", "numba")
+    flags.need_storage()
     from capmoe.storage import ExpertFile
 
     print(ExpertFile(args.file))

@@ -28,11 +28,14 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         draft.write_bytes(content)
 
 
+def drafts_in(folder: Path, name: str) -> list[Path]:
+    return [path for path in folder.glob(f".{name}.*.tmp") if path.suffixes[-2][1:].isdecimal()]
+
+
 def remove_drafts(folder: Path, name: str = "*") -> None:
     """Those that a killed process left. The caller must be the only writer of such files."""
-    for draft in folder.glob(f".{name}.*.tmp"):
-        if draft.suffixes[-2][1:].isdecimal():
-            draft.unlink(missing_ok=True)
+    for draft in drafts_in(folder, name):
+        draft.unlink(missing_ok=True)
 
 
 def cache_folder() -> Path:

@@ -42,14 +42,17 @@ def _unpack(rows_ptr, first, COLUMNS: tl.constexpr, TYPE: tl.constexpr, PARTS: t
         low = _byte(block + 6 + lanes % 16, live) >> (lanes // 16 * 4) & 15
         fifth = _byte(block + 2 + lanes // 8, live) >> (lanes % 8) & 1
         weights = _half(block, live) * ((low | fifth << 4) - 16).to(tl.float32)
-    elif TYPE == "Q4_K":
-        block = rows_ptr + runs // 8 * 144
+    elif TYPE == "Q4_K" or TYPE == "Q5_K":
+        FIFTHS: tl.constexpr = 32 if TYPE == "Q5_K" else 0  # bytes of fifth bits, before the rest
+        block = rows_ptr + runs // 8 * (144 + FIFTHS)
         # The first four runs' 6-bit factors lend their bytes' spare bits to the last four.
         scale, minimum = _byte(block + 4 + part % 4, live), _byte(block + 8 + part % 4, live)
         both = _byte(block + 12 + part % 4, live)
         scale = tl.where(part < 4, scale & 63, both & 15 | scale >> 6 << 4)
         minimum = tl.where(part < 4, minimum & 63, both >> 4 | minimum >> 6 << 4)
-        levels = _byte(block + 16 + part // 2 * 32 + lanes, live) >> (part % 2 * 4) & 15
+        levels = _byte(block + 16 + FIFTHS + part // 2 * 32 + lanes, live) >> (part % 2 * 4) & 15
+        if TYPE == "Q5_K":
+            levels |= (_byte(block + 16 + lanes, live) >> part & 1) << 4
         step = _half(block, live) * scale.to(tl.float32)
         weights = step * levels.to(tl.float32) - _half(block + 2, live) * minimum.to(tl.float32)
     else:

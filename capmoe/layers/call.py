@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +26,17 @@ class Call:
         witness: Tensor | None = None,
     ) -> None:
         """Backward runs through the call when it runs through `witness`, by default its loss."""
+        self._hold(routed, witness)
+        self._describe(options, flops_per_row, training)
+        self.watch()
+
+    def _hold(self, routed: Routed, witness: Tensor | None) -> None:
         self.witness = routed.balance_loss if witness is None else witness
         self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
         self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
         self.offsets, self.scores = routed.offsets, routed.scores.detach()
+
+    def _describe(self, options: RouteOptions, flops_per_row: int, training: bool) -> None:
         self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
         self.placed_padding = bool(options.places_padding)
         self.training, self.grad_enabled = training, torch.is_grad_enabled()
@@ -38,7 +46,6 @@ class Call:
         self.finished = False  # backward has run through it
         self.finished_by: int | None = None  # which backward pass, if that was seen
         self.watched = False
-        self.watch()
 
     @property
     def awaits_backward(self) -> bool:
@@ -115,3 +122,22 @@ class Call:
             baseline_flops=flops(baseline * num_experts),
             executed_flops=flops(kept),
         )
+
+
+class UnroutedCall(Call):
+    """A call without gradients that needed only its choices. Reading its counts routes it."""
+
+    awaits_backward = False
+
+    def __init__(self, route: Callable[[], Routed], options: RouteOptions, flops: int) -> None:
+        self._route = route
+        self._describe(options, flops, training=False)
+        self.watched = True
+
+    def routed(self) -> Routed:
+        self._hold(routed := self._route(), None)
+        return routed
+
+    def __getattr__(self, name: str) -> Any:
+        self.routed()
+        return object.__getattribute__(self, name)

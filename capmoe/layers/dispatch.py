@@ -23,6 +23,10 @@ class Dispatcher:
         """Each token's sum of gate * expert(token): [T, d] and [T, k] to [T, d]."""
         return experts(tokens, gates, plan, backend)
 
+    def shortcut(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        """The layer's whole output, where its experts know a quicker way to it."""
+        return None
+
     def check_fits(self, top_k: int, capacity: int, options: RouteOptions) -> None:
         """Raise if a routing that was made elsewhere is more than the layer's `options` allow."""
 

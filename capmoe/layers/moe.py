@@ -210,6 +210,9 @@ class MoE(nn.Module):
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> Tensor | tuple[Tensor, Routing]:
         """`mask` has the leading shape of x, and is true for a real token."""
+        plain = mask is None and not return_routing
+        if plain and (y := self._dispatcher.shortcut(self, x)) is not None:
+            return y
         y, routed, capacity = self._call(x, mask, return_routing)
         return (y, routed.public(capacity)) if return_routing else y
 

@@ -12,12 +12,17 @@ from torch import Tensor, nn
 
 from capmoe.core.checks import check_option
 from capmoe.core.options import GATED_ACTIVATIONS
+from capmoe.layers.dispatch import Dispatcher
 from capmoe.layers.moe import MoE
+from capmoe.ops.backend import resolve
 from capmoe.storage.formats.catalog import StoredLayer, read_catalog
+from capmoe.storage.formats.names import match_layers
 from capmoe.storage.formats.summary import summarize
-from capmoe.storage.modules import MappedExperts, MappedLinear
+from capmoe.storage.formats.types import FLOATS, has_kernel
+from capmoe.storage.modules import MappedExperts, MappedLinear, all_have_cpu_kernels
 from capmoe.storage.paging.pager import CacheReport, Pager
-from capmoe.storage.parts import numbered_layers, routing_of, shared_expert, small_tensors
+from capmoe.storage.parts import routing_of, shared_expert, small_tensors, storable_layers
+from capmoe.storage.shortcut import Shortcut, is_plain_mlp
 
 
 class ExpertFile:
@@ -25,16 +30,23 @@ class ExpertFile:
 
     With `hints`, exactly the chosen experts are read, all at once; without, the kernel reads ahead
     as it likes. `predict` also hints the experts that the next layer is likely to choose.
+    Without `exact`, a CPU may round a lone token to 8 bits, as llama.cpp does, which is faster.
     Printing it shows what it holds, and how much of that is in memory.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, hints: bool = True, predict: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        hints: bool = True,
+        predict: bool = False,
+        exact: bool = True,
     ) -> None:
         check_option("hints", hints, (True, False))
         check_option("predict", predict, (True, False))
-        self.path, self._predict = Path(path), predict
-        self._catalog = read_catalog(self.path)
+        check_option("exact", exact, (True, False))
+        self.path, self._predict, self._exact = Path(path), predict, exact
+        self._catalog, self._told_of_slow_types = read_catalog(self.path), False
         self._pager = Pager(str(self.path), hints)
         for file in self._catalog.files:
             file.start_serving(hints)
@@ -53,7 +65,7 @@ class ExpertFile:
         **options: Any,
     ) -> MoE:
         """One layer by itself, dropless and in eval mode. `options` override the file's."""
-        stored = self._stored(number)
+        stored = self._routable(number)
         options = {"capacity_factor": None} | stored.options | options
         biased = "gate.e_score_correction_bias" in stored.small
         needed = ("top_k", "activation", "normalize_gates", *(["score"] if biased else []))
@@ -82,7 +94,14 @@ class ExpertFile:
 
         The model may be on the meta device. `device` is then where those layers will compute.
         """
-        layers = numbered_layers(model)
+        named = storable_layers(model)
+        try:
+            numbers = match_layers(
+                named, {n: each.name for n, each in self._catalog.layers.items()}
+            )
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {error}") from None
+        layers = {numbers[name]: (name, layer) for name, layer in named.items()}
         for number, (name, layer) in layers.items():
             self._check(number, name or "the layer", layer)
         self._check_whole(layers)
@@ -113,13 +132,21 @@ class ExpertFile:
             )
         return self._catalog.layers[number]
 
+    def _routable(self, number: int) -> StoredLayer:
+        """For a layer that has no model to say how it routes."""
+        stored = self._stored(number)
+        if stored.unhonoured:
+            raise ValueError(f"{self.path} states {stored.unhonoured}, which capmoe cannot honour")
+        return stored
+
     def _check_whole(self, layers: dict[int, tuple[str, MoE]]) -> None:
         """Layers of one shape fit each other's weights, so a mix-up shows only in the whole."""
         unused = [number for number in self.layers if number not in layers]
         differences: dict[str, None] = {}
         for number, (name, layer) in layers.items():
             stored = self._stored(number)
-            if unused and stored.name not in (None, f"model.{name}".rstrip(".")):
+            exported = self._catalog.metadata is not None and stored.name
+            if unused and exported and stored.name != f"model.{name}".rstrip("."):
                 raise ValueError(
                     f"{self.path} has layers {list(self.layers)}, and its layer {number} is "
                     f"{stored.name}: attach the whole model that was exported, or use .layer()"
@@ -190,15 +217,43 @@ class ExpertFile:
         if layer.choice_bias:
             layer.gate.follow_bias()
 
+        self._tell_of_slow_types(resolve(layer.backend, like))
+
         activation: Any = layer.experts.activation  # a name, as `_check` has seen
-        experts = MappedExperts(stored.routed, _routed_biases(small), activation, self._pager, like)
-        layer.experts = experts.train(layer.training)
+        routed, shared, count = stored.routed, shared_expert(layer), len(stored.routed)
+        stacked, names = _routed_biases(small), {kind: f"{kind}_proj" for kind in stored.shared}
+        biases = [{kind: bias[at] for kind, bias in stacked.items()} for at in range(count)]
+        own = {kind: small.get(f"shared_expert.{name}.bias") for kind, name in names.items()}
         for kind, matrix in stored.shared.items():
-            bias = small.get(f"shared_expert.{kind}_proj.bias")
-            linear = MappedLinear(
-                matrix, bias if bias is None else bias.to(like), self._pager, layer.backend
+            bias = None if (bias := own[kind]) is None else bias.to(like)
+            linear = MappedLinear(matrix, bias, self._pager, layer.backend)
+            setattr(shared, names[kind], linear.train(layer.training))
+        skipped = ["experts"]
+        if (
+            stored.shared
+            and all_have_cpu_kernels([stored.shared])
+            and is_plain_mlp(shared, list(names), activation)
+        ):
+            routed = [*routed, stored.shared]
+            biases.append({kind: bias for kind, bias in own.items() if bias is not None})
+            prefix = next(name for name, child in layer.named_children() if child is shared)
+            skipped += [prefix, *(f"{prefix}.{name}" for name in names.values())]
+        experts = MappedExperts(routed, biases, count, activation, self._pager, like, self._exact)
+        layer.experts = experts.train(layer.training)
+        layer._dispatcher = Shortcut(layer, skipped) if experts.has_step else Dispatcher()
+
+    def _tell_of_slow_types(self, backend: str) -> None:
+        if self._told_of_slow_types:
+            return
+        self._told_of_slow_types = True
+        experts = (each for x in self._catalog.layers.values() for each in (*x.routed, x.shared))
+        kinds = {matrix.kind for expert in experts for matrix in expert.values()} - FLOATS.keys()
+        if slow := sorted(kind.name for kind in kinds if not has_kernel(kind, backend)):
+            warnings.warn(
+                f"{self.path} has experts in {', '.join(slow)}, for which capmoe has no kernel on "
+                "this device: gguf unpacks them for each call, which is very slow",
+                stacklevel=4,
             )
-            setattr(shared_expert(layer), f"{kind}_proj", linear.train(layer.training))
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:

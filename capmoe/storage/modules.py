@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,15 +15,25 @@ from capmoe.layers.shared import activate
 from capmoe.ops.backend import kernels_for, resolve
 from capmoe.ops.logits import autocast_dtype, without_autocast
 from capmoe.ops.routing import route_logits
-from capmoe.storage.cpu import kernels as cpu
+from capmoe.storage.cpu import products
+from capmoe.storage.cpu.step import Step
 from capmoe.storage.formats.tensors import Stored
-from capmoe.storage.formats.types import FLOATS
+from capmoe.storage.formats.types import FLOATS, has_kernel
 from capmoe.storage.paging.pager import Pager
+from capmoe.storage.paging.pool import Pool
+
+NO_SHARED = np.empty(0, np.float32)
 
 
-def multiply(x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str) -> Tensor:
-    """x times the transpose of `matrix`, whose `rows` are on the device of x."""
-    if matrix.kind in FLOATS:
+def multiply(
+    x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str, exact: bool = True
+) -> Tensor:
+    """x times the transpose of `matrix`, whose `rows` are on any device."""
+    kind = matrix.kind
+    if kind not in FLOATS and not has_kernel(kind, backend):
+        rows = torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind))
+    rows = rows.to(x.device, non_blocking=x.is_cuda)
+    if rows.is_floating_point():
         return F.linear(x, rows.to(x.dtype), bias if bias is None else bias.to(x.dtype))
     if x.dtype == torch.float64 or (backend == "torch" and not x.is_cpu):
         raise matrix.refuse(
@@ -30,11 +41,22 @@ def multiply(x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backe
             f"backend, got {x.dtype} on {x.device} with backend={backend!r}"
         )
     if backend == "torch":
-        y = cpu.multiply(x, rows, matrix.kind)
+        y = products.multiply(x, rows, kind, exact)
     else:
         with kernels_for(x) as kernels:
             y = kernels.multiply_quantized(x.contiguous(), rows, matrix.type_name)
     return y if bias is None else y.add_(bias)
+
+
+def linear(
+    x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str, exact: bool = True
+) -> Tensor:
+    """`multiply` as `nn.Linear` would do it."""
+    _refuse_gradients(matrix, x)
+    x = x.to(autocast_dtype(x.device) or x.dtype)
+    with without_autocast(x.device):
+        y = multiply(x.reshape(-1, x.shape[-1]), rows, matrix, bias, resolve(backend, x), exact)
+    return y.view(*x.shape[:-1], rows.shape[0])
 
 
 def _refuse_gradients(matrix: Stored, *inputs: Tensor) -> None:
@@ -45,102 +67,105 @@ def _refuse_gradients(matrix: Stored, *inputs: Tensor) -> None:
         )
 
 
+def all_have_cpu_kernels(experts: list[dict[str, Stored]]) -> bool:
+    return all(has_kernel(matrix.kind, "torch") for each in experts for matrix in each.values())
+
+
 class MappedExperts(nn.Module):
+    """`experts` and `biases` have each expert's projections by name.
+
+    After the first `count` may come a shared expert, which only `in_one_pass` computes.
+    """
+
     down_proj: Tensor
 
     def __init__(
         self,
         experts: list[dict[str, Stored]],
-        biases: dict[str, Tensor],
+        biases: list[dict[str, Tensor]],
+        count: int,
         activation: str,
         pager: Pager,
         like: Tensor,
+        exact: bool,
     ) -> None:
         super().__init__()
-        self.stored, self.activation, self.pager = experts, activation, pager
-        self.spans = [[matrix.span for matrix in expert.values()] for expert in experts]
-        in_order = sorted(
-            (m for expert in experts for m in expert.values()), key=lambda m: m.span.start
-        )
-        self.last_in_files = list({matrix.span.file: matrix for matrix in in_order}.values())
-        # Only GGUF has these, and there a projection's experts are one tensor of one type.
-        self.quantized = all(matrix.kind not in FLOATS for matrix in experts[0].values())
+        self.stored, self.biases, self.count, self.activation = experts, biases, count, activation
+        self.exact = exact
+        named = [[(matrix.name, matrix.span) for matrix in each.values()] for each in experts]
+        self.pool, self.has_step = Pool(named, count, pager), all_have_cpu_kernels(experts)
         # Empty: the layer reads its device and dtype here, and `.to` changes them.
         self.register_buffer("down_proj", like.new_empty(0), persistent=False)
         for kind in experts[0]:
-            bias = biases[kind].to(like) if kind in biases else None
+            own = [each[kind] for each in biases[:count] if kind in each]
+            bias = torch.stack(own).to(like) if own else None
             self.register_buffer(f"{kind}_bias", bias, persistent=False)
         # The next MoE layer, if its experts are to be guessed; in a list, as it is no submodule.
         self.following: list[Any] = []
 
+    @functools.cached_property
+    def _step(self) -> Step:
+        return Step(self.stored, self.biases, self.activation, self.exact)
+
     def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
         _refuse_gradients(self.stored[0]["up"], x, gates)
-        bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, a host sync
+        offsets = plan.offsets.cpu().numpy()  # on a GPU, a host sync
+        if self.has_step and backend == "torch" and x.is_cpu and x.dtype != torch.float64:
+            rows = gates.detach().contiguous().numpy(), offsets, plan.assignment_of_row.numpy()
+            return self.in_one_pass(x.contiguous(), *rows, NO_SHARED)
+        bounds = itertools.pairwise(offsets.tolist())
         chosen = {at: slice(start, end) for at, (start, end) in enumerate(bounds) if end > start}
-        for matrix in self.last_in_files:
-            matrix.span.check_present(matrix.name)
-        admitted = self.pager.admit([self.spans[expert] for expert in chosen])
+        admitted = self.pool.admit(list(chosen))
         for layer in self.following:
-            self._guess_for(layer, x)
+            _guess_for(layer, x)
 
         tokens = plan.assignment_of_row.long() // gates.shape[1]
         row_gates = gates.flatten()[plan.assignment_of_row, None]
         # Zero, or NaN for a token whose gates are NaN.
         out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
-
-        def add(rows: slice | Tensor, project: Callable[[str, Tensor], Tensor]) -> None:
-            # On a GPU the rows are one expert's, so their tokens differ and the order cannot vary.
-            own = tokens[rows]
-            inputs = x.index_select(0, own)
-            pre = [
-                project(kind, inputs).to(gates.dtype) for kind in self.stored[0] if kind != "down"
-            ]
-            y = project("down", activate(self.activation, *pre).to(x.dtype))
-            out.index_add_(0, own, y.to(gates.dtype).mul_(row_gates[rows]))
-
-        # On a CPU, experts with few rows share three launches, at the end.
-        together = self.quantized and backend == "torch" and x.is_cpu and x.dtype != torch.float64
-        few: dict[int, int] = {}
         with without_autocast(x.device):
-            for (expert, rows), _ in zip(chosen.items(), admitted, strict=True):
-                if together and rows.stop - rows.start <= cpu.MATVEC_ROWS:
-                    few |= dict.fromkeys(range(rows.start, rows.stop), expert)
-                else:
-                    add(rows, functools.partial(self._project, expert, backend))
-            if few:
-                add(
-                    tokens.new_tensor(list(few)),
-                    functools.partial(self._project_each, [*few.values()]),
-                )
+            for (expert, own), _ in zip(chosen.items(), admitted, strict=True):
+                *ups, down = (self._projection(expert, kind, backend) for kind in self.stored[0])
+                inputs = x.index_select(0, tokens[own])
+                pre = [up(inputs).to(gates.dtype) for up in ups]
+                y = down(activate(self.activation, *pre).to(x.dtype))
+                # One expert's tokens differ, so even on a GPU the order cannot vary.
+                out.index_add_(0, tokens[own], y.to(gates.dtype).mul_(row_gates[own]))
+        self.pool.check_files()
         return out.to(x.dtype)
 
-    def _project(self, expert: int, backend: str, kind: str, x: Tensor) -> Tensor:
+    def in_one_pass(
+        self, x: Tensor, gates: Any, offsets: Any, assignments: Any, shared: Any
+    ) -> Tensor:
+        """On a CPU. The arguments are those of `Step`."""
+        chosen = np.flatnonzero(offsets[1:] != offsets[:-1]).tolist()
+        admitted = self.pool.admit([*chosen, self.count] if len(shared) else chosen)
+        for layer in self.following:
+            _guess_for(layer, x)
+        for _ in admitted:
+            pass
+        y = self._step(x, gates, offsets, assignments, shared)
+        self.pool.check_files()
+        return y
+
+    def _projection(self, expert: int, kind: str, backend: str) -> Any:
         matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]
-        rows = matrix.rows().to(x.device, non_blocking=True)
-        return multiply(x, rows, matrix, None if biases is None else biases[expert], backend)
-
-    def _project_each(self, experts: list[int], kind: str, x: Tensor) -> Tensor:
-        first, biases = self.stored[0][kind], self._buffers[f"{kind}_bias"]
-        starts = [self.stored[expert][kind].span.start for expert in experts]
-        y = cpu.multiply_each(x, first.span.file.bytes, starts, first.shape[0], first.kind)
-        return y if biases is None else y.add_(biases[experts])
-
-    def _guess_for(self, layer: Any, x: Tensor) -> None:
-        """The residual stream changes slowly, so the next router can be asked about this input."""
-        x = x.to(layer.gate.weight.device)
-        backend, bias = (
-            resolve(layer.backend, x),
-            getattr(layer.gate, "e_score_correction_bias", None),
-        )
-        # Not through `__call__`, whose hooks would record these logits as the layer's.
-        logits = layer._checked_logits(layer.gate.forward(x), x)
-        load = route_logits(logits, None, layer._route_options(), backend, bias).load
-        likely = load.nonzero().flatten().tolist()
-        self.pager.guess([span for expert in likely for span in layer.experts.spans[expert]])
+        bias = None if biases is None else biases[expert]
+        return lambda x: multiply(x, matrix.rows(), matrix, bias, backend)
 
     def extra_repr(self) -> str:
         kinds = ", ".join(f"{kind}={each.type_name}" for kind, each in self.stored[0].items())
-        return f"{len(self.stored)} experts, {kinds}"
+        return f"{self.count} experts, {kinds}"
+
+
+def _guess_for(layer: Any, x: Tensor) -> None:
+    """The residual stream changes slowly, so the next router can be asked about this input."""
+    x = x.to(layer.gate.weight.device)
+    # Not through `__call__`, whose hooks would record these logits as the layer's.
+    logits = layer._checked_logits(layer.gate.forward(x), x)
+    options, backend = layer._route_options(), resolve(layer.backend, x)
+    load = route_logits(logits, None, options, backend, layer._bias()).load
+    layer.experts.pool.guess(load.nonzero().flatten().tolist())
 
 
 class MappedLinear(nn.Module):
@@ -150,24 +175,21 @@ class MappedLinear(nn.Module):
 
     def __init__(self, matrix: Stored, bias: Tensor | None, pager: Pager, backend: str) -> None:
         super().__init__()
-        self.matrix, self.pager, self.backend = matrix, pager, backend
+        self.matrix, self.backend = matrix, backend
+        self.pool = Pool([[(matrix.name, matrix.span)]], 0, pager)
         self.register_buffer("bias", bias, persistent=False)
         self.out_features, self.in_features = matrix.shape
         self._copy: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        _refuse_gradients(self.matrix, x)
         rows = self._copy
         if rows is None or rows.device != x.device:
-            self.matrix.span.check_present(self.matrix.name)
-            next(self.pager.admit([[self.matrix.span]], count=False))
+            next(self.pool.admit([0]))
             rows = self.matrix.rows().to(x.device)
             self._copy = None if x.is_cpu else rows
-        x = x.to(autocast_dtype(x.device) or x.dtype)
-        with without_autocast(x.device):
-            tokens = x.reshape(-1, x.shape[-1])
-            y = multiply(tokens, rows, self.matrix, self.bias, resolve(self.backend, x))
-        return y.view(*x.shape[:-1], len(rows))
+        y = linear(x, rows, self.matrix, self.bias, self.backend)
+        self.pool.check_files()
+        return y
 
     def extra_repr(self) -> str:
         return f"{self.matrix.type_name} {list(self.matrix.shape)}"

@@ -8,11 +8,10 @@ from capmoe.core.options import ACTIVATIONS
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
-from capmoe.storage.formats.names import PROJECTIONS, number_layers
+from capmoe.storage.formats.names import PROJECTIONS
 
 
-def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:
-    """Each layer and its name, by its number in a file."""
+def storable_layers(model: nn.Module) -> dict[str, MoE]:
     layers = moe_layers(model)
     for name, layer in layers.items():
         if not layer._has_logits:
@@ -29,7 +28,7 @@ def numbered_layers(model: nn.Module) -> dict[int, tuple[str, MoE]]:
             )
         if not layer._dispatcher.is_local:
             raise ValueError(f"cannot store {name or 'the layer'}: its experts are on other ranks")
-    return {number: (name, layers[name]) for name, number in number_layers(layers).items()}
+    return layers
 
 
 def _is_one_matrix(gate: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from capmoe.cli import main
 from tests.support import stored  # noqa: F401, as it skips without the storage extra
 
 # isort: split
-from capmoe.bench.storage import replay, traces
+from capmoe.bench.storage import ggml, replay, traces
 from train import traces as recording
 
 
@@ -32,6 +32,23 @@ def test_recording_gives_traces_like_the_shipped_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(traces, "RECORDED", tmp_path / "t.npz")
     ours, _ = traces.workload(copies=2, tokens=5)
     assert ours["code"].shape == shipped["code"].shape == (40, 4)
+
+
+def test_speed_beside_ggml_where_it_is_installed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shapes = ["1,256,512,4,2", "40,256,512,4,2"]
+    for case in run(tmp_path, "speed", "--shapes", *shapes, "--rounds", "1"):
+        exact, *others = case["results"].values()
+        assert exact["error"] < 3e-6 and all(row["error"] < 0.03 for row in others)
+        assert len(others) == 1 + (ggml.installed() is not None)
+
+
+def test_a_whole_model(tmp_path, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.gguf"
+    pytest.importorskip("tests.support.gguf_models").written("qwen3moe", path, "Q8_0")
+    warm, cold = run(tmp_path, "model", "--model", str(path), "--rounds", "1")
+    assert all(row["divergence"] < 0.01 for row in warm["results"].values())
+    assert all(row["tokens_a_second"] > 0 for row in cold["results"].values())
 
 
 def test_precision(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from tests.support.compare import TOLERANCE, assert_near
 from tests.support.stored import dequantize, random_blocks
 
 # 288 columns end within a tile. The K formats have blocks of 256.
-COLUMNS = {"Q4_K": 512, "Q6_K": 512, "Q5_0": 288, "Q8_0": 288}
+COLUMNS = {"Q4_K": 512, "Q5_K": 512, "Q6_K": 512, "Q5_0": 288, "Q8_0": 288}
 OUTPUTS = 70
 
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import pytest
@@ -81,3 +82,62 @@ def test_a_missing_tensor_is_named(tmp_path, name):
 def test_an_activation_of_its_own_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"layers\.0\.mlp: .*GptOssExperts .* of its own"):
         export(convert(tiny_model("GptOss")), tmp_path / "experts.gguf")
+
+
+def without_experts(folder):
+    """Saves a model, its experts as GGUF, and only the shards that hold something else."""
+    model = tiny_model("Qwen3Moe").eval()
+    model.save_pretrained(folder, max_shard_size="4KB")
+    export(convert(model), folder / "experts.gguf", routed="F32")
+    where = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    needed = {file for name, file in where.items() if ".mlp." not in name}
+    assert len(needed) < len(set(where.values()))
+    for name in set(where.values()) - needed:
+        (folder / name).unlink()
+    return model, needed
+
+
+def test_shards_of_experts_are_neither_needed_nor_downloaded(tmp_path, monkeypatch):
+    (model, needed), asked = without_experts(tmp_path), set()
+    assert generate(load_mapped(tmp_path, tmp_path / "experts.gguf")) == generate(model)
+
+    def download(name, allow_patterns):
+        asked.update(allow_patterns)
+        return str(tmp_path)
+
+    for module in ("loading", "dense_weights"):
+        monkeypatch.setattr(
+            f"capmoe.integrations.transformers.{module}.snapshot_download", download
+        )
+    assert generate(load_mapped("someone/model", tmp_path / "experts.gguf")) == generate(model)
+    assert asked == {"*.json", *needed}
+
+
+@pytest.mark.parametrize("block", [[6, 5], None])
+def test_an_fp8_checkpoint_beside_a_gguf_file(tmp_path, block):
+    model = tiny_model("Qwen3Moe").eval()
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": block}
+    model.save_pretrained(tmp_path)
+    tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name in tensors if "_proj." in name]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        scales = tensors[f"{name}_scale_inv"] = torch.rand((3, 4) if block else ()) + 0.5
+        if "self_attn" in name:
+            spread = torch.kron(scales, torch.ones(block))[:16, :16] if block else scales
+            model.get_parameter(name).data = tensors[name].float() * spread
+    save_file(tensors, tmp_path / "model.safetensors")
+    export(convert(model), tmp_path / "experts.gguf", routed="F32")
+    logits = load_mapped(tmp_path, tmp_path / "experts.gguf")(**text_batch()).logits
+    assert_near([logits], [model(**text_batch()).logits], 1e-5)
+    with pytest.raises(ValueError, match="or an fp8 one beside a GGUF file"):
+        load_mapped(tmp_path)
+
+
+def test_a_prediction_layer_does_not_shift_the_others(tmp_path):
+    model = tiny_model("DeepseekV3").eval()  # its first layer is dense
+    model.save_pretrained(tmp_path)
+    tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    extra = {k.replace("model.", "mtp."): -v for k, v in tensors.items() if "layers.1.mlp" in k}
+    save_file(tensors | extra, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="does not use layers"):
+        assert generate(load_mapped(tmp_path)) == generate(model)

@@ -1,15 +1,17 @@
 """The quantizer and the quantized products, against `gguf`."""
 
+import functools
+
 import pytest
 import torch
 
 from tests.support.compare import TOLERANCE, assert_near
-from tests.support.stored import Type, dequantize, gguf, random_blocks
+from tests.support.stored import ON_CPU, ON_TRITON, Type, dequantize, gguf, random_blocks
 
 # isort: split
 from capmoe.ops.backend import kernels_for
 from capmoe.storage import quantize
-from capmoe.storage.cpu import kernels as cpu
+from capmoe.storage.cpu import kernels, lanes, products
 
 GGML_ERROR = 0.0714
 
@@ -68,23 +70,21 @@ def test_what_cannot_be_stored_is_refused(value, kind, message):
 def multiply(target, x, packed, kind):
     packed = torch.as_tensor(packed)
     if target.backend == "torch":
-        return cpu.multiply(x, packed, Type[kind])
-    with kernels_for(x) as kernels:
-        return kernels.multiply_quantized(x, packed, kind)
+        return products.multiply(x, packed, Type[kind])
+    if kind not in ON_TRITON:
+        pytest.skip("only the CPU has a kernel for it")
+    with kernels_for(x) as triton:
+        return triton.multiply_quantized(x, packed, kind)
 
 
-@pytest.mark.parametrize(
-    ("kind", "columns"), [("Q4_K", 512), ("Q6_K", 512), ("Q5_0", 288), ("Q8_0", 288)]
-)
+@pytest.mark.parametrize("kind", ON_CPU)
 @pytest.mark.parametrize(
     ("count", "dtype"),
     [(1, torch.float32), (3, torch.float16), (7, torch.float32), (70, torch.bfloat16)],
     ids=str,
 )
-def test_products_equal_those_of_the_dequantized_weights(
-    target, monkeypatch, kind, columns, count, dtype
-):
-    monkeypatch.setattr(cpu, "PANEL_WEIGHTS", 1)
+def test_products_equal_those_of_the_dequantized_weights(target, kind, count, dtype):
+    columns = 512 if gguf.GGML_QUANT_SIZES[Type[kind]][0] == 256 else 288
     packed, x = random_blocks(kind, 70, columns), torch.randn(count, columns, dtype=dtype)
     y = multiply(target, x, packed, kind)
     assert y.dtype == dtype
@@ -93,12 +93,50 @@ def test_products_equal_those_of_the_dequantized_weights(
     )
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q5_0", "Q8_0"])
+@pytest.mark.parametrize("kind", ON_CPU)
 def test_every_weight_is_unpacked_exactly(target, kind):
     packed = random_blocks(kind, 5, 256)
     assert torch.equal(
         multiply(target, torch.eye(256), packed, kind).T.cpu(), dequantize(packed, kind)
     )
+
+
+@pytest.mark.parametrize("width", [8, 16])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "MXFP4"])
+def test_any_number_of_tokens_in_registers_of_either_width(kind, width, monkeypatch):
+    """LLVM splits vectors that are too wide for this CPU."""
+    if width != lanes.WIDTH:
+        for module in (lanes, kernels):
+            monkeypatch.setattr(module, "WIDTH", width)
+        monkeypatch.setattr(kernels, "TILE_TOKENS", 6 if width == 16 else 3)
+        monkeypatch.setattr(lanes, "HAS_AVX2", False)
+        for name in ("kernels_of", "tile_kernels"):
+            monkeypatch.setattr(products, name, functools.cache(getattr(kernels, name).__wrapped__))
+    packed = random_blocks(kind, 2 * products.PANEL_WEIGHTS // 2048 + 3, 2048)
+    weights = dequantize(packed, kind).double()
+    for count in range(15):
+        x = torch.randn(count, 2048).abs()  # whose sums would cancel worst
+        y = products.multiply(x, torch.from_numpy(packed), Type[kind])
+        assert_near([y], [x.double() @ weights.T], TOLERANCE[torch.float32])
+
+
+@pytest.mark.skipif(not lanes.HAS_AVX2, reason="other CPUs are always exact")
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+def test_inexact_rounds_each_32_activations_to_8_bits(kind):
+    packed = torch.from_numpy(random_blocks(kind, 50, 512))
+    weights = dequantize(packed, kind).double()
+
+    def product(x):
+        return products.multiply(x.view(1, 512), packed, Type[kind], exact=False)
+
+    whole = torch.randint(-127, 128, (16, 32)).index_fill(1, torch.tensor([5]), -127)
+    lossless = (whole * 2.0 ** torch.arange(-8, 8)[:, None]).index_fill(0, torch.tensor([3]), 0)
+    assert_near([product(lossless)], [lossless.view(1, 512).double() @ weights.T], 3e-6)
+    x = torch.randn(1, 512)
+    expected = x.double() @ weights.T
+    assert 1e-4 < (product(x) - expected).norm() / expected.norm() < 1e-2
+    for value in (torch.nan, torch.inf):
+        assert not product(x.index_fill(1, torch.tensor([40]), value)).isfinite().any()
 
 
 def test_the_threads_are_torchs_and_do_not_change_the_bits():
@@ -110,6 +148,6 @@ def test_the_threads_are_torchs_and_do_not_change_the_bits():
     results = []
     for threads in (1, 2, before):
         torch.set_num_threads(threads)
-        results.append(cpu.multiply(x, packed, Type.Q4_K))
+        results.append(products.multiply(x, packed, Type.Q4_K))
         assert torch.get_num_threads() == threads
     assert torch.equal(results[0], results[1])

@@ -205,7 +205,7 @@ def test_a_file_that_llama_cpp_quantized(tmp_path, path):
         ("down_shexp", None, "is missing"),
         ("up_exps", np.zeros((4, 64, 256), "f"), r"has shape \[4, 64, 256\], where \[4, 96, 256\]"),
         ("down_exps", np.zeros((256, 96), "f"), "has shape .* 3 dimensions are needed"),
-        ("up_exps", (np.zeros((4, 96, 176), np.uint8), "Q5_K"), "has type Q5_K, and capmoe reads"),
+        ("up_exps", np.zeros((4, 96, 256), np.int8), "has type I8, which gguf cannot unpack"),
     ],
 )
 def test_a_bad_tensor_is_named_at_open(path, name, tensor, message):
@@ -223,7 +223,8 @@ def test_a_bad_tensor_is_named_at_open(path, name, tensor, message):
         (b"\2\0\0\0\0\0\0\0[]", "is neither a GGUF nor a safetensors file"),
         (b"\2\0\0\0\0\0\0\0{}", "holds no experts"),
         (b"GGUF\3\0\0\0" + b"\xff" * 40, "has a truncated or damaged GGUF header"),
-        (b"GGUF\0\0\0\3" + bytes(40), "has a .* header: its version is"),
+        (b"GGUF\0\0\0\3" + bytes(40), "has a .* header: it is big-endian"),
+        (b"GGUF\1\0\0\0" + bytes(40), "has a .* header: its version is 1"),
     ],
 )
 def test_a_foreign_file_is_named(path, content, message):
@@ -276,7 +277,9 @@ def test_a_part_of_the_model_does_not_get_another_parts_experts(path):
     model = nn.ModuleDict({"encoder": small_model(), "decoder": small_model()})
     export(model, path, routed="F32")
     for part in (model["encoder"], model["encoder"][1]):
-        with pytest.raises(ValueError, match=r"its layer 0 is model\.decoder\.0: attach the whole"):
+        with pytest.raises(
+            ValueError, match="cannot tell which of its layers is .* attach the whole"
+        ):
             ExpertFile(path).attach(part)
     model["encoder"], model["decoder"][1].top_k = nn.Identity(), 3
     with pytest.warns(UserWarning) as caught:

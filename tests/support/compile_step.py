@@ -66,6 +66,7 @@ def tf32_step():
 def quantized_products(dtype=torch.bfloat16, counts=(1, 20, 512)):
     for kind, block, size in (
         ("Q4_K", 256, 144),
+        ("Q5_K", 256, 176),
         ("Q6_K", 256, 210),
         ("Q5_0", 32, 22),
         ("Q8_0", 32, 34),

@@ -7,7 +7,13 @@ from capmoe.kernels import multiply_quantized
 from tests.support.compare import step
 
 # The weights and the bytes in a block of each type.
-BLOCKS = {"Q4_K": (256, 144), "Q6_K": (256, 210), "Q5_0": (32, 22), "Q8_0": (32, 34)}
+BLOCKS = {
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+    "Q5_0": (32, 22),
+    "Q8_0": (32, 34),
+}
 
 
 def layer_steps():

@@ -9,16 +9,20 @@ import capmoe
 gguf = pytest.importorskip("gguf")
 pytest.importorskip("numba")
 Type = gguf.GGMLQuantizationType
-SCALE_BYTES = {"Q4_K": (0, 4), "Q6_K": (208, 210), "Q5_0": (0, 2), "Q8_0": (0, 2)}
+ON_TRITON = ["Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0"]
+ON_CPU = [*ON_TRITON, "Q4_0", "IQ4_XS", "MXFP4"]
+SCALE_BYTES = {"Q4_K": (0, 4), "Q5_K": (0, 4), "Q6_K": (208, 210), "Q3_K": (108, 110)}
 
 
 def random_blocks(kind, *shape):
     """Packed rows in which every bit is random, but for modest fp16 factors of either sign."""
     rng, (block, size) = np.random.default_rng(sum(shape)), gguf.GGML_QUANT_SIZES[Type[kind]]
     blocks = rng.integers(0, 256, (np.prod(shape) // block, size), np.uint8)
-    start, end = SCALE_BYTES[kind]
+    start, end = SCALE_BYTES.get(kind, (0, 2))
     factors = rng.normal(0, 2e-4, (len(blocks), (end - start) // 2)).astype(np.float16)
     blocks[:, start:end] = factors.view(np.uint8)
+    if kind == "MXFP4":  # its factor is one byte, an exponent
+        blocks[:, 0] = rng.integers(115, 122, len(blocks))
     return blocks.reshape(*shape[:-1], -1)
 
 
@@ -29,10 +33,12 @@ def dequantize(packed, kind):
 def write_gguf(path, architecture, tensors, **settings):
     """`tensors` maps names to an array, or to (packed rows, type)."""
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in settings.items():
-        add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-        add(f"{architecture}.{key}", value)
-    writer.add_array("tokenizer.ggml.tokens", ["a", "b"])
+    for key, value in ({"tokenizer.ggml.tokens": ["a", "b"]} | settings).items():
+        name = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(name, value, kind)
     for name, tensor in tensors.items():
         array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, array, raw_dtype=kind and Type[kind])

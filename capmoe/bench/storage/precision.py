@@ -23,12 +23,17 @@ BASELINE = "fp32 in memory"
 DECODING_STEPS = 32
 
 
+def gaussian_layer(shape: Shape) -> MoE:
+    torch.manual_seed(0)
+    layer = MoE(*shape[1:], None, shared_hidden=shape.d_hidden, normalize_gates=True)
+    for weight in layer.requires_grad_(False).parameters():
+        weight.normal_(std=weight.shape[-1] ** -0.5)
+    return layer.eval()
+
+
 def _layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[str, list[int]]]:
     """The same layer in each form, and the bytes of one routed expert and of the shared one."""
-    torch.manual_seed(0)
-    layer = MoE(*shape[1:], None, shared_hidden=shape.d_hidden).requires_grad_(False).eval()
-    for weight in layer.parameters():
-        weight.normal_(std=weight.shape[-1] ** -0.5)
+    layer = gaussian_layer(shape)
     layers, sizes = {BASELINE: layer}, {BASELINE: [12 * shape.d_model * shape.d_hidden] * 2}
     for routed, shared in TYPES:
         name, path = f"{routed}, shared {shared}", folder / f"{routed}-{shared}.gguf"

@@ -5,76 +5,143 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from capmoe.core.checks import FLOAT_DTYPES, check_option
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.loading import checkpoint_folder
+from capmoe.layers.model import layers_in
 
-if TYPE_CHECKING:
-    from capmoe.storage.formats.tensors import Stored
+if TYPE_CHECKING:  # what needs the storage extra is imported when it is called
+    from capmoe.storage import ExpertFile
+
+Dtype = torch.dtype | Literal["auto"]
+ROUTING = ("top_k", "normalize_gates", "score", "gate_scale", "num_groups", "top_groups")
 
 
 def load_mapped(
     name_or_path: str | os.PathLike[str],
     experts: str | os.PathLike[str] | None = None,
     *,
-    dtype: torch.dtype | Literal["auto"] = "auto",
+    dtype: Dtype = "auto",
     device: torch.device | str = "cpu",
     hints: bool = True,
     predict: bool = False,
+    exact: bool = True,
 ) -> Any:
     """A causal language model for inference, with all but its experts loaded on `device`.
 
-    The experts are mapped from the checkpoint's own safetensors, or from the GGUF file `experts`.
-    `model.expert_file` is the `capmoe.storage.ExpertFile`, which also takes `hints` and `predict`.
+    `name_or_path` is a checkpoint, or one of llama.cpp's GGUF files, whose tokenizer is then
+    `model.tokenizer`. The experts are mapped from it, or from the GGUF file `experts`.
+    `model.expert_file` is the `capmoe.storage.ExpertFile`, which takes the last three options.
     """
-    from capmoe.storage import ExpertFile  # these need the storage extra
-    from capmoe.storage.formats.catalog import checkpoint_tensors
+    from capmoe.storage import ExpertFile
 
-    folder = checkpoint_folder(name_or_path, "model*.safetensors")
-    config = AutoConfig.from_pretrained(folder)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(
-            f"{folder} must be an unquantized checkpoint, but its config says otherwise"
-        )
     check_option("dtype", dtype, ("auto", *FLOAT_DTYPES))
-    file = ExpertFile(experts or folder, hints=hints, predict=predict)
-    tensors = checkpoint_tensors(folder) if experts else file._catalog.tensors
-    if dtype == "auto":
-        norm = tensors.get("model.norm.weight")
-        dtype = config.dtype or (norm.load().dtype if norm else torch.float32)
+    device, options = torch.device(device), {"hints": hints, "predict": predict, "exact": exact}
+    if _is_one_file(name_or_path):
+        if experts is not None:
+            raise ValueError(
+                f"experts goes with a checkpoint's folder, and {name_or_path} is a file"
+            )
+        model = _from_gguf(ExpertFile(name_or_path, **options), dtype, device)
+    else:
+        folder = checkpoint_folder(name_or_path, *([] if experts else ["model*.safetensors"]))
+        config = AutoConfig.from_pretrained(folder)
+        _check_quantization(config, folder, experts is not None)
+        hub_name = str(name_or_path) if experts and not Path(name_or_path).exists() else None
+        file = ExpertFile(experts or folder, **options)
+        model = _from_checkpoint(folder, hub_name, config, file, dtype, device)
+    # Its frequencies are computed, not saved.
+    rotary = model.model.rotary_emb
+    model.model.rotary_emb = type(rotary)(model.config).to(device)
+    return model.requires_grad_(False).eval()
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
+    if not _is_one_file(name_or_path):
+        return AutoTokenizer.from_pretrained(name_or_path)
+    from capmoe.integrations.transformers.gguf_tokenizer import tokenizer_of
+    from capmoe.storage.formats.catalog import read_catalog
+
+    path = Path(name_or_path)
+    if (tokenizer := tokenizer_of(path, read_catalog(path).metadata or {})) is None:
+        raise ValueError(f"{path} holds no tokenizer")
+    return tokenizer
+
+
+def _is_one_file(name_or_path: str | os.PathLike[str]) -> bool:
+    path = Path(name_or_path)
+    return path.is_file() or (path.suffix == ".gguf" and not path.is_dir())
+
+
+def _empty(config: Any, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     convert(model).eval()
     for name, parameter in model.named_parameters():
         if any(kept in name for kept in model._keep_in_fp32_modules_strict or ()):
             parameter.data = parameter.data.float()
+    return model
 
+
+def _attach(file: "ExpertFile", model: Any, device: torch.device) -> None:
     file.attach(model, device=device)
     model.expert_file = file
-    _load_the_rest(model, tensors, folder, device)
+
+
+def _check_quantization(config: Any, folder: Path, has_other_experts: bool) -> None:
+    stated = vars(config).pop("quantization_config", None)
+    method = stated.get("quant_method", "that it is quantized") if stated else None
+    if method is not None and not (method == "fp8" and has_other_experts):
+        raise ValueError(
+            f"{folder} must be an unquantized checkpoint, or an fp8 one beside a GGUF file of "
+            f"experts, but its config says {method}"
+        )
+
+
+def _from_checkpoint(
+    folder: Path,
+    hub_name: str | None,
+    config: Any,
+    file: "ExpertFile",
+    dtype: Dtype,
+    device: torch.device,
+) -> Any:
+    from capmoe.integrations.transformers import dense_weights
+
+    if dtype == "auto":
+        dtype = config.dtype or dense_weights.dtype_of(folder, hub_name)
+    model = _empty(config, dtype)
+    _attach(file, model, device)
+    dense_weights.from_checkpoint(model, folder, hub_name, device)
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model.requires_grad_(False)
+    return model
 
 
-def _load_the_rest(
-    model: Any, tensors: dict[str, "Stored"], folder: Path, device: torch.device | str
-) -> None:
-    state = {}
-    tied = model.all_tied_weights_keys
-    for name, empty in model.state_dict().items():
-        if not empty.is_meta or (name in tied and name not in tensors):
-            continue
-        if name not in tensors:
-            raise ValueError(f"{folder}: {name} is missing")
-        state[name] = tensors[name].checked(*empty.shape).load().to(device, empty.dtype)
-    model.load_state_dict(state, strict=False, assign=True)
-    for target, source in tied.items():
-        if target not in state:
-            owner, _, attribute = target.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
-    # Its frequencies are computed, not saved.
-    rotary = model.model.rotary_emb
-    model.model.rotary_emb = type(rotary)(model.config).to(device).eval()
+def _from_gguf(file: "ExpertFile", dtype: Dtype, device: torch.device) -> Any:
+    from capmoe.integrations.transformers import dense_weights, gguf_config, gguf_tokenizer
+
+    metadata = file._catalog.metadata
+    if metadata is None:
+        raise ValueError(f"{file.path} is not a GGUF file: give a checkpoint by its folder")
+    config = gguf_config.config_of(file.path, file._catalog)
+    if dtype == "auto":
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    model = _empty(config, dtype)
+    for number, layer in enumerate(layers_in(model)):
+        for option, value in file._routable(number).options.items():
+            if option in ROUTING:
+                setattr(layer, option, value)
+    _attach(file, model, device)
+    dense_weights.from_gguf(model, file, device)
+    model.tokenizer = gguf_tokenizer.tokenizer_of(file.path, metadata)
+    ends = [metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
+    ends = [end for end in dict.fromkeys(ends) if end is not None]
+    model.generation_config = GenerationConfig(
+        bos_token_id=config.bos_token_id,
+        eos_token_id=ends or None,
+        pad_token_id=metadata.get("tokenizer.ggml.padding_token_id", config.eos_token_id),
+    )
+    return model

@@ -65,7 +65,9 @@ class _WithMoE(Base):
                 if call.reentrant:
                     totals.refuse_lost_gradient(layer)
             if calls:
-                self._moe_metrics.append(totals.metrics_of(calls))
+                # Each layer's own would make a line of the log pages long.
+                found = totals.metrics_of(calls).items()
+                self._moe_metrics.append({key: v for key, v in found if key.count("/") == 1})
                 # The mean over passes, since some trainers run the model on a batch in parts.
                 passes = max(Counter(each.name for each in calls).values())
                 aux_loss = totals.weighted_loss(calls, step._layers).to(loss.device)

@@ -3,26 +3,26 @@
 import json
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.layers.moe import MoE
+from capmoe.storage.formats.checkpoint import read_checkpoint, read_json, read_safetensors
+from capmoe.storage.formats.gguf_header import read_gguf
 from capmoe.storage.formats.names import (
     FORMAT_VERSION,
     GGUF_NAMES,
     PROJECTIONS,
     number_layers,
+    part_in_gguf,
     respell,
 )
-from capmoe.storage.formats.tensors import Stored, read_gguf, read_safetensors
+from capmoe.storage.formats.routing_keys import keys_of, read_routing
+from capmoe.storage.formats.tensors import Stored
 from capmoe.storage.paging.mapping import MappedFile
-
-# llama.cpp keeps these facts in its code, so its files do not hold them. All use SwiGLU.
-NORMALIZES_GATES = {
-    "llama": True, "qwen2moe": False, "qwen3moe": True, "olmoe": False, "deepseek2": False,
-}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,8 @@ class StoredLayer:
     shared: dict[str, Stored]  # the same, or empty
     small: dict[str, Stored]  # the router and the biases, which are loaded
     options: dict[str, Any]  # those of `MoE` that the file knows
-    name: str | None = None  # the module's, in a file from `export`
+    name: str | None = None  # the module's, except in llama.cpp's files
+    unhonoured: str | None = None  # a key of the file that no option can express
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -44,55 +45,50 @@ class Catalog:
     files: list[MappedFile]
     tensors: dict[str, Stored]
     layers: dict[int, StoredLayer]
+    metadata: dict[str, Any] | None  # of a GGUF file
 
 
 def read_catalog(path: Path) -> Catalog:
     """`path` is a GGUF file, the first of its splits, a safetensors file or a folder of those."""
-    files = [MappedFile(each) for each in _files(path)]
-    if files[0].memory[:4] == b"GGUF":
-        headers = [read_gguf(file) for file in files]
-        tensors = {name: each for _, found in headers for name, each in found.items()}
-        if (splits := headers[0][0].get("split.count") or 1) > len(files):
-            raise ValueError(
-                f"{path} is one of {splits} splits, which must keep "
-                f"names like x-00001-of-{splits:05}.gguf"
-            )
-        layers = _gguf_layers(path, headers[0][0], tensors)
+    metadata = None
+    if path.is_dir():
+        tensors = read_checkpoint(path)
+    elif (files := [MappedFile(each) for each in _splits(path)])[0].memory[:4] == b"GGUF":
+        metadata, tensors = _read_splits(path, files)
     else:
-        tensors = _all_safetensors(files)
+        tensors = read_safetensors(files[0])
+    if metadata is None:
         layers = _safetensors_layers(path, tensors)
+    else:
+        layers = _gguf_layers(path, metadata, tensors)
     if not layers:
         raise ValueError(f"{path} holds no experts: it has no tensor like blk.0.ffn_up_exps.weight")
-    return Catalog(files=files, tensors=tensors, layers=dict(sorted(layers.items())))
+    files = list(dict.fromkeys(each.span.file for each in tensors.values()))
+    layers = dict(sorted(layers.items()))
+    return Catalog(files=files, tensors=tensors, layers=layers, metadata=metadata)
 
 
-def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
-    return _all_safetensors([MappedFile(each) for each in _files(folder)])
-
-
-def _all_safetensors(files: list[MappedFile]) -> dict[str, Stored]:
-    return {name: each for file in files for name, each in read_safetensors(file).items()}
-
-
-def _files(path: Path) -> list[Path]:
+def _splits(path: Path) -> list[Path]:
     if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
         names = (f"{split[1]}-{at + 1:05}-of-{split[2]}.gguf" for at in range(int(split[2]) or 1))
         return [path.with_name(name) for name in names]
-    if not path.is_dir():
-        return [path]
-    # Beside its shards, a checkpoint may hold a second copy in another layout.
-    if (index := path / "model.safetensors.index.json").exists():
-        return [path / name for name in sorted(set(_json(index).get("weight_map", {}).values()))]
-    if (path / "model.safetensors").exists():
-        return [path / "model.safetensors"]
-    raise ValueError(f"{path} must be a file, or a folder with model.safetensors or its index")
+    return [path]
 
 
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+def _read_splits(path: Path, files: list[MappedFile]) -> tuple[dict[str, Any], dict[str, Stored]]:
+    headers = [read_gguf(file) for file in files]
+    metadata, tensors = headers[0][0], dict[str, Stored]()
+    if (splits := metadata.get("split.count") or len(files)) != len(files):
+        raise ValueError(
+            f"{path} is one of {splits} splits, which must keep "
+            f"names like x-00001-of-{str(splits).zfill(5)}.gguf"
+        )
+    for _, found in headers:
+        for name, tensor in found.items():
+            if name in tensors:
+                raise tensor.refuse(f"is also in {tensors[name].span.file.path}")
+            tensors[name] = tensor
+    return metadata, tensors
 
 
 def _gguf_layers(
@@ -102,49 +98,34 @@ def _gguf_layers(
         raise ValueError(
             f"{path} has format version {version}, and this capmoe reads {FORMAT_VERSION}"
         )
-    pattern, layers = re.compile(r"blk\.(\d+)\.(ffn_\w+_exps|ffn_gate_inp)\.weight"), {}
-    numbers = {int(found[1]) for name in tensors if (found := pattern.fullmatch(name))}
-    for number in numbers:
+    by_layer: dict[int, dict[str, Stored]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if (found := re.fullmatch(r"blk\.(0|[1-9][0-9]{0,8})\.(.*)", name)) and (
+            part := part_in_gguf(found[2])
+        ):
+            by_layer[int(found[1])][part] = tensor
+    layers, stated = {}, keys_of(metadata).get("expert_count")
+    for number, parts in by_layer.items():
+        if not any(part.startswith(("experts.", "gate.weight")) for part in parts):
+            continue
         names = {ours: f"blk.{number}.{theirs}" for ours, theirs in GGUF_NAMES.items()}
-        parts = {ours: tensors[name] for ours, name in names.items() if name in tensors}
-        unknown = re.compile(rf"blk\.{number}\.ffn_(\w+exps?|gate_inp\w*)\..*")
-        others = filter(unknown.fullmatch, tensors.keys() - names.values())
-        parts |= {name: tensors[name] for name in others}
         if "capmoe.format_version" in metadata:
-            options = _written_options(path, metadata, f"capmoe.blk.{number}.options")
+            options, key = _written_options(path, metadata, f"capmoe.blk.{number}.options"), None
         else:
-            options = _llama_cpp_options(metadata, "gate.e_score_correction_bias" in parts)
-        layer = _Parts(path, parts, names).layer(options)
-        layers[number] = replace(layer, name=metadata.get(f"capmoe.blk.{number}.name"))
+            options, key = read_routing(metadata, number, "gate.e_score_correction_bias" in parts)
+        layer = _Parts(path, parts, names, f"blk.{number}.").layer(options)
+        if stated and isinstance(stated, int) and stated != len(layer.routed):
+            key = f"expert_count = {stated}, with {len(layer.routed)} experts in its tensors"
+        module = metadata.get(f"capmoe.blk.{number}.name")
+        layers[number] = replace(layer, name=module and str(module), unhonoured=key)
     return layers
 
 
 def _written_options(path: Path, metadata: dict[str, Any], key: str) -> dict[str, Any]:
     try:
         return dict(json.loads(metadata[key]))
-    except (KeyError, ValueError, TypeError) as error:
+    except (KeyError, ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path}: {key} is missing or damaged ({error})") from None
-
-
-def _llama_cpp_options(metadata: dict[str, Any], biased: bool) -> dict[str, Any]:
-    architecture = metadata.get("general.architecture")
-
-    def setting(key: str, default: Any = None) -> Any:
-        return metadata.get(f"{architecture}.expert_{key}") or default
-
-    options = {"top_k": setting("used_count")} if setting("used_count") else {}
-    if architecture in NORMALIZES_GATES:
-        options |= {
-            "activation": "swiglu",
-            "normalize_gates": bool(setting("weights_norm", NORMALIZES_GATES[architecture])),
-            "score": "sigmoid" if setting("gating_func") == 2 else "softmax",
-            "gate_scale": setting("weights_scale", 1.0),
-            "num_groups": setting("group_count", 1),
-            "top_groups": setting("group_used_count", setting("group_count", 1)),
-        }
-        if biased and not setting("gating_func"):  # llama.cpp then tells by the model's sizes
-            del options["score"]
-    return options
 
 
 def _safetensors_layers(path: Path, tensors: dict[str, Stored]) -> dict[int, StoredLayer]:
@@ -152,13 +133,14 @@ def _safetensors_layers(path: Path, tensors: dict[str, Stored]) -> dict[int, Sto
     prefixes = {found[1] for name in tensors if (found := pattern.fullmatch(name))}
     prefixes = {prefix for prefix in prefixes if not prefix.endswith("shared_mlp.")}
     config = (path if path.is_dir() else path.parent) / "config.json"
-    top_k = _json(config).get("num_experts_per_tok") if config.exists() else None
+    top_k = read_json(config).get("num_experts_per_tok") if config.exists() else None
     layers = {}
     for prefix, number in number_layers(prefixes).items():
         own = (name for name in tensors if name.startswith(prefix))
         parts = {respell(name.removeprefix(prefix)): tensors[name] for name in own}
         names = {ours: prefix + ours for ours in GGUF_NAMES}
-        layers[number] = _Parts(path, parts, names, prefix).layer({"top_k": top_k} if top_k else {})
+        layer = _Parts(path, parts, names, prefix).layer({"top_k": top_k} if top_k else {})
+        layers[number] = replace(layer, name=prefix.rstrip("."))
     return layers
 
 
@@ -181,7 +163,7 @@ class _Parts:
     def layer(self, options: dict[str, Any]) -> StoredLayer:
         router = self.need("gate.weight", 2)
         num_experts, d = router.checked(*router.shape).shape
-        gated = options.get("activation") in GATED_ACTIVATIONS or any(
+        gated = str(options.get("activation")) in GATED_ACTIVATIONS or any(
             re.match(r"(experts|shared_expert)\.(\d+\.)?gate_", part) for part in self.parts
         )
         kinds = PROJECTIONS if gated else PROJECTIONS[1:]

@@ -1,7 +1,8 @@
 """What the parts of an MoE layer are called: here, in llama.cpp and in transformers."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 FORMAT_VERSION = 1
 PROJECTIONS = ("gate", "up", "down")
@@ -32,6 +33,15 @@ _SPELLINGS = {
     "input_linear.weight": "experts.gate_up_proj",
     "output_linear.weight": "experts.down_proj",
 }
+_PARTS = {theirs: ours for ours, theirs in GGUF_NAMES.items()}
+
+
+def part_in_gguf(name: str) -> str | None:
+    """From a name after `blk.N.`. One that belongs to the experts but is unknown stays as it is."""
+    if older := re.fullmatch(r"ffn_(gate|up|down)\.(\d+)\.weight", name):  # a tensor for each
+        return f"experts.{older[2]}.{older[1]}_proj.weight"
+    is_of_experts = re.match(r"(ffn_(\w+exps?|gate_inp\w*|gate_tid2eid)|exp_probs\w*)\.", name)
+    return _PARTS.get(name, name) if is_of_experts else None
 
 
 def respell(name: str) -> str:
@@ -40,13 +50,53 @@ def respell(name: str) -> str:
     return name
 
 
+def _numbers(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"(?<![^.])[0-9]{1,9}(?![^.])", name)]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
 def number_layers(names: Iterable[str]) -> dict[str, int]:
     """The last number in each name, as in `model.layers.7.mlp`; if those collide, their places."""
-
-    def numbers(name: str) -> list[int]:
-        return [int(number) for number in re.findall(r"(?<![^.])\d+(?![^.])", name)]
-
-    ordered = sorted(names, key=lambda name: (re.sub(r"\d+", "", name), numbers(name), name))
-    last = {name: numbers(name)[-1] for name in ordered if numbers(name)}
+    ordered = sorted(names, key=lambda name: (_stem(name), _numbers(name), name))
+    last = {name: _numbers(name)[-1] for name in ordered if _numbers(name)}
     distinct = len(set(last.values())) == len(ordered)
     return last if distinct else {name: place for place, name in enumerate(ordered)}
+
+
+def _is_one_stack(names: Collection[str]) -> bool:
+    """Whether the last number alone tells these layers apart."""
+    lasts = {tuple(_numbers(name)[-1:]) for name in names}
+    return len(set(map(_stem, names))) == 1 and len(lasts) == len(names)
+
+
+def match_layers(names: Collection[str], stored: Mapping[int, str | None]) -> dict[str, int]:
+    """The number in a file of each of a model's layers, given the names that the file has.
+
+    Checkpoints rename a layer's own module and the prefix. With more than one stack of layers on
+    either side, a match has the same numbers, and the most of the rest of the path in common.
+    """
+    theirs = {number: name or str(number) for number, name in stored.items()}
+    if _is_one_stack(names) and _is_one_stack(theirs.values()):
+        return number_layers(names)
+
+    def likeness(ours: str, other: str) -> tuple[int, bool]:
+        (*path, own), (*other_path, other_own) = ours.split("."), other.split(".")
+        same = map(str.__eq__, reversed(path), reversed(other_path))
+        return sum(itertools.takewhile(bool, same)), own == other_own
+
+    found: dict[str, int] = {}
+    stems: dict[str, str] = {}
+    for name in names:
+        scores = {n: likeness(name, t) for n, t in theirs.items() if _numbers(t) == _numbers(name)}
+        best = [number for number, score in scores.items() if score == max(scores.values())]
+        stem = _stem(theirs[best[0]]) if len(best) == 1 else None
+        if stem is None or stems.setdefault(_stem(name), stem) != stem or best[0] in found.values():
+            raise ValueError(
+                f"cannot tell which of its layers is {name or 'the layer'}: attach the whole model "
+                "that it was made from, or use .layer()"
+            )
+        found[name] = best[0]
+    return found

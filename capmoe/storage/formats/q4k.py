@@ -8,8 +8,12 @@ from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
 
-from capmoe.storage.cpu.kernels import Bytes, Floats, torch_threads
+from capmoe.storage.cpu.threads import torch_threads
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
 
 # How many steps a part's range is first cut into. More than 15 clips the ends, for finer steps.
 SPANS = np.linspace(14.0, 16.5, 11).astype(np.float32)

@@ -1,5 +1,6 @@
 """The types that weights are stored in."""
 
+import functools
 import warnings
 
 import gguf
@@ -9,10 +10,11 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from capmoe.core.checks import check_float_tensor, check_option
+from capmoe.storage.cpu.blocks import UNPACKERS
 from capmoe.storage.formats.q4k import pack_q4_k
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-READABLE = (Type.Q4_K, Type.Q5_0, Type.Q6_K, Type.Q8_0, *FLOATS)
+ON_TRITON = (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q8_0)
 # For each type that can be written, the largest magnitude that its fp16 factors can reach.
 LARGEST = {
     "Q4_K": 65504.0 * 63,
@@ -22,6 +24,23 @@ LARGEST = {
     "BF16": torch.finfo(torch.bfloat16).max,
     "F32": torch.finfo(torch.float32).max,
 }
+
+
+@functools.cache
+def is_readable(type_name: str) -> bool:
+    """Whether `gguf` can unpack it."""
+    if type_name not in Type.__members__:
+        return False
+    kind = Type[type_name]
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def has_kernel(kind: Type, backend: str) -> bool:
+    return kind in (UNPACKERS if backend == "torch" else ON_TRITON)
 
 
 def block_of(kind: Type) -> int:

@@ -1,5 +1,8 @@
 """`export`: a model's experts and routers as a GGUF file."""
 
+import contextlib
+import fcntl
+import glob
 import json
 import math
 import os
@@ -11,10 +14,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
+from capmoe.core.files import drafts_in, replacing
 from capmoe.layers.moe import MoE
-from capmoe.storage.formats.names import FORMAT_VERSION, GGUF_NAMES
+from capmoe.storage.formats.names import FORMAT_VERSION, GGUF_NAMES, number_layers
 from capmoe.storage.formats.types import fallback_notice, fitting_type, pack, row_bytes
-from capmoe.storage.parts import expert_tensors, numbered_layers, routing_of, small_tensors
+from capmoe.storage.parts import expert_tensors, routing_of, small_tensors, storable_layers
 
 ARCHITECTURE = "capmoe"
 # A page on every platform, Apple's included.
@@ -28,16 +32,22 @@ def export(
 
     Memory holds one packed tensor at a time, and `path` has either all its old content or the new.
     """
-    path, layers = Path(path), numbered_layers(model)
+    path, named = Path(path), storable_layers(model)
+    layers = {number: (name, named[name]) for name, number in number_layers(named).items()}
     for argument, wanted in (("routed", routed), ("shared", shared)):
         fitting_type(wanted, 1, argument)
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"path must name a file in a folder that exists, got {path}")
     tensors = _plan(layers, routed, shared)
 
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    writer = gguf.GGUFWriter(draft, ARCHITECTURE)
-    try:
+    _remove_abandoned_drafts(path)
+    with (
+        replacing(path) as draft,
+        draft.open("wb") as held,
+        contextlib.closing(gguf.GGUFWriter(draft, ARCHITECTURE)) as writer,
+    ):
+        with contextlib.suppress(OSError):  # where there are no locks, drafts are left alone
+            fcntl.flock(held, fcntl.LOCK_EX)
         writer.add_custom_alignment(ALIGNMENT)
         writer.add_uint32("capmoe.format_version", FORMAT_VERSION)
         for number, (name, layer) in layers.items():
@@ -51,13 +61,14 @@ def export(
         writer.write_ti_data_to_file()
         for name, (tensor, kind) in tensors.items():
             writer.write_tensor_data(_packed(tensor, kind, f"{path}: {name}"))
-        writer.close()
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        writer.close()
-        draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(path: Path) -> None:
+    """Those of killed exports. One that is still running holds a lock on its own."""
+    for draft in drafts_in(path.parent, glob.escape(path.name)):
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
 
 
 def _plan(

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import warnings
+import weakref
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -16,6 +17,7 @@ PAGE = mmap.PAGESIZE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+MINCORE = ctypes.cast(_libc.mincore, ctypes.c_void_p).value
 # One WILLNEED silently reads no more than the device's readahead window, which is at least this.
 HINT_BYTES = 128 * 1024
 
@@ -25,17 +27,22 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if not status.st_size:
-                raise ValueError(f"{path} is empty")
-            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        file = self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, file.close)
+        status = self.opened = self.status()
+        if not status.st_size:
+            raise ValueError(f"{path} is empty")
+        self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.size = len(self.memory)
         self.memory.madvise(mmap.MADV_RANDOM)
         with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
             self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         # To anyone else, Linux says that every page is resident.
         self.shows_residency = os.geteuid() in (0, status.st_uid) or os.access(path, os.W_OK)
+
+    def status(self) -> os.stat_result:
+        """Of the file that was opened, even if another has since taken its name."""
+        return os.fstat(self._file.fileno())
 
     def start_serving(self, hints: bool) -> None:
         """Linux ignores use through a random mapping, and would evict hot experts like cold ones.
@@ -65,26 +72,33 @@ class Span(NamedTuple):
 
     def check_present(self, name: str) -> None:
         """Touching a page past the end of the file would be a bus error."""
-        if (size := self.file.memory.size()) < self.start + self.size:
+        now, then = self.file.status(), self.file.opened
+        if now.st_size < self.start + self.size:
             raise ValueError(
                 f"{self.file.path} is truncated: {name} ends at byte "
-                f"{self.start + self.size:,}, and the file has {size:,}"
+                f"{self.start + self.size:,}, and the file has {now.st_size:,}"
+            )
+        if now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size:
+            raise ValueError(
+                f"{self.file.path} has been written to since it was opened, so {name} may be "
+                "another model's: open it again"
             )
 
-    def _pages(self) -> tuple[int, int]:
+    def pages(self) -> tuple[int, int]:
+        """Its address and size, from the start of its first page."""
         lead = self.start % PAGE
         return self.file.bytes.data_ptr() + self.start - lead, lead + self.size
 
     def hint(self) -> None:
         """Starts reading, and does not wait for the data."""
-        address, size = self._pages()
+        address, size = self.pages()
         for done in range(0, size, HINT_BYTES):
             _libc.madvise(address + done, min(HINT_BYTES, size - done), mmap.MADV_WILLNEED)
 
     def resident_bytes(self) -> int | None:
         if not self.file.shows_residency:
             return None
-        address, size = self._pages()
+        address, size = self.pages()
         flags = np.empty(-(-size // PAGE), np.uint8)
         if _libc.mincore(address, size, flags.ctypes.data):
             raise OSError(ctypes.get_errno(), "mincore failed", str(self.file.path))
@@ -92,6 +106,6 @@ class Span(NamedTuple):
 
     def evict(self) -> None:
         """For measurements, on Linux: unmaps the pages, then drops them from the page cache."""
-        _libc.madvise(*self._pages(), mmap.MADV_DONTNEED)
+        _libc.madvise(*self.pages(), mmap.MADV_DONTNEED)
         with self.file.path.open("rb") as file:
             os.posix_fadvise(file.fileno(), self.start, self.size, os.POSIX_FADV_DONTNEED)

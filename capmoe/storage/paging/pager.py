@@ -144,6 +144,16 @@ class Pager:
             hinted.append(self._urgent.submit(missing) if missing and self.hints else None)
         return (None if future is None else future.result() for future in hinted)
 
+    def count_hits(self, firsts: list[Span], size: int) -> None:
+        """For experts that are wholly in memory, given the first span of each."""
+        self._needed += size
+        if self.hit_bytes is not None:
+            self.hit_bytes += size
+            self._repeats += [0.0] * len(self._seen.intersection(firsts))
+            self._seen.update(firsts)
+            if len(self._repeats) >= WINDOW:
+                self._judge()
+
     def guess(self, spans: Sequence[Span]) -> None:
         """Hints what may be needed soon, unless the last guess is still being given."""
         if self._guess is None or self._guess.done():
@@ -165,7 +175,11 @@ class Pager:
             self._judge()
 
     def _judge(self) -> None:
-        missed, now = sum(self._repeats) / len(self._repeats), reclaimed_pages()
+        missed = sum(self._repeats) / len(self._repeats)
+        if not missed:  # which spares a warm model the reading of the counters
+            self._repeats, self._thrashing = [], False
+            return
+        now = reclaimed_pages()
         scanned, freed = map(_since, now, self._window_reclaimed)
         self._repeats, self._window_reclaimed = [], now
         ratio = (scanned or 0) / max(freed or 0, 1)

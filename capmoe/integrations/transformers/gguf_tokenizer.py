@@ -1,0 +1,106 @@
+"""The tokenizer in one of llama.cpp's files, which splits text as llama.cpp does.
+
+transformers' own converters split Granite's digits in another way, and in 5.17 they confuse the
+first token with the last.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedTokenizerFast
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
+from transformers.tokenization_utils_base import generate_merges
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+DIGITS = "digits, then as GPT-2"
+# How the text of a byte-level vocabulary is split, by the name that llama.cpp gives it.
+SPLITS = {
+    "gpt-2": None, "olmo": None, "mpt": None, "refact": DIGITS, "starcoder": DIGITS,
+    "smollm": DIGITS, "qwen2": QWEN2, "deepseek-r1-qwen": QWEN2, "llama-bpe": LLAMA3,
+}  # fmt: skip
+SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+
+def tokenizer_of(path: Path, metadata: dict[str, Any]) -> Any:
+    """None if the file has none."""
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if keys.get("model", "none") in ("none", "no_vocab"):
+        return None
+    try:
+        return _build(keys)
+    except Exception as error:  # which is what tokenizers raises
+        problem = f"it lacks tokenizer.ggml.{error.args[0]}" if type(error) is KeyError else error
+        raise ValueError(f"cannot use the tokenizer in {path}: {problem}") from None
+
+
+def _build(keys: dict[str, Any]) -> Any:
+    tokens = keys["tokens"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    named = {
+        name: tokens[keys[f"{key}_token_id"]]
+        for name, key in SPECIAL.items()
+        if f"{key}_token_id" in keys
+    }
+    if keys["model"] not in ("llama", "gpt2"):
+        raise ValueError(f"its model is {keys['model']}, not llama or gpt2")
+    is_sentencepiece = keys["model"] == "llama"
+    tokenizer = (_sentencepiece if is_sentencepiece else _byte_level)(keys, vocabulary)
+    kinds = list(zip(tokens, keys.get("token_type", ()), strict=False))
+    whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
+            for token, kind in kinds
+            if kind in whole
+        ]
+    )
+    usually_starts = is_sentencepiece or keys.get("pre") == "llama-bpe"
+    first = ["bos"] if keys.get("add_bos_token", usually_starts) else []
+    last = ["eos"] if keys.get("add_eos_token") else []
+    ends = [
+        {"id": end, "ids": [keys[f"{end}_token_id"]], "tokens": [named[end]]}
+        for end in first + last
+    ]
+    tokenizer.post_processor = TemplateProcessing([*first, "$A", *last], special_tokens=ends)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        chat_template=keys.get("tokenizer.chat_template"),
+        clean_up_tokenization_spaces=False,
+        **{f"{name}_token": token for name, token in named.items()},
+    )
+
+
+def _sentencepiece(keys: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    merges = generate_merges(vocabulary, dict(zip(keys["tokens"], keys["scores"], strict=True)))
+    unknown = keys["tokens"][keys.get("unknown_token_id", 0)]
+    tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
+    prefixed = keys.get("add_space_prefix", True)
+    prefix = [normalizers.Prepend(SPACE)] if prefixed else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(prefixed))])
+    return tokenizer
+
+
+def _byte_level(keys: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    if keys["pre"] not in SPLITS:
+        raise ValueError(f"it splits text as {keys['pre']}, and capmoe knows {', '.join(SPLITS)}")
+    split, merges = SPLITS[keys["pre"]], [tuple(each.split(" ")) for each in keys["merges"]]
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=split == LLAMA3))
+    steps: list[Any] = [
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split in (None, DIGITS))
+    ]
+    if split is not None:
+        steps.insert(
+            0, pre_tokenizers.Split(Regex(r"\p{N}" if split == DIGITS else split), "isolated")
+        )
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.Sequence(steps),
+        decoders.ByteLevel(),
+    )
+    return tokenizer

@@ -1,0 +1,67 @@
+"""The tensors of safetensors files. Their own library judges them, and their index is followed."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from capmoe.storage.formats.tensors import MAX_HEADER_BYTES, Stored
+from capmoe.storage.paging.mapping import MappedFile, Span
+
+INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
+
+
+def read_safetensors(file: MappedFile) -> dict[str, Stored]:
+    start = 8 + int.from_bytes(file.memory[:8], "little")
+    # Read here first, or the library's own mapping would read ahead into the weights.
+    header = file.memory[8:start] if start <= min(file.size, 8 + MAX_HEADER_BYTES) else b""
+    try:
+        with safe_open(file.path, "numpy"):
+            entries = json.loads(header)
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(
+            f"{file.path} is neither a GGUF nor a safetensors file, or is truncated or damaged "
+            f"({error})"
+        ) from None
+    entries.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in entries.items():
+        first, end = entry["data_offsets"]
+        span = Span(file, start + first, end - first)
+        tensors[name] = Stored(name, entry["dtype"], tuple(entry["shape"]), span)
+    return tensors
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def read_index(folder: Path, wanted: Collection[str] | None = None) -> dict[str, str]:
+    """The file of each tensor, or of those that are `wanted`."""
+    where = read_json(folder / INDEX).get("weight_map")
+    if not (isinstance(where, dict) and where and all(type(v) is str for v in where.values())):
+        raise ValueError(
+            f"{folder / INDEX} is damaged: its weight_map must name each tensor's file"
+        )
+    return {name: file for name, file in where.items() if wanted is None or name in wanted}
+
+
+def read_checkpoint(folder: Path, wanted: Collection[str] | None = None) -> dict[str, Stored]:
+    """Opens only the files that hold a `wanted` tensor."""
+    if (folder / WHOLE).exists():  # as in transformers, it comes before an index
+        return read_safetensors(MappedFile(folder / WHOLE))
+    if not (folder / INDEX).exists():
+        raise ValueError(f"{folder} must be a file, or a folder with {WHOLE} or its index")
+    where = read_index(folder, wanted)
+    files = {
+        name: read_safetensors(MappedFile(folder / name)) for name in sorted({*where.values()})
+    }
+    for name, file in where.items():
+        if name not in files[file]:
+            raise ValueError(f"{folder / file}: {name} is missing, though the index puts it there")
+    return {name: files[file][name] for name, file in where.items()}
