@@ -260,7 +260,7 @@ def test_truncation_is_an_error_at_any_point_and_after_opening(path):
         (lambda: capmoe.MoE(32, 64, 4, shared_hidden=8), "shared expert, and the file has none"),
         (lambda: capmoe.MoE(32, 64, 4, bias=True), "down_proj_bias, and the file has none"),
         (lambda: capmoe.MoE(32, 64, 4, activation="geglu"), "is for swiglu, and 1 uses geglu"),
-        (lambda: nn.Sequential(*[nn.Identity()] * 5, capmoe.MoE(32, 64, 4)), "layer 5 .* missing"),
+        (lambda: nn.Sequential(*[nn.Identity()] * 5, capmoe.MoE(32, 64, 4)), r"which of its layers is 1\.5"),
     ],
 )
 def test_a_model_that_does_not_match_is_left_as_it_was(path, other, message):
@@ -278,7 +278,7 @@ def test_a_part_of_the_model_does_not_get_another_parts_experts(path):
     export(model, path, routed="F32")
     for part in (model["encoder"], model["encoder"][1]):
         with pytest.raises(
-            ValueError, match="cannot tell which of its layers is .* attach the whole"
+            ValueError, match=r"cannot tell which of its layers is .* attach the whole"
         ):
             ExpertFile(path).attach(part)
     model["encoder"], model["decoder"][1].top_k = nn.Identity(), 3

@@ -269,7 +269,7 @@ def test_fuzzed_headers_give_the_same_weights_or_a_clear_error(path, form, round
     if form == "llama.cpp":
         write_gguf(path, "llama", llama_cpps(0), expert_used_count=2, expert_weights_scale=1.0)
     elif form == "export":
-        export(layer_of(0), path, routed="Q8_0")
+        export(layer_of(0), path, routed="F32")
     else:
         save_file(layer_of(0).state_dict(), path)
     options = OPTIONS | {"gate_scale": 1.0}  # no reader can tell that a stated value has changed

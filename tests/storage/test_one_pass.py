@@ -48,7 +48,7 @@ def pair(folder, **options):
         {"normalize_gates": False, "shared_gate": True},
         {"score": "sigmoid", "gate_scale": 2.5},
         {"score": "sigmoid", "normalize_gates": False},
-        EVERY_OPTION,
+        EVERY_OPTION | {"shared_hidden": 32},
     ],
     ids=str,
 )
@@ -59,7 +59,7 @@ def test_outputs_and_counts(tmp_path, options):
         assert_near([mapped(x), mapped(x, return_routing=True)[0]], [layer(x)] * 2, F32)
         with capmoe.collect(mapped) as step:
             mapped(x)
-        assert torch.equal(step.stats().load, layer.stats.load)
+        assert torch.equal(step.stats.load, layer.stats.load)
         assert capmoe.aux_loss(mapped) == capmoe.aux_loss(layer)
 
 

@@ -19,7 +19,8 @@ GRANITE = {
 }
 ARCHITECTURES = {
     "granitemoe": (
-        "GraniteMoe", {"num_local_experts": 4, "tie_word_embeddings": True, **dict(GRANITE.values())},
+        "GraniteMoe",
+        {"num_local_experts": 4, "tie_word_embeddings": True, **dict(GRANITE.values())},
     ),
     "llama": ("Mixtral", {"num_local_experts": 4}),
     "olmoe": ("Olmoe", {"num_experts": 4, "num_key_value_heads": HEADS}),

@@ -35,7 +35,8 @@ def comparison(case: dict[str, Any]) -> RenderableType:
     capacity = "dropless" if case["factor"] is None else f"factor {case['factor']}"
     if case.get("drop_rate"):
         capacity += f" ({case['drop_rate']:.1%} dropped)"
-    title = f"\n{shape_title(case['shape'])}: {case['what']}, {case['router']}, {capacity}, {case['pass']}"
+    about = f"{case['what']}, {case['router']}, {capacity}, {case['pass']}"
+    title = f"\n{shape_title(case['shape'])}: {about}"
     table = new_table("", "ms", "spread", "ratio", "TFLOP/s", "peak MB", "saved MB")
     for name, row in case["results"].items():
         table.add_row(

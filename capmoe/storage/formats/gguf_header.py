@@ -87,7 +87,13 @@ def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Stored]]:
             raise ValueError(f"its alignment is {alignment!r}")
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file.path} has a truncated or damaged GGUF header: {error}") from None
-    return metadata, _tensors(file, list(entries.values()), cursor.at, alignment)
+    tensors = _tensors(file, list(entries.values()), cursor.at, alignment)
+    # The wide padding of an export could hide a tensor's loss of size.
+    for tensor in tensors.values() if "capmoe.format_version" in metadata else ():
+        end = tensor.span.start + tensor.span.size
+        if file.memory[end : end + -end % alignment].strip(b"\0"):
+            raise tensor.refuse("is damaged: its bytes go on past its end")
+    return metadata, tensors
 
 
 def _tensors(file: MappedFile, entries: list[Entry], end: int, alignment: int) -> dict[str, Stored]:
