@@ -4,6 +4,8 @@ import gguf
 import torch
 from torch import Tensor, nn
 
+from capmoe.ops.logits import autocast_dtype
+from capmoe.storage.cpu import products
 from capmoe.storage.formats.tensors import Stored
 from capmoe.storage.modules import linear
 
@@ -29,6 +31,9 @@ class PackedLinear(_Packed):
         self.out_features, self.in_features = matrix.shape
 
     def forward(self, x: Tensor) -> Tensor:
+        needs_more = x.requires_grad or self.bias is not None or autocast_dtype(x.device)
+        if x.is_cpu and x.dtype == torch.float32 and not needs_more:
+            return products.multiply(x, self.rows, self.matrix.kind, self.exact)  # the usual case
         return linear(x, self.rows, self.matrix, self.bias, "auto", self.exact)
 
 

@@ -106,15 +106,15 @@ def test_every_weight_is_unpacked_exactly(target, kind):
 def test_any_number_of_tokens_in_registers_of_either_width(kind, width, monkeypatch):
     """LLVM splits vectors that are too wide for this CPU."""
     if width != lanes.WIDTH:
-        for module in (lanes, kernels):
+        for module in (lanes, kernels, products):
             monkeypatch.setattr(module, "WIDTH", width)
-        monkeypatch.setattr(kernels, "TILE_TOKENS", 6 if width == 16 else 3)
+        monkeypatch.setattr(kernels, "TILE_REGISTERS", width // 4)
         monkeypatch.setattr(lanes, "HAS_AVX2", False)
         for name in ("kernels_of", "tile_kernels"):
             monkeypatch.setattr(products, name, functools.cache(getattr(kernels, name).__wrapped__))
-    packed = random_blocks(kind, 2 * products.PANEL_WEIGHTS // 2048 + 3, 2048)
+    packed = random_blocks(kind, 2 * products.PANEL_ROWS + 5, 2048)
     weights = dequantize(packed, kind).double()
-    for count in range(15):
+    for count in (*range(19), 33, 49, 65, 100):
         x = torch.randn(count, 2048).abs()  # whose sums would cancel worst
         y = products.multiply(x, torch.from_numpy(packed), Type[kind])
         assert_near([y], [x.double() @ weights.T], TOLERANCE[torch.float32])

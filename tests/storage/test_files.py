@@ -260,7 +260,10 @@ def test_truncation_is_an_error_at_any_point_and_after_opening(path):
         (lambda: capmoe.MoE(32, 64, 4, shared_hidden=8), "shared expert, and the file has none"),
         (lambda: capmoe.MoE(32, 64, 4, bias=True), "down_proj_bias, and the file has none"),
         (lambda: capmoe.MoE(32, 64, 4, activation="geglu"), "is for swiglu, and 1 uses geglu"),
-        (lambda: nn.Sequential(*[nn.Identity()] * 5, capmoe.MoE(32, 64, 4)), r"which of its layers is 1\.5"),
+        (
+            lambda: nn.Sequential(*[nn.Identity()] * 5, capmoe.MoE(32, 64, 4)),
+            r"which of its layers is 1\.5",
+        ),
     ],
 )
 def test_a_model_that_does_not_match_is_left_as_it_was(path, other, message):

@@ -85,12 +85,14 @@ def test_a_pass_reads_only_the_chosen_and_only_once(cold):
     assert "hit rate: 25.0%" in str(file.report())
 
 
-def test_one_hint_loads_a_span_larger_than_any_readahead_window(cold):
+def test_one_hint_loads_a_span_larger_than_any_readahead_window_and_no_more(cold):
     mapped = ExpertFile(cold)._catalog.files[0]
-    span = Span(mapped, 2**20, 24 * 2**20)
+    span = Span(mapped, 2**20, 22 * 2**20)
     before = pager.device_bytes()
     span.hint()
     assert pager.device_bytes() - before >= span.size
+    around = Span(mapped, 0, span.start), Span(mapped, 23 * 2**20, 8 * 2**20)
+    assert sum(each.resident_bytes() for each in around) < 2**18  # the header
 
 
 def test_the_next_layers_experts_are_guessed(cold):

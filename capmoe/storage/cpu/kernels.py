@@ -18,7 +18,7 @@ from capmoe.storage.cpu.levels import dot_of_levels
 # A kernel that unpacks in registers takes up to this many tokens.
 FEW = 4
 # With more, rows are unpacked once, and multiplied in tiles that fill the registers.
-TILE_ROWS, TILE_TOKENS = (4, 3) if WIDTH == 8 else (4, 6)
+TILE_ROWS, TILE_REGISTERS = 6, WIDTH // 4
 
 
 @functools.cache
@@ -33,8 +33,8 @@ def kernels_of(kind: Type, exact: bool) -> list[int]:
 
 @functools.cache
 def tile_kernels() -> list[int]:
-    """For 1 to `TILE_TOKENS` tokens."""
-    return [compiled(functools.partial(_tile, n), 6) for n in range(1, TILE_TOKENS + 1)]
+    """For 1 to `TILE_REGISTERS` registers of tokens."""
+    return [compiled(functools.partial(_tile, n), 6) for n in range(1, TILE_REGISTERS + 1)]
 
 
 def _registers(
@@ -72,19 +72,21 @@ def _dot(kind: Type, tokens: int, *arguments: Value) -> None:
             (out + (stride * token + row) * 4).store(total.total())
 
 
-def _tile(tokens: int, *arguments: Value) -> None:
-    rows, count, columns, x, out, stride = arguments
-    inputs = [x + columns * (4 * token) for token in range(tokens)]
+def _tile(registers: int, *arguments: Value) -> None:
+    """Of unpacked rows. x and the results are transposed, so that a lane is a token."""
+    rows, count, columns, x, out, _ = arguments
     with loop(count, TILE_ROWS, []) as first:
         # Those past the end repeat the last.
         numbers = [(first + row).at_most(count - 1) for row in range(TILE_ROWS)]
         starts = [rows + number * columns * 4 for number in numbers]
-        sums = zeros(count, WIDTH, TILE_ROWS * tokens)
-        with loop(columns * 4, 4 * WIDTH, sums) as offset:
-            values = [(own + offset).load(F32, WIDTH) for own in inputs]
-            for row, start in enumerate(starts):
-                weights = (start + offset).load(F32, WIDTH)
-                for at, value in enumerate(values, row * tokens):
-                    sums[at] = weights.times_plus(value, sums[at])
+        sums, size = zeros(count, WIDTH, TILE_ROWS * registers), 4 * WIDTH
+        with loop(columns, 2, sums) as even:
+            for column in (even, even + 1):
+                own = x + column * (registers * size)
+                values = [(own + at * size).load(F32, WIDTH) for at in range(registers)]
+                for row, start in enumerate(starts):
+                    weight = (start + column * 4).load(F32).repeated(WIDTH)
+                    for at, value in enumerate(values, row * registers):
+                        sums[at] = value.times_plus(weight, sums[at]).now()
         for at, each in enumerate(sums):
-            (out + (stride * (at % tokens) + numbers[at // tokens]) * 4).store(each.total())
+            (out + (numbers[at // registers] * registers + at % registers) * size).store(each)

@@ -1,6 +1,7 @@
 """A read-only mapping of a file, and what the kernel can be told or asked about its pages."""
 
 import ctypes
+import functools
 import mmap
 import os
 import warnings
@@ -20,6 +21,8 @@ _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 MINCORE = ctypes.cast(_libc.mincore, ctypes.c_void_p).value
 # One WILLNEED silently reads no more than the device's readahead window, which is at least this.
 HINT_BYTES = 128 * 1024
+HUGE_PAGE = 2**21  # where a page has 4 KiB
+MADV_POPULATE_READ = 22  # of Linux 5.14
 
 
 class MappedFile:
@@ -52,6 +55,24 @@ class MappedFile:
         self.memory.madvise(mmap.MADV_NORMAL)
         if not hints and hasattr(mmap, "MADV_HUGEPAGE"):
             _libc.madvise(self.bytes.data_ptr(), self.size, mmap.MADV_HUGEPAGE)
+
+    @functools.cached_property
+    def _for_huge_pages(self) -> np.ndarray | None:
+        """A second mapping, in which a fault reads one huge page and nothing ahead of it."""
+        if PAGE != 4096 or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return None
+        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory.madvise(mmap.MADV_RANDOM)
+        view = np.frombuffer(memory, np.uint8)
+        return None if _libc.madvise(view.ctypes.data, len(view), mmap.MADV_HUGEPAGE) else view
+
+    def read_huge_pages(self, start: int, size: int) -> bool:
+        """Into the page cache, if the kernel can. It waits for them."""
+        if (view := self._for_huge_pages) is None or start + size > len(view):
+            return False
+        failed = _libc.madvise(view.ctypes.data + start, size, MADV_POPULATE_READ)
+        _libc.madvise(view.ctypes.data + start, size, mmap.MADV_DONTNEED)  # only unmaps them
+        return not failed
 
     def __deepcopy__(self, memo: object) -> "MappedFile":
         return self
@@ -90,9 +111,20 @@ class Span(NamedTuple):
         return self.file.bytes.data_ptr() + self.start - lead, lead + self.size
 
     def hint(self) -> None:
-        """Starts reading, and does not wait for the data."""
+        """Starts reading these pages and no others: huge ones where they fit, which are faster."""
+        first, end = self.start + -self.start % HUGE_PAGE, self.start + self.size
+        last = end - end % HUGE_PAGE
+        if last <= first:
+            self._hint_small()
+            return
+        Span(self.file, self.start, first - self.start)._hint_small()
+        Span(self.file, last, end - last)._hint_small()
+        if not self.file.read_huge_pages(first, last - first):
+            Span(self.file, first, last - first)._hint_small()
+
+    def _hint_small(self) -> None:
         address, size = self.pages()
-        for done in range(0, size, HINT_BYTES):
+        for done in range(0, size if self.size else 0, HINT_BYTES):
             _libc.madvise(address + done, min(HINT_BYTES, size - done), mmap.MADV_WILLNEED)
 
     def resident_bytes(self) -> int | None:
