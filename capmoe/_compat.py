@@ -110,5 +110,12 @@ def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Or a `forward` of its own."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    """Its own or every module's, or a replaced `forward`."""
+    everyones = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or everyones._global_forward_hooks
+        or everyones._global_forward_pre_hooks
+        or "forward" in vars(module)
+    )

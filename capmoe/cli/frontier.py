@@ -95,10 +95,11 @@ def run(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     if args.text is None:
         raise ValueError("--text is required: give the text to measure on")
-    if args.context < 2 or args.tokens_per_batch % min(args.context, args.tokens_per_batch):
+    context = min(args.context, args.tokens_per_batch)
+    if context < 2 or args.tokens_per_batch % context:
         raise ValueError(
             "--context must be at least 2 and divide --tokens-per-batch "
-            f"({args.tokens_per_batch}), got {args.context}"
+            f"({args.tokens_per_batch}), got {context}"
         )
     if args.calibrate is not None and not 0 <= args.calibrate <= 1:
         raise ValueError(f"--calibrate must be from 0 to 1, got {args.calibrate}")
@@ -146,16 +147,17 @@ def _batches(
 def _model(args: argparse.Namespace) -> Any:
     from transformers import AutoModelForCausalLM
 
-    from capmoe.integrations.transformers import convert, load_mapped, load_pretrained
-    from capmoe.integrations.transformers.settings_file import FILE
+    from capmoe.integrations import transformers as ours
+    from capmoe.integrations.transformers import settings_file
 
-    device, dtype = flags.loading_of(args)
+    (device, dtype), saved = flags.loading_of(args), settings_file.find(args.model)
     if args.mapped or args.experts or Path(args.model).is_file():
         flags.need_storage()
-        return load_mapped(args.model, args.experts, dtype=dtype, device=device)
-    if Path(args.model, FILE).exists():
-        return load_pretrained(args.model, dtype=dtype).to(device)
-    return convert(AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device))
+        model = ours.load_mapped(args.model, args.experts, dtype=dtype, device=device)
+        return ours.apply_settings(model, saved) if saved else model
+    if saved:
+        return ours.load_pretrained(args.model, dtype=dtype).to(device)
+    return ours.convert(AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device))
 
 
 class _Progress:
@@ -191,6 +193,8 @@ def _save_choice(model: Any, found: Frontier, args: argparse.Namespace) -> None:
     if args.lowest_loss:
         chosen = min(filter(found.meets_gate, found.points), key=lambda point: point.loss or 0)
     chosen.apply(model)
-    print(
-        f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {settings_file.write(model, args.out)}"
+    saved = settings_file.find(args.model)  # the new file may take its place
+    settings_file.write(
+        model, args.out, settings_file.read(saved).get("upcycled") if saved else None
     )
+    print(f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {path}")

@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
         predict=args.predict,
         exact=not args.inexact,
     )
-    if Path(args.model, settings_file.FILE).exists():
-        apply_settings(model, args.model)
+    if saved := settings_file.find(args.model):
+        apply_settings(model, saved)
     tokenizer = getattr(model, "tokenizer", None) or load_tokenizer(args.model)
     ids = _prompt(tokenizer, args).to(model.device)
     room = model.config.max_position_embeddings - ids.shape[1]
@@ -57,10 +57,12 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"--prompt must have from 1 to {room + ids.shape[1] - 1:,} tokens, got {ids.shape[1]:,}"
         )
+    if ids.max() >= (known := model.get_input_embeddings().num_embeddings):
+        raise ValueError(f"--prompt has the token id {ids.max()}, and the model has {known}")
 
     torch.manual_seed(args.seed)
     streamer = _Timed(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    sampling = {"temperature": args.temperature} if args.temperature else {}
+    sampling = {"temperature": args.temperature} if args.temperature > 1e-6 else {}
     with torch.inference_mode():
         model(ids[:, :1])  # compiles the kernels, which is no part of the speed
         model.expert_file.report(reset=True)
@@ -85,7 +87,12 @@ def _prompt(tokenizer: Any, args: argparse.Namespace) -> torch.Tensor:
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     except TemplateError as error:
         raise ValueError(f"the model's chat template fails ({error}): try --raw") from None
-    return tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
+    ids = tokenizer(text, add_special_tokens=False).input_ids
+    # llama.cpp's converter lets a template leave the first token to the tokenizer.
+    first = [tokenizer.bos_token_id]
+    if Path(args.model).is_file() and tokenizer("").input_ids[:1] == first != ids[:1]:
+        ids = first + ids
+    return torch.tensor([ids], dtype=torch.int64)
 
 
 class _Timed:

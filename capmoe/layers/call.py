@@ -139,5 +139,6 @@ class UnroutedCall(Call):
         return routed
 
     def __getattr__(self, name: str) -> Any:
-        self.routed()
+        if name == "witness" or name in Routed._fields:
+            self.routed()
         return object.__getattribute__(self, name)

@@ -65,7 +65,7 @@ class ExpertFile:
         **options: Any,
     ) -> MoE:
         """One layer by itself, dropless and in eval mode. `options` override the file's."""
-        stored = self._routable(number)
+        stored = self._routable(number, has_score="score" in options)
         options = {"capacity_factor": None} | stored.options | options
         biased = "gate.e_score_correction_bias" in stored.small
         needed = ("top_k", "activation", "normalize_gates", *(["score"] if biased else []))
@@ -132,11 +132,12 @@ class ExpertFile:
             )
         return self._catalog.layers[number]
 
-    def _routable(self, number: int) -> StoredLayer:
+    def _routable(self, number: int, has_score: bool = False) -> StoredLayer:
         """For a layer that has no model to say how it routes."""
         stored = self._stored(number)
-        if stored.unhonoured:
-            raise ValueError(f"{self.path} states {stored.unhonoured}, which capmoe cannot honour")
+        for key, stated in stored.unhonoured.items():
+            if not (has_score and key == "expert_gating_func"):
+                raise ValueError(f"{self.path} states {stated}, which capmoe cannot honour")
         return stored
 
     def _check_whole(self, layers: dict[int, tuple[str, MoE]]) -> None:

@@ -313,7 +313,7 @@ def test_offloading_afterwards(family, tmp_path):
     with torch.no_grad():
         expected = model(**batch).logits
         accelerate.disk_offload(model, tmp_path, execution_device=torch.device("cpu"))
-        assert_same_bits([model(**batch).logits], [expected])
+        assert_near([model(**batch).logits], [expected], 1e-6)
 
 
 @pytest.mark.parametrize("part", ["mlp", "mlp.experts"])

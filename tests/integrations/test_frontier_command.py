@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import shutil
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.support.texts import default_text, saved_tokenizer
 from tests.support.tiny_models import tiny_model, transformers
 
 # isort: split
-from capmoe.integrations.transformers import apply_settings
+from capmoe.integrations.transformers import apply_settings, load_pretrained, upcycle
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +46,17 @@ def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path,
     assert model.model.layers[0].mlp.choice_bias == ("--calibrate" in flags)
 
 
-def test_mapped_experts_measure_the_same(folder, tmp_path):
+def test_the_settings_may_replace_those_of_an_upcycled_checkpoint(folder, tmp_path):
+    own = shutil.copytree(folder, tmp_path / "model")
+    upcycle(tiny_model("Llama", vocab_size=300), 4, layers=[1]).save_pretrained(own)
+    rows_of(own, own, "--factors", 2, "--max-cost", 2)
+    assert load_pretrained(own).model.layers[1].mlp.capacity_factor == 2
+
+
+def test_mapped_experts_measure_the_same_with_the_checkpoints_settings(folder, tmp_path):
     pytest.importorskip("capmoe.storage")
+    folder = shutil.copytree(folder, tmp_path / "model")
+    rows_of(folder, folder, "--factors", 2, "--max-cost", 2, "--calibrate", "--reroute", 1)
     loaded, mapped = (
         rows_of(folder, tmp_path, "--factors", 1, *flags) for flags in ([], ["--mapped"])
     )
@@ -66,6 +76,7 @@ def test_nothing_is_saved_if_nothing_meets_the_gate(folder, tmp_path, capsys):
     ("flags", "message"),
     [
         (["--context", 48], "--context must be at least 2 and divide"),
+        (["--tokens-per-batch", 1], "--context must be at least 2"),
         (["--calibrate", 2], "--calibrate must be from 0 to 1"),
         (["--tokens-per-batch", 64000], "--text is too short"),
         (["--settings", "x", "--reroute", 1], "cannot go with --reroute"),

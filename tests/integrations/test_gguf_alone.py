@@ -60,6 +60,32 @@ def test_the_stated_routing_is_used(path):
     assert_near([load_mapped(path)(IDS).logits], [expected(IDS).logits], 1e-5)
 
 
+def test_a_scale_of_zero_is_no_scale(path):
+    logits, names = [], ("attention.scale", "embedding_scale", "residual_scale")
+    for values in ([0.0] * 3, [0.25, 1.0, 1.0]):
+        written("granitemoe", path, "Q8_0", dict(zip(names, values, strict=True)))
+        (model := load_mapped(path)).tie_weights()
+        logits.append(model(IDS).logits)
+    assert torch.equal(*logits)
+
+
+def test_a_chat_starts_and_ends_as_in_llama_cpp(path, capsys):
+    tokens, merges = (tokenizer_keys()[f"tokenizer.ggml.{key}"] for key in ("tokens", "merges"))
+    keys = {"tokens": [*tokens[:-1], "<|im_end|>"], "merges": merges[:-1], "add_bos_token": True}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    for template in ("a", "<s>a"):
+        written("llama", path, keys=keys | {"tokenizer.chat_template": template})
+        assert main(["generate", str(path), "--prompt", "", "--max-new-tokens", "1"]) == 0
+        assert "prompt: 2 tokens" in capsys.readouterr().err
+    assert load_mapped(path).generation_config.eos_token_id == [1, 299]
+
+
+def test_a_folder_without_a_tokenizer(path, capsys):
+    written("qwen3moe", path).save_pretrained(path.parent)
+    assert main(["generate", str(path.parent), "--prompt", "a"]) == 2
+    assert "holds no tokenizer" in capsys.readouterr().err
+
+
 def test_16_bits(path):
     expected = written("granitemoe", path, "Q8_0")(IDS).logits
     logits = load_mapped(path, dtype=torch.bfloat16)(IDS).logits
@@ -77,8 +103,9 @@ def test_16_bits(path):
         ({"keys": {"expert_gating_func": 4}}, "states llama.expert_gating_func = 4"),
         ({"keys": {"block_count": 3}}, r"has 3 layers, and experts in \[0, 1\]"),
         ({"keys": {"embedding_length": None}}, "embedding_length must be a positive number"),
-        ({"keys": {"tokenizer.ggml.pre": "other"}}, "it splits text as other"),
-        ({"keys": {"tokenizer.ggml.merges": None}}, "it lacks tokenizer.ggml.merges"),
+        ({"keys": {"attention.head_count_kv": 0}}, "head_count_kv must be a positive number"),
+        ({"keys": {"rope.freq_base": 0.0}}, "freq_base must be a positive number"),
+        ({"keys": {"block_count": float("inf")}}, "block_count must be a positive number"),
         ({"tensors": {"blk.1.attn_q.weight": None}}, "blk.1.attn_q.weight is missing"),
         ({"tensors": {"rope_freqs.weight": np.ones(8, "f")}}, "rope_freqs.weight has no place"),
     ],
@@ -163,6 +190,8 @@ def test_sampling_follows_the_seed(path, capsys):
         ({}, ["--prompt", "\1" * 256, "--raw"], "got 256"),
         ({}, ["--prompt", "a", "--temperature", "-1"], "--temperature must be at least 0"),
         ({"tokenizer.chat_template": "{% if"}, ["--prompt", "a"], "try --raw"),
+        ({"tokenizer.ggml.pre": "other"}, ["--prompt", "a"], "it splits text as other"),
+        ({"tokenizer.ggml.merges": None}, ["--prompt", "a"], "it lacks tokenizer.ggml.merges"),
         (dict.fromkeys(tokenizer_keys()), ["--prompt", "a"], "holds no tokenizer"),
     ],
 )

@@ -9,12 +9,16 @@ import pytest
 import torch
 
 import capmoe
-from tests.support.compare import assert_near, assert_same_bits
+from tests.support.compare import assert_near
 from tests.support.tiny_models import text_batch, tiny_model, transformers
 
 # isort: split
+from safetensors.torch import load_file
+
 from capmoe.integrations.transformers import apply_settings, convert, load_pretrained, upcycle
 
+# A loaded tensor may lie unaligned in its file, which changes the order of a matmul's sums.
+TOLERANCE = 1e-5
 STORED = Path(__file__).with_name("settings_format_1.json")
 load_plainly = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -34,7 +38,12 @@ def trained(family, settings=None, **options):
 @pytest.mark.parametrize(
     ("family", "settings", "options", "twin"),
     [
-        ("Llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1}, {}, "Mixtral"),
+        (
+            "Llama",
+            {"tie_word_embeddings": True, "rms_norm_eps": 0.1, "sliding_window": 2},
+            {},
+            "Mixtral",
+        ),
         ("Mistral", {"sliding_window": 4}, {"top_k": 3}, "Mixtral"),
         ("Qwen2", {}, {"layers": [1]}, "Qwen2Moe"),
         ("Qwen3", {"head_dim": 4}, {"top_k": 1}, "Qwen3Moe"),
@@ -43,10 +52,10 @@ def trained(family, settings=None, **options):
 def test_an_upcycled_model_is_saved_as_its_native_twin(family, settings, options, twin, tmp_path):
     model = trained(family, settings, **options, capacity_factor=0.5)
     model.save_pretrained(tmp_path)
-    assert_near(logits(load_pretrained(tmp_path)), logits(model), 1e-5)
+    assert_near(logits(load_pretrained(tmp_path)), logits(model), TOLERANCE)
     plain = load_plainly(tmp_path)
     assert type(plain).__name__ == f"{twin}ForCausalLM"
-    assert_near(logits(plain), logits(convert(model, None)), 1e-5)
+    assert_near(logits(plain), logits(convert(model, None)), TOLERANCE)
 
 
 @pytest.mark.exhaustive
@@ -82,7 +91,7 @@ def test_any_other_loads_in_one_call_and_is_never_misread(family, settings, opti
         model(**text_batch())
         capmoe.update_choice_bias(model, 0.1)
     model.save_pretrained(tmp_path, max_shard_size="10KB")
-    assert_same_bits(logits(load_pretrained(tmp_path)), logits(model))
+    assert_near(logits(load_pretrained(tmp_path)), logits(model), TOLERANCE)
     with pytest.raises(ValueError, match="upcycled_by_capmoe"):
         load_plainly(tmp_path)
     with pytest.raises(RuntimeError, match="mismatch"):
@@ -98,7 +107,70 @@ def test_a_converted_model_comes_back_with_its_settings(family, tmp_path):
     plain, report = load_plainly(tmp_path, output_loading_info=True)
     assert not any(report.values())
     for again in (load_pretrained(tmp_path), apply_settings(plain, tmp_path)):
-        assert_same_bits(logits(again), logits(model))
+        assert_near(logits(again), logits(model), TOLERANCE)
+
+
+def test_a_model_of_which_a_part_was_upcycled_is_not_saved_as_dense(tmp_path):
+    model = tiny_model("Llama")
+    upcycle(model.model, 4)
+    with pytest.raises(RuntimeError, match="call convert on the whole of it first"):
+        model.save_pretrained(tmp_path)
+    convert(model).save_pretrained(tmp_path)
+    assert_near(logits(load_plainly(tmp_path)), logits(model), TOLERANCE)
+
+
+def test_an_upcycled_models_bias_is_among_its_saved_tensors(tmp_path):
+    model = trained("Llama", choice_bias=True)
+    model.model.layers[0].mlp.gate.e_score_correction_bias[0] = 0.3
+    model.save_pretrained(tmp_path)
+    again = upcycle(tiny_model("Llama"), 4, choice_bias=True)
+    again.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_near(logits(again), logits(model), TOLERANCE)
+
+
+def test_a_model_that_is_converted_and_upcycled(tmp_path):
+    model = upcycle(convert(tiny_model("DeepseekV3")), 4, layers=[0])
+    model.model.layers[1].mlp.top_k = 3
+    model.save_pretrained(tmp_path)
+    assert_near(logits(load_pretrained(tmp_path)), logits(model), TOLERANCE)
+
+
+def test_options_of_from_pretrained_and_a_class_of_ones_own(tmp_path):
+    model, other = trained("GPT2"), upcycle(tiny_model("GPT2"), 4)
+    model.__class__ = other.__class__ = kind = type("Mine", (type(model),), {})
+    other.save_pretrained(tmp_path / "sub")
+    model.save_pretrained(tmp_path / "sub", variant="ema", max_shard_size="20KB")
+    with pytest.raises(ValueError, match="holds a Mine, which transformers lacks"):
+        load_pretrained(tmp_path / "sub")
+    options = {"subfolder": "sub", "variant": "ema", "use_cache": False, "dtype": torch.float64}
+    loaded = load_pretrained(tmp_path, model_class=kind, **options)
+    assert not loaded.config.use_cache and loaded.dtype == torch.float64
+    assert_near(logits(loaded), logits(model), TOLERANCE)
+
+
+def test_a_twin_with_other_names_is_not_used(tmp_path):
+    config = tiny_model("Llama").config
+    model = upcycle(transformers.LlamaForQuestionAnswering(config), 4).eval()
+    model.save_pretrained(tmp_path)
+    ids = text_batch()["input_ids"]
+    assert_near([load_pretrained(tmp_path)(ids)[0]], [model(ids)[0]], TOLERANCE)
+
+
+def test_an_offloaded_twin(tmp_path):
+    model = trained("Llama", {"tie_word_embeddings": True})
+    expected = logits(model)
+    pytest.importorskip("accelerate").disk_offload(model, tmp_path / "disk", torch.device("cpu"))
+    model.save_pretrained(tmp_path)
+    assert_near(logits(load_plainly(tmp_path)), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3"])
+def test_settings_without_a_bias_undo_a_calibration(family, tmp_path):
+    model = convert(tiny_model(family), 1.0)
+    model.save_pretrained(tmp_path)
+    expected = logits(model)
+    capmoe.calibrate(model, [text_batch()])
+    assert_near(logits(apply_settings(model, tmp_path)), expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,4 +1,6 @@
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +45,27 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, tmp_path):
         shipped = load_pretrained(tmp_path / "checkpoint-4").cpu()
         ids = rows(1)[0]["input_ids"][None]
         assert_near([shipped(ids).logits], [whole.eval()(ids).logits], 1e-5)
+
+
+@pytest.mark.filterwarnings("error:.*upcycled")
+def test_the_manuals_lora_on_an_upcycled_model_resumes_and_loads_with_any_seed(tmp_path):
+    peft = pytest.importorskip("peft")
+    manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text("utf-8")
+    recipe = re.search(r"LoraConfig\(.*?\n\)", manual, re.DOTALL)[0]
+
+    def upcycled(seed):
+        model = tiny_model("Llama")
+        torch.manual_seed(seed)
+        return upcycle(model, 4)
+
+    whole, resumed = (peft.get_peft_model(upcycled(n), eval(recipe, vars(peft))) for n in (1, 2))
+    prepare_trainer(trainer_of(whole, tmp_path)).train()
+    prepare_trainer(trainer_of(resumed, tmp_path / "again")).train(str(tmp_path / "checkpoint-2"))
+    loaded = peft.PeftModel.from_pretrained(upcycled(3), tmp_path / "checkpoint-4").cpu()
+    first, *others = (
+        m.eval()(rows(1)[0]["input_ids"][None]).logits for m in (whole, resumed, loaded)
+    )
+    assert_near(others, [first] * 2, 1e-6)
 
 
 def test_a_plain_trainer_resumes_from_shards_that_split_a_layers_experts(tmp_path):

@@ -108,6 +108,21 @@ def test_layer_numbers_among_two_stacks_are_refused():
         upcycle(model, 4, layers=[0])
 
 
+def test_within_chooses_a_stack():
+    model = torch.nn.ModuleDict({"vision": tiny_model("Llama"), "text": tiny_model("Llama")})
+    upcycle(model, 4, layers=[0], within="text.model")
+    found = [name for name, part in model.named_modules() if isinstance(part, capmoe.MoE)]
+    assert found == ["text.model.layers.0.mlp"]
+
+
+@pytest.mark.parametrize("message", ["do not reach upcycled experts", "routers are random"])
+def test_lora_on_all_linear_modules_is_told_what_it_misses(message):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules="all-linear")
+    with pytest.warns(UserWarning, match=message):
+        peft.get_peft_model(upcycle(tiny_model("Llama"), 4), config)(**text_batch())
+
+
 def test_an_mlp_that_does_more_than_its_parts_show_is_refused():
     model = tiny_model("Llama")
     mlp = model.model.layers[1].mlp

@@ -158,6 +158,7 @@ def test_the_older_layout_with_a_tensor_for_each_expert(path):
         ({"weights_scale": 2.5, "gating_func": 2}, {"gate_scale": 2.5, "score": "sigmoid"}),
         ({"gating_func": 3}, {"normalize_gates": True}),
         ({"group_count": 2, "group_used_count": 1}, {"num_groups": 2, "top_groups": 1}),
+        ({"group_count": 2}, {}),
         ({"used_count": [1, 3], "weights_scale": 0.0}, {"top_k": 3}),
     ],
 )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -27,8 +28,6 @@ from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS
 
 UPCYCLED_TYPE = "upcycled_by_capmoe"
-# The options that shape an upcycled layer, beside those of the settings file.
-SHAPE = ("top_k", "normalize_gates", "score", "gate_scale", "num_groups", "top_groups")
 
 
 def is_sharded(model: Any) -> bool:
@@ -80,10 +79,16 @@ class Save:
             for key in _added_biases(model):
                 state.pop(key, None)
             if (twin := twins.twin_of(model)) is not None:
+                if any(tensor.is_meta for tensor in state.values()):  # its twin has no hooks
+                    from accelerate.utils.modeling import get_state_dict_offloaded_model
+
+                    fetched = get_state_dict_offloaded_model(model)
+                    state = {key: fetched[key] for key in state}
+                    state |= {key: state[own] for key, own in model.all_tied_weights_keys.items()}
                 state |= twins.shared_zeros(twin)
             elif twins.upcycled_layers(model):
                 state |= {key: torch.zeros(1) for key in _stoppers(model)}
-                upcycled = _description(model)
+                upcycled, given["save_original_format"] = _description(model), False
             given["state_dict"] = state
         if upcycled is not None and given.get("push_to_hub"):
             raise ValueError("save this upcycled model first, and then upload its folder")
@@ -110,8 +115,23 @@ def _refuse_inside_trainer() -> None:
         )
 
 
+def refuse_a_dense_checkpoint() -> None:
+    """If only a part of a model was upcycled, the whole has its own `save_pretrained` still."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is PreTrainedModel.save_pretrained.__code__:
+            if "save_pretrained" not in vars(saver := frame.f_locals["self"]):
+                raise RuntimeError(
+                    f"only a part of this {type(saver).__name__} was given to upcycle, so it would "
+                    "be saved as a dense model: call convert on the whole of it first, or give "
+                    "upcycle the whole and `within`"
+                )
+            return
+
+
 def _added_biases(model: Any) -> list[str]:
+    """Those that would stop plain transformers from loading a converted model."""
     layers = [name for name, x in moe_layers(model).items() if settings_file.has_added_bias(x)]
+    layers = [name for name in layers if name not in twins.upcycled_layers(model)]
     prefixes = tuple(f"{name}." for name in layers)
     return [key for key, _ in model.named_buffers() if key.startswith(prefixes) and BIAS in key]
 
@@ -131,7 +151,7 @@ def _description(model: Any) -> dict[str, Any]:
                 f"a checkpoint cannot describe {name}, whose router or experts were replaced or "
                 "wrapped: merge any adapter first, or save the state dict"
             )
-        return {"num_experts": layer.num_experts, **{key: getattr(layer, key) for key in SHAPE}}
+        return {"num_experts": layer.num_experts, **settings_file.routing_of(layer)}
 
     layers = {name: arguments(name, layer) for name, layer in twins.upcycled_layers(model).items()}
     return {"model_type": model.config.model_type, "class": type(model).__name__, "layers": layers}

@@ -45,7 +45,7 @@ def from_checkpoint(model: Any, folder: Path, hub_name: str | None, device: torc
     for name, empty in lacking.items():
         if name in tensors:
             if tensors[name].type_name in FP8:
-                values = _scaled(tensors, name, folder)
+                values = _scaled(tensors, name, tuple(empty.shape), folder)
             else:
                 values = tensors[name].checked(*empty.shape).load()
             state[name] = values.to(device, empty.dtype)
@@ -58,17 +58,21 @@ def from_checkpoint(model: Any, folder: Path, hub_name: str | None, device: torc
             setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
 
 
-def _scaled(tensors: dict[str, Stored], name: str, folder: Path) -> Tensor:
+def _scaled(tensors: dict[str, Stored], name: str, shape: tuple[int, ...], folder: Path) -> Tensor:
     """An fp8 matrix times its factors: one in all, one for each row, or one for each block."""
     matrix = tensors[name]
     stored = next((tensors[name + end] for end in SCALES if name + end in tensors), None)
-    if stored is None or len(matrix.shape) != 2:
-        raise matrix.refuse(f"is fp8, so it must be a matrix with a {name}{SCALES[0]}")
+    if stored is None or len(shape) != 2 or matrix.shape != shape:
+        raise matrix.refuse(
+            f"is fp8, so it must be a {list(shape)} matrix with a {name}{SCALES[0]}"
+        )
     config = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
     factors = stored._replace(shape=(*stored.shape, 1, 1)[:2])
     block = config.get("weight_block_size") or [
         size if count == 1 else 1 for size, count in zip(matrix.shape, factors.shape, strict=True)
     ]
+    if len(block) != 2 or not all(type(each) is int and each > 0 for each in block):
+        raise ValueError(f"{folder}: weight_block_size must be two sizes, got {block}")
     counts = [-(-size // each) for size, each in zip(matrix.shape, block, strict=True)]
     rows, columns = (
         torch.arange(size) // each for size, each in zip(matrix.shape, block, strict=True)
@@ -116,6 +120,8 @@ def from_gguf(model: Any, file: ExpertFile, device: torch.device) -> None:
         owner, source_owner = target.removesuffix(".weight"), source.removesuffix(".weight")
         if source_owner in packed:
             packed[owner] = packed[source_owner]
+            # Packed modules have no `weight` for transformers to tie again.
+            model.all_tied_weights_keys, config.tie_word_embeddings = {}, False
         else:
             model.get_submodule(owner).weight = model.get_parameter(source)
     for name, (matrix, rows) in packed.items():

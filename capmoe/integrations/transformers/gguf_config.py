@@ -34,10 +34,14 @@ GRANITE_SCALES = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
+EPSILON = "attention.layer_norm_rms_epsilon"
 REQUIRED = (
     "context_length", "block_count", "embedding_length", "attention.head_count",
-    "attention.layer_norm_rms_epsilon", "expert_used_count",
+    "expert_used_count", EPSILON,
 )  # fmt: skip
+# For llama.cpp, zero is the same as no key.
+ZERO_IS_ABSENT = ("attention.scale", "embedding_scale", "residual_scale", "rope.scaling.factor")
+REALS = (*ZERO_IS_ABSENT, EPSILON, "logit_scale", "rope.freq_base")
 USUALLY_TRUE = ("attention.causal", "rope.scaling.finetuned")
 HEAD_WIDTHS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 
@@ -58,14 +62,15 @@ def config_of(path: Path, catalog: Catalog) -> Any:
     metadata = catalog.metadata or {}
     family, keys = family_of(path, metadata), keys_of(metadata)
     prefix = f"{metadata['general.architecture']}."
-    for key in REQUIRED:
-        if not (isinstance(keys.get(key), int | float) and keys[key] > 0):
-            raise ValueError(
-                f"{path}: {prefix}{key} must be a positive number, got {keys.get(key)}"
-            )
+    keys = {key: value for key, value in keys.items() if value or key not in ZERO_IS_ABSENT}
+    optional = (*REALS, *HEAD_WIDTHS, "attention.head_count_kv")
+    for key in (*REQUIRED, *(key for key in optional if key in keys)):
+        value, kind = keys.get(key), int | float if key in REALS else int
+        if not (isinstance(value, kind) and 0 < keys[key] < 2**31):
+            raise ValueError(f"{path}: {prefix}{key} must be a positive number, got {value}")
     if "token_embd.weight" not in catalog.tensors:
         raise ValueError(f"{path}: token_embd.weight is missing")
-    if list(catalog.layers) != [*range(min(int(keys["block_count"]), len(catalog.layers) + 1))]:
+    if list(catalog.layers) != [*range(min(keys["block_count"], len(catalog.layers) + 1))]:
         raise ValueError(
             f"{path} has {keys['block_count']} layers, and experts in {list(catalog.layers)}"
         )

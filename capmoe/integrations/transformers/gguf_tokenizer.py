@@ -23,6 +23,15 @@ SPLITS = {
     "gpt-2": None, "olmo": None, "mpt": None, "refact": DIGITS, "starcoder": DIGITS,
     "smollm": DIGITS, "qwen2": QWEN2, "deepseek-r1-qwen": QWEN2, "llama-bpe": LLAMA3,
 }  # fmt: skip
+ENDS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "</s>",
+)
 SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
@@ -36,6 +45,14 @@ def tokenizer_of(path: Path, metadata: dict[str, Any]) -> Any:
     except Exception as error:  # which is what tokenizers raises
         problem = f"it lacks tokenizer.ggml.{error.args[0]}" if type(error) is KeyError else error
         raise ValueError(f"cannot use the tokenizer in {path}: {problem}") from None
+
+
+def end_tokens(metadata: dict[str, Any]) -> list[int]:
+    """Those that end a turn. llama.cpp also knows some by their text."""
+    stated = (metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    named = (at for at, text in enumerate(tokens if type(tokens) is list else ()) if text in ENDS)
+    return list(dict.fromkeys([*(end for end in stated if isinstance(end, int)), *named]))
 
 
 def _build(keys: dict[str, Any]) -> Any:

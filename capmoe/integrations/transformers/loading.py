@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,15 @@ from capmoe.integrations.transformers.conversion import Model, install, plan_con
 from capmoe.integrations.transformers.own_router import check_needs_no_logits
 from capmoe.integrations.transformers.upcycling import upcycle_named
 from capmoe.layers.moe import MoE
+
+PLACE_OPTIONS = (
+    "subfolder",
+    "revision",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+)
 
 
 def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -45,41 +55,65 @@ def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
     return model
 
 
-def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
+def load_pretrained(
+    name_or_path: str | os.PathLike[str], *, model_class: Any = None, **options: Any
+) -> Any:
     """What a converted or upcycled model's `save_pretrained` wrote, with its settings.
 
-    `options` go to transformers' `from_pretrained`.
+    `model_class` is needed if the class is not transformers'. `options` are `from_pretrained`'s.
     """
-    folder = checkpoint_folder(name_or_path, "model*.safetensors")
+    place = {key: options.pop(key) for key in PLACE_OPTIONS if key in options}
+    folder = checkpoint_folder(name_or_path, "model*.safetensors", **place)
     upcycled = settings_file.read(folder).get("upcycled")
     config = json.loads((folder / "config.json").read_bytes())
-    if upcycled is None:
-        model = getattr(transformers, config["architectures"][0]).from_pretrained(folder, **options)
-    else:
+    if upcycled is not None:
         config |= {"model_type": upcycled["model_type"], "architectures": [upcycled["class"]]}
-        model = _upcycled(folder, config, upcycled, options)
-    return apply_settings(model, folder)
+    name = config["architectures"][0]
+    if (kind := model_class or getattr(transformers, name, None)) is None:
+        raise ValueError(f"{folder} holds a {name}, which transformers lacks: pass model_class")
+    if upcycled is None:
+        return apply_settings(kind.from_pretrained(folder, **options), folder)
+    return apply_settings(_upcycled(kind, folder, config, upcycled, options), folder)
 
 
-def checkpoint_folder(name_or_path: str | os.PathLike[str], *patterns: str) -> Path:
+def checkpoint_folder(
+    name_or_path: str | os.PathLike[str], *patterns: str, subfolder: str = "", **hub: Any
+) -> Path:
     """A local folder, or the JSON files and `patterns` of a name on the hub."""
     folder = Path(name_or_path)
     if not folder.exists():
-        folder = Path(snapshot_download(str(name_or_path), allow_patterns=["*.json", *patterns]))
-    if not (folder / "config.json").is_file():
+        wanted = [posixpath.join(subfolder, pattern) for pattern in ("*.json", *patterns)]
+        folder = Path(snapshot_download(str(name_or_path), allow_patterns=wanted, **hub))
+    if not (folder / subfolder / "config.json").is_file():
         raise ValueError(f"{folder} must be a checkpoint's folder, but it has no config.json")
-    return folder
+    return folder / subfolder
+
+
+def _weight_files(folder: Path, variant: str | None) -> set[Path]:
+    """Those that `from_pretrained` reads."""
+    infix = f".{variant}" if variant else ""
+    if (whole := folder / f"model{infix}.safetensors").exists():
+        return {whole}
+    index = json.loads((folder / f"model.safetensors.index{infix}.json").read_bytes())
+    return {folder / name for name in index["weight_map"].values()}
 
 
 def _upcycled(
-    folder: Path, config: dict[str, Any], upcycled: dict[str, Any], options: dict[str, Any]
+    kind: Any,
+    folder: Path,
+    config: dict[str, Any],
+    upcycled: dict[str, Any],
+    options: dict[str, Any],
 ) -> nn.Module:
-    kind, verbosity = getattr(transformers, upcycled["class"]), transformers.logging.get_verbosity()
+    dtype = options.pop("dtype", "auto")
+    built, options = kind.config_class.from_dict(config, return_unused_kwargs=True, **options)
+    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report would list the MLPs, which are replaced
     try:
         model, report = kind.from_pretrained(
             folder,
-            config=kind.config_class.from_dict(config),
+            config=built,
+            dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **options,
@@ -89,7 +123,7 @@ def _upcycled(
     upcycle_named(model, upcycled["layers"])
     prefixes = tuple(f"{name}." for name in upcycled["layers"])
     state: dict[str, Any] = {}
-    for path in folder.glob("model*.safetensors"):
+    for path in _weight_files(folder, options.get("variant")):
         with safe_open(path, "pt") as file:
             state |= {k: file.get_tensor(k) for k in file.keys() if k.startswith(prefixes)}  # noqa: SIM118
     not_loaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}

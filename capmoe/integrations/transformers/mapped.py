@@ -1,6 +1,7 @@
 """`load_mapped`: a pretrained model whose experts stay in their file."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,13 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from capmoe.core.checks import FLOAT_DTYPES, check_option
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.loading import checkpoint_folder
+from capmoe.integrations.transformers.settings_file import ROUTING
 from capmoe.layers.model import layers_in
 
 if TYPE_CHECKING:  # what needs the storage extra is imported when it is called
     from capmoe.storage import ExpertFile
 
 Dtype = torch.dtype | Literal["auto"]
-ROUTING = ("top_k", "normalize_gates", "score", "gate_scale", "num_groups", "top_groups")
 
 
 def load_mapped(
@@ -60,7 +61,10 @@ def load_mapped(
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
     if not _is_one_file(name_or_path):
-        return AutoTokenizer.from_pretrained(name_or_path)
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # which is what it makes up
+            raise ValueError(f"{name_or_path} holds no tokenizer")
+        return tokenizer
     from capmoe.integrations.transformers.gguf_tokenizer import tokenizer_of
     from capmoe.storage.formats.catalog import read_catalog
 
@@ -136,12 +140,14 @@ def _from_gguf(file: "ExpertFile", dtype: Dtype, device: torch.device) -> Any:
                 setattr(layer, option, value)
     _attach(file, model, device)
     dense_weights.from_gguf(model, file, device)
-    model.tokenizer = gguf_tokenizer.tokenizer_of(file.path, metadata)
-    ends = [metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
-    ends = [end for end in dict.fromkeys(ends) if end is not None]
+    try:
+        model.tokenizer = gguf_tokenizer.tokenizer_of(file.path, metadata)
+    except ValueError as error:
+        model.tokenizer = None
+        warnings.warn(f"{error}; so model.tokenizer is None", stacklevel=3)
     model.generation_config = GenerationConfig(
         bos_token_id=config.bos_token_id,
-        eos_token_id=ends or None,
+        eos_token_id=gguf_tokenizer.end_tokens(metadata) or None,
         pad_token_id=metadata.get("tokenizer.ggml.padding_token_id", config.eos_token_id),
     )
     return model

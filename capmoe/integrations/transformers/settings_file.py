@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import cached_file
 
 from capmoe.core.files import write_atomically
 from capmoe.frontiers.solver import set_calibrated_bias
@@ -19,6 +20,7 @@ OPTIONS = (
     "capacity_factor", "eval_capacity_factor", "min_capacity", "priority", "reroute",
     "balance_weight", "z_weight",
 )  # fmt: skip
+ROUTING = ("top_k", "normalize_gates", "score", "gate_scale", "num_groups", "top_groups")
 
 
 def has_added_bias(layer: MoE) -> bool:
@@ -26,12 +28,25 @@ def has_added_bias(layer: MoE) -> bool:
     return layer.choice_bias and not getattr(layer, "_has_own_bias", False)
 
 
+def routing_of(layer: MoE) -> dict[str, Any]:
+    return {option: getattr(layer, option) for option in ROUTING if layer._has_logits}
+
+
+def find(name_or_path: str | os.PathLike[str]) -> Path | None:
+    """That of a checkpoint's folder, or of a name on the hub."""
+    path = Path(name_or_path)
+    if path.exists() or path.suffix == ".gguf":
+        return path / FILE if (path / FILE).exists() else None
+    found = cached_file(str(name_or_path), FILE, _raise_exceptions_for_missing_entries=False)
+    return found and Path(found)
+
+
 def write(
     model: nn.Module, folder: Path, upcycled: dict[str, Any] | None = None, every_bias: bool = False
 ) -> Path:
     layers = {}
     for name, layer in moe_layers(model).items():
-        options = {option: getattr(layer, option) for option in OPTIONS}
+        options = {option: getattr(layer, option) for option in OPTIONS} | routing_of(layer)
         bias = layer._bias() if every_bias or layer._calibrated or has_added_bias(layer) else None
         layers[name] = {"num_experts": layer.num_experts, "options": options}
         if bias is not None:
@@ -53,9 +68,9 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                 f"{FORMAT_VERSION}"
             )
         for layer in stored["layers"].values():
-            if unknown := layer["options"].keys() - set(OPTIONS):
-                raise ValueError(f"{min(unknown)!r} is not among {', '.join(OPTIONS)}")
-            MoE(1, 1, layer["num_experts"], 1, device="meta", **layer["options"])
+            if unknown := layer["options"].keys() - {*OPTIONS, *ROUTING}:
+                raise ValueError(f"{min(unknown)!r} is not among {', '.join(OPTIONS + ROUTING)}")
+            MoE(1, 1, layer["num_experts"], device="meta", **{"top_k": 1} | layer["options"])
             if "choice_bias" in layer:
                 bias = layer["choice_bias"] = torch.tensor(
                     layer["choice_bias"], dtype=torch.float32
@@ -75,4 +90,7 @@ def set_biases(model: nn.Module, stored: dict[str, Any]) -> None:
             set_calibrated_bias(layer, own["choice_bias"])
         elif "choice_bias" in own:
             layer._set_bias(own["choice_bias"])
+            layer._calibrated = False
+        elif has_added_bias(layer) or layer._calibrated:
+            layer._set_bias(None if has_added_bias(layer) else layer._bias_before_calibration)
             layer._calibrated = False

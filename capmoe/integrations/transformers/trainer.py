@@ -35,6 +35,8 @@ def prepare_trainer(trainer: Trainer, *, bias_rate: float = 1e-3) -> Trainer:
                 f"balance_weight needs a router's logits, and {name} is handed only its choices: "
                 "convert with balance_weight=0"
             )
+    if checkpoints.is_sharded(prepared.model) and "adafactor" in prepared.args.optim:
+        raise ValueError("Adafactor cannot step sharded experts: choose another optim")
     if prepared.args.n_gpu > 1:
         raise ValueError("MoE layers do not run under nn.DataParallel: start with torchrun")
     prepared.bias_rate, prepared._moe_metrics = check_weight("bias_rate", bias_rate), []

@@ -49,6 +49,7 @@ def twin_of(model: Any) -> Any:
     dense = [number for number in range(config.num_hidden_layers) if number not in upcycled]
     if (
         len(sizes) > 1
+        or kind.base_model_prefix != model.base_model_prefix
         or not all(map(_is_plain, layers.values()))
         or getattr(config, "use_sliding_window", False)  # the twins slide in other layers
         or (twin == "Mixtral" and (dense or getattr(config, "attention_bias", False)))
@@ -60,6 +61,8 @@ def twin_of(model: Any) -> Any:
         options.pop(name, None)
     if twin == "Mixtral":
         options["num_local_experts"] = num_experts
+        if family == "Llama":  # which ignores the key
+            options["sliding_window"] = None
     else:
         options |= {"num_experts": num_experts, "moe_intermediate_size": d_hidden}
         options |= {"norm_topk_prob": True, "mlp_only_layers": dense}

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from capmoe.core.checks import check_int
 from capmoe.core.records import Routed
 from capmoe.frontiers.state import forked_rng
+from capmoe.integrations.transformers.checkpoints import refuse_a_dense_checkpoint
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
 from capmoe.integrations.transformers.wiring import wire
@@ -36,10 +37,19 @@ class Upcycled(MoE):
 
     dense_projections: tuple[str, ...] = ()
     dropout = 0.0
+    has_random_router = False  # which no checkpoint holds
 
     def _call(self, x: Tensor, mask: Tensor | None, shown: bool) -> tuple[Tensor, Routed, int]:
         y, routed, capacity = super()._call(x, mask, shown)
         return F.dropout(y, self.dropout, self.training), routed, capacity
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        refuse_a_dense_checkpoint()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self.has_random_router &= f"{prefix}gate.weight" not in state_dict
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class _Dense(NamedTuple):
@@ -57,19 +67,25 @@ def upcycle(
     top_k: int = 2,
     *,
     layers: Iterable[int] | None = None,
+    within: str = "",
     capacity_factor: float | None = None,
     **options: Any,
 ) -> Model:
     """Replace the model's MLPs, or those numbered in `layers`, with MoE layers; return the model.
 
     Every expert is a copy of the MLP and the gates sum to 1, so until something is dropped the
-    outputs are the same. `options` go to each `MoE`.
+    outputs are the same. `within` names the part of the model to look in, such as its language
+    model. `options` go to each `MoE`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if fixed := [name for name in options if name in FIXED_OPTIONS]:
         raise ValueError(f"upcycle keeps the MLP's outputs, so it cannot take {fixed[0]}")
-    names = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in MLP_NAMES]
+    modules = dict(model.named_modules())
+    if within not in modules:
+        raise ValueError(f"within must name a module of the model, got {within!r}")
+    inside = modules[within].named_modules(prefix=within)
+    names = [name for name, _ in inside if name.rpartition(".")[2] in MLP_NAMES]
     if not names:
         raise ValueError(
             f"model must hold modules named {' or '.join(MLP_NAMES)}, "
@@ -80,8 +96,8 @@ def upcycle(
             raise TypeError(f"layers must be a list of layer numbers, got {layers!r}")
         if len(stacks := {re.sub(r"\d+", "N", name) for name in names}) > 1:
             raise ValueError(
-                f"layers is ambiguous among {', '.join(sorted(stacks))}: pass the part of the "
-                "model that holds the one that is meant"
+                f"layers is ambiguous among {', '.join(sorted(stacks))}: name the part of the "
+                "model that is meant in `within`"
             )
         names = [names[check_int("layers", at, -len(names), len(names) - 1)] for at in layers]
         if not names:
@@ -168,6 +184,7 @@ def _copies(dense: _Dense, options: dict[str, Any]) -> MoE:
         **options,
     )  # fmt: skip
     layer.dense_projections, layer.dropout = dense.layout, dense.dropout
+    layer.has_random_router = True
     pairs = zip(dense.weights, dense.biases, strict=True)
     *up_biases, down_bias = (w.new_zeros(len(w)) if bias is None else bias for w, bias in pairs)
     with torch.no_grad():

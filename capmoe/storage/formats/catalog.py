@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class StoredLayer:
     small: dict[str, Stored]  # the router and the biases, which are loaded
     options: dict[str, Any]  # those of `MoE` that the file knows
     name: str | None = None  # the module's, except in llama.cpp's files
-    unhonoured: str | None = None  # a key of the file that no option can express
+    unhonoured: dict[str, str] = field(default_factory=dict)  # keys that no option can express
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -110,14 +110,15 @@ def _gguf_layers(
             continue
         names = {ours: f"blk.{number}.{theirs}" for ours, theirs in GGUF_NAMES.items()}
         if "capmoe.format_version" in metadata:
-            options, key = _written_options(path, metadata, f"capmoe.blk.{number}.options"), None
+            options = _written_options(path, metadata, f"capmoe.blk.{number}.options")
+            keys: dict[str, str] = {}
         else:
-            options, key = read_routing(metadata, number, "gate.e_score_correction_bias" in parts)
+            options, keys = read_routing(metadata, number, "gate.e_score_correction_bias" in parts)
         layer = _Parts(path, parts, names, f"blk.{number}.").layer(options)
         if stated and isinstance(stated, int) and stated != len(layer.routed):
-            key = f"expert_count = {stated}, with {len(layer.routed)} experts in its tensors"
+            keys["expert_count"] = f"expert_count = {stated}, beside {len(layer.routed)} experts"
         module = metadata.get(f"capmoe.blk.{number}.name")
-        layers[number] = replace(layer, name=module and str(module), unhonoured=key)
+        layers[number] = replace(layer, name=module and str(module), unhonoured=keys)
     return layers
 
 

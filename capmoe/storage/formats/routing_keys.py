@@ -31,8 +31,8 @@ def keys_of(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def read_routing(
     metadata: dict[str, Any], number: int, biased: bool
-) -> tuple[dict[str, Any], str | None]:
-    """A layer's options of `MoE`, and a stated key that none of them can honour."""
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """A layer's options of `MoE`, and the stated keys that none of them can honour, in words."""
     architecture = str(metadata.get("general.architecture"))
     keys = {
         key: value[number] if isinstance(value, list) and number < len(value) else value
@@ -50,6 +50,8 @@ def read_routing(
     # For llama.cpp, zero is the same as no key.
     keys = {key: value for key, value in keys.items() if value}
     options |= {option: keys.pop(key) for key, option in OPTIONS.items() if key in keys}
+    if "num_groups" in options:
+        options.setdefault("top_groups", options["num_groups"])
     function = keys.get("expert_gating_func")
     if function in (SOFTMAX, SIGMOID) or (function == SOFTMAX_OF_THE_CHOSEN and not biased):
         del keys["expert_gating_func"]
@@ -58,4 +60,4 @@ def read_routing(
             options["normalize_gates"] = True
     elif function is not None:
         options.pop("score", None)
-    return options, next((f"{architecture}.{key} = {value}" for key, value in keys.items()), None)
+    return options, {key: f"{architecture}.{key} = {value}" for key, value in keys.items()}
