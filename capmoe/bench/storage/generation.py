@@ -3,8 +3,10 @@
 import gc
 import importlib
 import importlib.util
+import inspect
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -26,13 +28,16 @@ Engine = Callable[[], Callable[[list[int]], Tensor]]
 
 
 def _ours(model: Any) -> Engine:
+    # transformers has renamed this argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
     def start() -> Callable[[list[int]], Tensor]:
         cache = None
 
         def feed(ids: list[int]) -> Tensor:
             nonlocal cache
-            output = model(torch.tensor([ids]), past_key_values=cache, logits_to_keep=1)
-            cache = output.past_key_values
+            output = model(torch.tensor([ids]), logits_to_keep=1, **{name: cache})
+            cache = output[name]
             return output.logits[0, -1]
 
         return feed
@@ -100,7 +105,9 @@ def _cold(path: Path, ids: list[int], rounds: int) -> dict[str, Any]:
             Span(file, 0, file.size).evict()
         model.expert_file.report(reset=True)
         began = time.perf_counter()
-        _run(_ours(model), ids[:COLD_TOKENS], 1)
+        with warnings.catch_warnings():  # the pager takes our eviction for a lack of memory
+            warnings.filterwarnings("ignore", "the page cache is thrashing")
+            _run(_ours(model), ids[:COLD_TOKENS], 1)
         rate = COLD_TOKENS / (time.perf_counter() - began)
         samples[name].append((rate, model.expert_file.report().device_bytes or 0))
         del model
