@@ -101,12 +101,12 @@ def test_limits_from_above():
         assert outcome(found, "qwen3", factor) == (verdict, 1.03 + excess)
 
 
-@pytest.mark.parametrize("target", [t for t in targets.TARGETS if t.hardware == "CPU"])
-def test_the_manual_gives_the_committed_cpu_figures(target):
+@pytest.mark.parametrize("goal", [t for t in targets.TARGETS if t.hardware == "CPU"])
+def test_the_manual_gives_the_committed_cpu_figures(goal):
     docs = Path(__file__).parents[2] / "docs"
     stored = json.loads((docs / "results/cpu.json").read_text())
-    verdict, value = outcome(stored["cases"], target.shape, target.what, stored["environment"])
-    row = f"{target.what} | {target.limit} | {value:.2f} | {verdict} |"
+    verdict, value = outcome(stored["cases"], goal.shape, goal.what, stored["environment"])
+    row = f"{goal.what} | {goal.limit} | {value:.2f} | {verdict} |"
     assert row in (docs / "performance.md").read_text()
 
 
