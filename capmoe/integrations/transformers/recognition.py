@@ -105,7 +105,7 @@ def _seeded(trial: Any, x: Tensor) -> tuple[Tensor, Tensor, bool]:
     seen: list[Tensor] = []
     router = getattr(trial, blocks.router_name(trial))
     torch.default_generator.manual_seed(1)
-    with router.register_forward_hook(lambda *call: seen.append(call[2][0])):
+    with router.register_forward_hook(lambda *call: seen.append(_logits_among(call[2]))):
         y = trial(x)
     (logits,), has_gates = seen, isinstance(y, tuple)
     if has_gates:
@@ -113,6 +113,11 @@ def _seeded(trial: Any, x: Tensor) -> tuple[Tensor, Tensor, bool]:
         if gates.shape != (len(logits), trial.experts.top_k) or hasattr(trial, BIAS):
             raise ValueError("its second output is not the gates")
     return y, logits, has_gates
+
+
+def _logits_among(outputs: tuple[Tensor, ...]) -> Tensor:
+    """They come first, or last where the choices do, as in transformers 5.17's Granite."""
+    return outputs[0 if outputs[0].is_floating_point() else -1]
 
 
 def _candidates(block: Any, router: Any, top_k: int) -> list[dict[str, Any]]:
