@@ -108,7 +108,7 @@ def test_the_other_paths_do_not_spill(case, names):
 def test_the_quantized_products(arch):
     steps = dict(compile_steps(arch, "quantized", "quantized-fp16", "quantized-tf32"))
     units = [kernel["matrix_unit"] for kernel in steps["quantized"]]
-    assert units == [None, MATRIX_UNITS[arch], MATRIX_UNITS[arch]] * 4
+    assert units == [None, MATRIX_UNITS[arch], MATRIX_UNITS[arch]] * 5
     assert not any(kernel["spilled_bytes"] for kernel in steps["quantized"]), steps
 
 
