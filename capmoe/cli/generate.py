@@ -61,7 +61,9 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--prompt has the token id {ids.max()}, and the model has {known}")
 
     torch.manual_seed(args.seed)
-    streamer = _Timed(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    # Some checkpoints ask for spaces before punctuation to be removed, which would corrupt code.
+    decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    streamer = _Timed(TextStreamer(tokenizer, skip_prompt=True, **decoding))
     sampling = {"temperature": args.temperature} if args.temperature > 1e-6 else {}
     with torch.inference_mode():
         model(ids[:, :1])  # compiles the kernels, which is no part of the speed
