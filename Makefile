@@ -5,7 +5,7 @@ PINS ?=
 OUT ?= out
 BIN := $(VENV)/bin
 
-.PHONY: setup test test-kernels lint sweep bench gpu-check
+.PHONY: setup test test-kernels lint sweep bench gpu-check gpu-tune gpu-wheels
 
 setup: $(VENV)/.installed
 
@@ -37,6 +37,21 @@ sweep: setup
 bench: setup
 	$(BIN)/python -m capmoe bench --out $(OUT)/bench.json $(ARGS)
 
-# Installs nothing: it uses the virtual environment if there is one, and $(PYTHON) if not.
+# These need no network and no `make setup`: they use the virtual environment only if there is one.
+ANY_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_CHECK = $(ANY_PYTHON) -m scripts.gpu_check $(OUT) $(if $(TINY),--tiny) \
+  $(if $(LIMIT),--limit $(LIMIT)) $(if $(FROM),--earlier $(FROM))
+
 gpu-check:
-	PYTHON=$(firstword $(wildcard $(BIN)/python) $(PYTHON)) bash scripts/gpu-check.sh $(OUT) $(STAGES)
+	$(GPU_CHECK) $(if $(STAGES),--stages $(STAGES))
+
+gpu-tune: FROM ?= $(wildcard $(OUT)/gpu-check.tar.gz)
+gpu-tune:
+	$(GPU_CHECK) --stages tune bench sanitize
+
+# For a machine that has torch and no network. `make gpu-check` installs only those that it lacks.
+gpu-wheels:
+	rm -rf .wheels
+	$(ANY_PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels \
+	  liger-kernel gguf einops rich markdown-it-py mdurl pygments tqdm \
+	  pytest pluggy iniconfig pytest-xdist execnet hypothesis sortedcontainers

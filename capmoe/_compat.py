@@ -1,5 +1,6 @@
 """Every private name of torch that capmoe uses. tests/test_compat.py has a test for each."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -31,6 +32,23 @@ def node_number(node: Any) -> int:
 
 def running_node() -> Any:
     return torch._C._current_autograd_node()
+
+
+def leave_note(note: object) -> None:
+    """Keep `note` while the running node runs. A backward pass that the node starts sees it too."""
+    references = sys.getrefcount(note)
+    torch._C._stash_obj_in_tls("capmoe", note)
+    if sys.getrefcount(note) == references:  # torch 2.11 releases a reference that it never took
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(note))
+
+
+def read_note() -> Any:
+    return torch._C._get_obj_in_tls("capmoe") if torch._C._is_key_in_tls("capmoe") else None
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As in the forward pass of a checkpoint that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def was_freed(node: Any) -> bool:

@@ -3,6 +3,7 @@
 With --compiled, their PTX runs in the emulator instead, once for each architecture.
 """
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -12,6 +13,9 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.support.outcomes import Outcomes
+from tests.support.threads import backward_in_a_worker
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -33,9 +37,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--compiled", action="store_true", help="run the kernels' PTX in the emulator")
+    parser.addoption("--outcomes", help="append each test's outcome to this file, as it ends")
 
 
 def pytest_configure(config):
+    if config.option.outcomes and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Outcomes(config.option.outcomes))
     if config.option.compiled:
         os.environ.pop("TRITON_INTERPRET", None)
     elif HAS_TRITON and not HAS_GPU:
@@ -124,3 +131,10 @@ def target(request, arch, poisoned_memory):
     )
     with torch.device(found.device):
         yield found
+
+
+@pytest.fixture(params=["own thread", "worker thread"])
+def either_thread(request):
+    """Runs the test with backward in each."""
+    with backward_in_a_worker() if request.param == "worker thread" else contextlib.nullcontext():
+        yield

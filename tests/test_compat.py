@@ -1,6 +1,8 @@
 """A canary for each private name of torch that capmoe uses."""
 
+import gc
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,22 @@ def test_next_node_number_and_node_number():
 def test_running_node():
     running, node = in_backward(_compat.running_node)
     assert running is node
+
+
+def test_a_note_lasts_as_long_as_its_node_runs_and_reaches_an_inner_backward():
+    @torch.enable_grad()
+    def outer():
+        _compat.leave_note(note := nn.Identity())
+        return weakref.ref(note), in_backward(_compat.read_note)[0] is note
+
+    note, was_read = in_backward(outer)[0]
+    gc.collect()
+    assert was_read and note() is None and _compat.read_note() is None
+
+
+def test_saved_tensors_are_hooked():
+    assert not _compat.saved_tensors_are_hooked()
+    assert checkpoint(_compat.saved_tensors_are_hooked, use_reentrant=False)
 
 
 def test_was_freed():

@@ -1,5 +1,6 @@
 """Comparisons of the Triton backend with the torch backend, on the same inputs."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -59,12 +60,21 @@ def _changed(first: Results, second: Results, where: str) -> list[str]:
     return [f"{where} gives other bits for {', '.join(names)}"] if names else []
 
 
-def _compare(run: Callable[[str], Results], data: Tensor, tolerance: float) -> Outcome:
+class Trial(NamedTuple):
     """`run(backend)` reads `data`, which is changed between a graph's capture and its replay."""
+
+    run: Callable[[str], Results]
+    data: Tensor
+    tolerance: float
+
+
+def compare(trial: Trial, reruns: int) -> Outcome:
+    run, data, tolerance = trial
     ours = run("triton")
     outcome = _against_torch(ours, run("torch"), tolerance)
-    outcome.differences.extend(_changed(ours, run("triton"), "a rerun"))
-    del ours
+    changes = (_changed(ours, run("triton"), "a rerun") for _ in range(reruns))
+    outcome.differences.extend(next(filter(None, changes), []))
+    ours.clear()
 
     replayed: Results = {}
     replay = timing.graphed(lambda: replayed.update(run("triton")))
@@ -74,7 +84,7 @@ def _compare(run: Callable[[str], Results], data: Tensor, tolerance: float) -> O
     return outcome
 
 
-def compare_routing(shape: Shape, device: torch.device, options: Mapping[str, Any]) -> Outcome:
+def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]) -> Trial:
     """Slots in score order, from a router that favours some experts, so that it drops."""
     torch.manual_seed(0)
     # From the CPU's generator, so that every machine checks the same logits.
@@ -99,17 +109,20 @@ def compare_routing(shape: Shape, device: torch.device, options: Mapping[str, An
         (results["the gradient of the logits"],) = torch.autograd.grad(loss, leaf)
         return {name: value.detach() for name, value in results.items()}
 
-    return _compare(run, logits, TOLERANCE[torch.float32])
+    return Trial(run, logits, TOLERANCE[torch.float32])
 
 
-def compare_layer(
+def layer_trial(
     shape: Shape, device: torch.device, dtype: torch.dtype, options: Mapping[str, Any]
-) -> Outcome:
+) -> Trial:
     """The output and every gradient. Slots go by position, so rounding cannot change who drops."""
     torch.manual_seed(0)
     factor = None if shape.decoding else 1.0
-    layer = MoE(*shape[1:], factor, priority="position", device=device, dtype=dtype, **options)
-    x, d_out = torch.randn(2, shape.tokens, shape.d_model, device=device, dtype=dtype)
+    options = {"priority": "position", "device": device, **options}
+    autocast = options.pop("autocast", False)
+    stored = torch.float32 if autocast else dtype
+    layer = MoE(*shape[1:], factor, dtype=stored, **options)
+    x, d_out = torch.randn(2, shape.tokens, shape.d_model, device=device, dtype=stored)
     x = x.clone()
 
     def run(backend: Any) -> Results:
@@ -120,7 +133,10 @@ def compare_layer(
             for name, tensor in [("x", x), *layer.named_parameters()]
         }
         weights = {name: leaf for name, leaf in leaves.items() if name != "x"}
-        y, found = torch.func.functional_call(layer, weights, leaves["x"], {"return_routing": True})
+        with torch.autocast(device.type, dtype) if autocast else contextlib.nullcontext():
+            y, found = torch.func.functional_call(
+                layer, weights, leaves["x"], {"return_routing": True}
+            )
         loss = (y * d_out).sum(dtype=torch.float32) + found.balance_loss + found.z_loss
         grads = torch.autograd.grad(loss, list(leaves.values()))
         return {
@@ -129,4 +145,4 @@ def compare_layer(
             **{f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)},
         }
 
-    return _compare(run, x, TOLERANCE[dtype])
+    return Trial(run, x, TOLERANCE[dtype])

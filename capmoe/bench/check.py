@@ -1,17 +1,27 @@
-"""`capmoe check`: whether the kernels are right on this GPU, with these versions and tiles."""
+"""`capmoe check`: whether the kernels are right on this GPU, with these versions and tiles.
 
+Each case runs in a forked process. This one never starts CUDA, which a fork could not use.
+"""
+
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from capmoe.bench.agreement import Outcome, compare_layer, compare_routing
-from capmoe.bench.shapes import Shape
+from capmoe.bench.agreement import Outcome, Trial, compare, layer_trial, routing_trial
+from capmoe.bench.isolation import Lost, each_alone
+from capmoe.bench.shapes import SHAPES, Shape
+from capmoe.core.provenance import environment
+from capmoe.kernels import tiles
+from capmoe.kernels.device import current_gpu
 from capmoe.kernels.tiles import files
 from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
-from capmoe.sweep.provenance import environment
 
+# Each has a CUDA context of its own, of about half a gigabyte.
+MOST_AT_ONCE = 10
 BF16, FP16, FP32 = DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 EVERY_ROUTER_OPTION = {
     "reroute": 2,
@@ -29,6 +39,12 @@ class Case(NamedTuple):
     shape: Shape
     dtype: torch.dtype | None
     options: Mapping[str, Any] = {}
+    reruns: int = 1
+
+    def trial(self, device: torch.device) -> Trial:
+        if self.dtype is None:
+            return routing_trial(self.shape, device, self.options)
+        return layer_trial(self.shape, device, self.dtype, self.options)
 
     def __str__(self) -> str:
         tokens, d, h, experts, top_k = self.shape
@@ -37,6 +53,8 @@ class Case(NamedTuple):
         else:
             text = f"{str(self.dtype).removeprefix('torch.'):9} T={tokens} d={d} h={h}"
             text += f" E={experts} k={top_k}"
+        if self.reruns > 1:
+            text += f" {self.reruns} times"
         if self.options is EVERY_ROUTER_OPTION:
             return f"{text} every option"
         return " ".join([text, *(f"{name}={value}" for name, value in self.options.items())])
@@ -53,6 +71,9 @@ DEFAULT_CASES = (
     Case(Shape(1000, 75, 37, 6, 2), BF16, {"activation": "geglu"}),
     Case(Shape(1000, 72, 40, 6, 2), FP32),
     Case(Shape(40, 200, 72, 6, 2), BF16),
+    Case(Shape(20000, 384, 192, 6, 2), BF16, {"autocast": True}),
+    # Triton 3.6 puts no proxy fence before a wgmma. A race would show where the GPU is full.
+    Case(SHAPES["fine"], BF16, reruns=20),
 )
 
 
@@ -70,7 +91,9 @@ def find_gpu() -> torch.device:
     return device
 
 
-def _heading(device: torch.device) -> str:
+def _heading() -> tuple[str, bool]:
+    """The hardware and the versions, and whether the portable tiles differ from those in use."""
+    device = find_gpu()
     where = environment(torch.nn.Linear(1, 1, device=device))
     hardware = where["cpu"]
     if device.type == "cuda":
@@ -79,8 +102,12 @@ def _heading(device: torch.device) -> str:
     versions = ", ".join(
         f"{name} {where[name]}" for name in ("capmoe", "torch", "triton", "python")
     )
-    tiles = f"tuned tiles from {files.user_file()}" if files.read(files.user_file()) else ""
-    return "\n".join(filter(None, (hardware, versions, tiles)))
+    lines, has_others = [hardware, versions], current_gpu().arch == tiles.HOPPER_ARCH
+    if files.wants_portable():
+        return "\n".join([*lines, "portable tiles"]), False
+    if files.read(files.user_file()):
+        return "\n".join([*lines, f"tuned tiles from {files.user_file()}"]), True
+    return "\n".join(lines), has_others or bool(files.read(files.SHIPPED_FILE))
 
 
 def _cases_of(shapes: Sequence[Shape]) -> Iterator[Case]:
@@ -88,29 +115,53 @@ def _cases_of(shapes: Sequence[Shape]) -> Iterator[Case]:
         yield from (Case(shape, dtype) for dtype in (None, *DTYPES))
 
 
-def _run(case: Case, device: torch.device) -> Outcome:
+def run_case(case: Case, portable: bool = False) -> Outcome:
+    """This changes the settings of its process."""
+    # The environment can turn TF32 on, whose error is ten times the tolerance for fp32.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    torch.set_float32_matmul_precision("highest")
+    if portable:
+        os.environ["CAPMOE_TILES"] = files.PORTABLE
+        tiles.matmul_tiles.cache_clear()
     try:
-        if case.dtype is None:
-            return compare_routing(case.shape, device, case.options)
-        return compare_layer(case.shape, device, case.dtype, case.options)
+        return compare(case.trial(find_gpu()), case.reruns)
     except torch.OutOfMemoryError as error:
         raise ValueError(f"{case} does not fit in this GPU's memory: give fewer tokens") from error
-    except (RuntimeError, triton.TritonError) as error:
-        return Outcome(torch.nan, [f"{type(error).__name__}: {error}"])
 
 
-def run_check(shapes: Sequence[Shape]) -> bool:
+def _failures(cases: Sequence[Case], seconds: float, at_once: int, portable: bool) -> list[Case]:
+    """Prints a line for each case."""
+    calls = [partial(run_case, case, portable) for case in cases]
+    width, failed = max(len(str(case)) for case in cases), []
+    for case, found in zip(cases, each_alone(calls, seconds, at_once, "fork"), strict=True):
+        if isinstance(found, Lost):
+            verdict, details = "FAILS", [found.reason]
+        else:
+            details = found.differences
+            verdict = f"{'DIFFERS' if details else 'agrees'}, error {found.worst_error:.1e}"
+        failed += [case] if details else []
+        print(f"{case!s:{width}}  {verdict}", *details, sep="\n    ", flush=True)
+    return failed
+
+
+def run_check(shapes: Sequence[Shape], seconds: float) -> bool:
     """Prints a line for each case and a verdict, and returns whether all agreed."""
-    device, cases = find_gpu(), list(_cases_of(shapes)) or DEFAULT_CASES
-    print(_heading(device), end="\n\n", flush=True)
-    width, failed = max(len(str(case)) for case in cases), 0
-    for case in cases:
-        error, differences = _run(case, device)
-        failed += bool(differences)
-        line = f"{case!s:{width}}  {'DIFFERS' if differences else 'agrees'}, error {error:.1e}"
-        print(line, *differences, sep="\n    ", flush=True)
-    if failed:
-        print(f"\nFAILED: {failed} of {len(cases)} cases differ. Use backend='torch' on this GPU.")
-    else:
+    (found,) = each_alone([_heading], seconds, 1, "fork")
+    if isinstance(found, Lost):
+        raise ValueError(f"cannot start the GPU: {found.reason}")
+    (heading, has_other_tiles), cases = found, list(_cases_of(shapes)) or DEFAULT_CASES
+    print(heading, end="\n\n", flush=True)
+    # A user's shapes may each need all of the GPU's memory.
+    at_once = 1 if shapes else min(len(os.sched_getaffinity(0)), MOST_AT_ONCE)
+    if not (failed := _failures(cases, seconds, at_once, portable=False)):
         print(f"\nPASSED: all {len(cases)} cases agree, and repeat their bits in a CUDA graph too.")
-    return not failed
+        return True
+
+    remedy = "Use backend='torch' on this GPU."
+    if has_other_tiles and all(case.dtype is not None for case in failed):  # routing has no tiles
+        print("\nWith the portable tiles:", flush=True)
+        layers = [case for case in cases if case.dtype is not None]
+        if not _failures(layers, seconds, at_once, portable=True):
+            remedy = f"The portable tiles pass: set CAPMOE_TILES={files.PORTABLE} on this GPU."
+    print(f"\nFAILED: {len(failed)} of {len(cases)} cases. {remedy}")
+    return False

@@ -34,6 +34,8 @@ class Compiled:
 class _CompileOnlyDriver:
     """The part of Triton's driver interface that compiling needs."""
 
+    takes_cpu_tensors = True
+
     def __init__(self, arch: int) -> None:
         self.target = GPUTarget("cuda", arch, 32)
         self.utils = self

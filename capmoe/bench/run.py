@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from capmoe.bench.layer import tables, targets
+from capmoe.bench.layer import floors, tables, targets
 from capmoe.bench.layer.cases import Row, Settings, cases
 from capmoe.bench.shapes import Shape
 from capmoe.core.files import write_atomically
-from capmoe.sweep.provenance import environment, installed_version
+from capmoe.core.provenance import environment, installed_version
 
 FORMAT_VERSION = 1
 
@@ -80,7 +80,18 @@ def run_bench(
         finished.append(shape._asdict())
         log.header["targets"] = targets.judge(log.rows, log.header["environment"])
         log.save()
+    for row in _rows_to_profile(log.rows):
+        row |= floors.profile(Shape(**row["shape"]), settings)
+        log.save()
+        console.print(tables.kernels(row))
     console.print(tables.targets(log.header["targets"]))
+
+
+def _rows_to_profile(rows: list[Row]) -> list[Row]:
+    """Each shape's last case of the balanced dropless layer, unless an earlier run profiled it."""
+    wanted = {"what": "layer", "router": "balanced", "factor": None}
+    last = {str(row["shape"]): row for row in rows if wanted.items() <= row.items()}
+    return [row for row in last.values() if "kernels" not in row]
 
 
 def _finished_shapes(out: Path | None, header: Row) -> tuple[list[Row], list[Row]]:
@@ -102,7 +113,8 @@ def _finished_shapes(out: Path | None, header: Row) -> tuple[list[Row], list[Row
     return finished, kept
 
 
-def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> None:
+def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> bool:
+    """Whether no candidate was wrong or crashed."""
     from capmoe.bench.tune.search import tune  # these two need Triton
     from capmoe.kernels.tiles.files import user_file
 
@@ -112,6 +124,9 @@ def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> N
         log.add(result)
         console.print(tables.tuning(result))
     console.print(f"Saved the winners in {user_file()}")
+    if failed := sum(len(tables.failures(result)) for result in log.rows):
+        console.print(f"FAILED: {failed} of the candidates, which were passed over")
+    return not failed
 
 
 def run_storage(

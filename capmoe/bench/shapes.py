@@ -35,10 +35,12 @@ SHAPES = {
     "decode64": Shape(64, 2048, 768, 128, 8),
     "small": Shape(4096, 512, 256, 32, 4),
     "small-decode": Shape(8, 512, 256, 32, 4),
+    # So small that the router's matmul, which the CPU really computes, adds little time.
+    "host": Shape(2, 128, 128, 16, 4),
     "tiny": Shape(80, 32, 16, 4, 2),
 }
 GPU_SHAPES = ("fine", "qwen3", "wide", "mixtral", "decode1", "decode16", "decode64")
-CPU_SHAPES = ("small", "small-decode")
+CPU_SHAPES = ("small", "small-decode", "host")
 
 
 def parse_shape(text: str) -> Shape:

@@ -6,6 +6,7 @@ from pathlib import Path
 from capmoe.bench.layer.cases import BASELINES, Settings
 from capmoe.bench.shapes import CPU_SHAPES, GPU_SHAPES, ROUTERS, SHAPES, parse_shape
 from capmoe.cli import flags
+from capmoe.cli.parser import CHECK_FAILED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=run)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     from capmoe.bench.run import run_bench, run_storage, run_tune
 
     settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
@@ -35,10 +36,10 @@ def run(args: argparse.Namespace) -> None:
     if args.storage:
         flags.need_storage()
         run_storage(args.storage, shapes, settings, args.pool_gb, args.model, args.out)
-        return
+        return 0
     default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
     shapes = shapes or [SHAPES[name] for name in default]
     if args.tune:
-        run_tune(shapes, settings, args.out)
-    else:
-        run_bench(shapes, settings, args.out, args.resume)
+        return 0 if run_tune(shapes, settings, args.out) else CHECK_FAILED
+    run_bench(shapes, settings, args.out, args.resume)
+    return 0

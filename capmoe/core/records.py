@@ -140,10 +140,6 @@ class ExpertWeights(NamedTuple):
         biases = [bias if bias is None else localize(bias) for bias in self[2:]]
         return ExpertWeights(localize(self.up), localize(self.down), *biases)
 
-    def to(self, dtype: torch.dtype) -> "ExpertWeights":
-        biases = [bias if bias is None else bias.to(dtype) for bias in self[2:]]
-        return ExpertWeights(self.up.to(dtype), self.down.to(dtype), *biases)
-
 
 class ExpertNeeds(NamedTuple):
     """Which gradients of the expert stage are wanted, in the order that they are returned."""

@@ -119,7 +119,8 @@ class Solver:
         name = self.waiting.pop(0)
         layer, parts = self.layers[name], self.logits
         if not self.ends_early:
-            parts = list(itertools.chain(*self.gather([part.cpu() for part in parts])))
+            by_rank = self.gather([part.cpu() for part in parts])
+            parts = [part.to(layer._device()) for part in itertools.chain(*by_rank)]
         self.logits, self.seen = [], 0
         if not sum(map(len, parts)):
             raise ValueError(f"no token reached {name or 'the layer'} with finite logits")

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 import triton
 
+HAS_TCGEN05 = range(100, 120)
+MISSES_PROXY_FENCE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+
 
 class Gpu(NamedTuple):
     arch: int
@@ -33,14 +36,23 @@ def check_runs_on(device: torch.device) -> None:
     if device.type == "cuda" or triton.knobs.runtime.interpret:
         return
     try:
-        real_driver = hasattr(triton.runtime.driver.active, "launcher_cls")
+        stands_in = hasattr(triton.runtime.driver.active, "takes_cpu_tensors")
     except RuntimeError:  # Triton found no driver
-        real_driver = True
-    if real_driver:
+        stands_in = False
+    if not stands_in:
         raise RuntimeError(
             f"backend='triton' needs tensors on a CUDA GPU, got {device}: pass backend='torch', or "
             "set TRITON_INTERPRET=1 before importing Triton to interpret the kernels"
         )
+
+
+def pipeline_stages(wanted: int) -> int:
+    """One, on a GPU where this Triton's pipelined matmuls are unsafe.
+
+    Before 3.8, Triton can leave out the proxy fence between a `cp.async` and the `tcgen05.mma` that
+    reads its data (pytorch/pytorch#181248). A loop of one stage has no `cp.async`.
+    """
+    return 1 if MISSES_PROXY_FENCE and current_gpu().arch in HAS_TCGEN05 else wanted
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from capmoe.kernels import tiles
-from capmoe.kernels.device import cdiv, current_gpu, dot_precision
+from capmoe.kernels.device import cdiv, current_gpu, dot_precision, pipeline_stages
 from capmoe.kernels.experts.operands import load_gathered
 
 
@@ -127,6 +127,7 @@ def multiply_quantized(x: Tensor, packed: Tensor, type_name: str) -> Tensor:
         tile = tiles.quantized_tile(current_gpu().arch, count, x.element_size())
         matmat_kernel[cdiv(count, tile.m), cdiv(outputs, tile.n)](
             x, packed, out, count, **matrix, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k,
-            PRECISION=dot_precision(x.dtype), num_warps=tile.warps, num_stages=tile.stages,
+            PRECISION=dot_precision(x.dtype), num_warps=tile.warps,
+            num_stages=pipeline_stages(tile.stages),
         )  # fmt: skip
     return out

@@ -63,17 +63,15 @@ class Calls:
         """The mask for a call now. A recomputation gets that of its forward pass."""
         context = self.context()
         if in_backward() and not (context.block and context.block.opened_in_backward):
-            return self._mask_in_forward()
+            return self.history.mask_of_running_node()
         return context.mask
-
-    def _mask_in_forward(self) -> Tensor | None:
-        in_autograd = self.per_thread.context is self.for_autograd
-        return self.history.mask_of_running_node(None if in_autograd else threading.get_ident())
 
     def record(self, call: Call) -> None:
         context = self.context()
         if not torch.compiler.is_compiling():
             call.replace(self.latest)
+            if call.grad_enabled or call.reentrant:
+                self.history.training_threads.add(threading.get_ident())
             if context.block is not None:
                 context.block.keep_for(call)
         _compat.call_with_side_effects(_record, self, context, call)
@@ -84,7 +82,7 @@ class Calls:
 
         def set_mask(*_: object) -> None:
             before.append(self.context().mask)
-            self.context().mask = self._mask_in_forward()
+            self.context().mask = self.history.mask_of_running_node()
 
         node.register_prehook(set_mask)
         node.register_hook(lambda *_: setattr(self.context(), "mask", before.pop()))
@@ -129,16 +127,20 @@ def masked(layers: Sequence[Calls], mask: Tensor | None) -> Iterator[None]:
         return
 
     block, earlier = MaskBlock(mask), [calls.latest for calls in layers]
+    # Compiled code that backward recomputes inside the block reads the mask of autograd's threads.
+    for_autograd = [] if block.opened_in_backward else [calls.for_autograd for calls in layers]
     try:
         for calls in layers:
             calls.history.add(block)
-            calls.for_autograd.mask = mask
+        for context in for_autograd:
+            context.mask = mask
         with _setting(contexts, "mask", mask), _setting(contexts, "block", block):
             yield
     finally:
         compiled = []
-        for calls, context, before in zip(layers, contexts, earlier, strict=True):
-            calls.for_autograd.mask = context.mask
+        for shared, own in zip(for_autograd, contexts, strict=False):
+            shared.mask = own.mask
+        for calls, before in zip(layers, earlier, strict=True):
             if (call := calls.latest) is not None and call is not before and call.compiled:
                 compiled.append(call)
                 if call.witness.grad_fn is not None and not block.opened_in_backward:

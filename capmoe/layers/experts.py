@@ -62,8 +62,7 @@ class Experts(nn.Module):
     def forward(
         self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
     ) -> Tensor:
-        # The cast is autocast's, or the one that FSDP does not make for parameters it ignores.
-        weights = self.weights.local(localize).to(x.dtype)
+        weights = self.weights.local(localize)
         if not callable(self.activation):
             return run_experts(x, gates, weights, plan, self.activation, backend)
         layout = (plan, False, backend)

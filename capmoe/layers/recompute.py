@@ -1,8 +1,12 @@
 """Finding the mask of a forward pass again, when a checkpoint recomputes it.
 
 Backward usually runs after the `with` block has ended, and perhaps inside the block of another
-micro-batch. Autograd numbers its nodes as it creates them, so the node that asks for a
+micro-batch. Each thread numbers the autograd nodes that it creates, so the node that asks for a
 recomputation tells which block its forward pass ran in.
+
+A reentrant checkpoint creates new nodes during backward, on CUDA in a thread with other numbers.
+Such a node is looked up among the blocks of the recomputation that created it, and otherwise gets
+the mask of the node that asked for that recomputation.
 """
 
 import math
@@ -19,16 +23,48 @@ from capmoe.ops.tally import in_backward
 REMEMBERED_BLOCKS = 256
 
 
+class Recomputation:
+    """All that one autograd node runs again."""
+
+    def __init__(self, outer: "Recomputation | None") -> None:
+        self.outer = outer  # the one that started this backward pass, if any did
+        self.backward = _compat.backward_number()
+        self.node = _compat.node_number(_compat.running_node())
+        self.blocks: list[tuple[MaskHistory, MaskBlock]] = []  # those that it has opened
+        self.used_a_block_from_a_checkpoint = False
+
+    @staticmethod
+    def running() -> "Recomputation":
+        found = _compat.read_note()
+        if found is None or found.backward != _compat.backward_number():
+            _compat.leave_note(found := Recomputation(found))
+        return found
+
+    def open(self, history: "MaskHistory", block: "MaskBlock") -> None:
+        # The block that was used may be this very one, which those earlier calls were outside of.
+        if self.used_a_block_from_a_checkpoint:
+            raise RuntimeError(
+                "a checkpoint calls an MoE layer and then opens a padding_mask block, so in "
+                "backward the first call's mask cannot be known: pass the mask to the layer, or "
+                "checkpoint the two parts separately"
+            )
+        self.blocks.append((history, block))
+
+
 class MaskBlock:
     """One `with` block's mask, and the autograd nodes that were created inside it."""
 
     def __init__(self, mask: Tensor | None) -> None:
         self.mask, self.thread = mask, threading.get_ident()
         self.opened_in_backward = in_backward()
+        self.opened_in_a_checkpoint = _compat.saved_tensors_are_hooked()
         self.first_node, self.end_node = _compat.next_node_number(), math.inf
         self.waiting = 0  # calls that backward has not run through
         self.kept = False  # for a call of which that cannot be known
         self.needed = not self.opened_in_backward
+
+    def holds(self, node: int) -> bool:
+        return self.first_node <= node < self.end_node
 
     def keep_for(self, call: Call) -> None:
         if call.awaits_backward:
@@ -48,7 +84,7 @@ class MaskBlock:
         self._free_if_unused()
 
     def _free_if_unused(self) -> None:
-        if self.end_node < math.inf and not (self.waiting or self.kept):
+        if self.needed and self.end_node < math.inf and not (self.waiting or self.kept):
             self.mask, self.needed = None, False
 
     def check_can_recompute(self, compiled: Call) -> None:
@@ -71,37 +107,50 @@ class MaskHistory:
 
     def __init__(self) -> None:
         self._blocks: list[MaskBlock] = []
-        self._forgotten: dict[int, float] = {}  # for each thread, up to which node
+        self._forgotten = 0.0  # blocks before this node may have been discarded
         self._lock = threading.Lock()
+        self.training_threads: set[int] = set()  # those whose calls backward may recompute
 
     def add(self, block: MaskBlock) -> None:
+        if block.opened_in_backward:
+            Recomputation.running().open(self, block)
+            return
         with self._lock:
             blocks = [each for each in (*self._blocks, block) if each.needed]
             if len(blocks) > REMEMBERED_BLOCKS:
                 oldest = min(blocks, key=lambda each: each.end_node)
                 if oldest.end_node < math.inf:
                     blocks.remove(oldest)
-                    self._forgotten[oldest.thread] = oldest.end_node
+                    self._forgotten = max(self._forgotten, oldest.end_node)
             self._blocks = blocks
 
-    def mask_of_running_node(self, thread: int | None) -> Tensor | None:
-        """`thread` ran the forward pass. In autograd's own threads that is not known."""
-        node = _compat.node_number(_compat.running_node())
-        around = [
-            block
-            for block in self._blocks
-            if block.needed
-            and block.first_node <= node < block.end_node
-            and thread in (None, block.thread)
-        ]
-        if len({block.thread for block in around}) > 1:
+    def mask_of_running_node(self) -> Tensor | None:
+        running = Recomputation.running()
+        block = self._block_of(running)
+        if block is None:
+            return None
+        running.used_a_block_from_a_checkpoint |= block.opened_in_a_checkpoint
+        return block.mask
+
+    def _block_of(self, recomputation: Recomputation) -> MaskBlock | None:
+        """The innermost block around the node that asks."""
+        node, outer = recomputation.node, recomputation.outer
+        if outer is not None:
+            around = [block for owner, block in outer.blocks if owner is self and block.holds(node)]
+            return around[-1] if around else self._block_of(outer)
+
+        around = [block for block in self._blocks if block.needed and block.holds(node)]
+        if own := [block for block in around if block.thread == threading.get_ident()]:
+            return own[-1]
+        # Backward runs in another thread than forward did, as it does on CUDA.
+        if around and len(self.training_threads) > 1:
             raise RuntimeError(
                 "several threads train this model with padding_mask and checkpoints, and their "
                 "masks cannot be told apart in backward: pass the mask to the layer"
             )
-        if around:
-            return around[-1].mask  # the innermost
-        if any(node < end for owner, end in self._forgotten.items() if thread in (None, owner)):
+        if around := [block for block in around if self.training_threads <= {block.thread}]:
+            return around[-1]
+        if node < self._forgotten:
             raise RuntimeError(
                 f"over {REMEMBERED_BLOCKS} padding_mask blocks ran between a checkpointed forward "
                 "pass and its backward: call backward sooner, or pass the mask to the layer"

@@ -27,12 +27,17 @@ def _logit_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def _cublas_can_widen(x: Tensor) -> bool:
+    """Whether `mm` takes `out_dtype`. It refuses fp16 if that may be accumulated in fp16."""
+    narrow_sums = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    return is_supported_gpu(x.device) and not narrow_sums
+
+
 def _forward(x: Tensor, weight: Tensor) -> Tensor:
     """[T, d] and [E, d] to [T, E]."""
     dtype = _logit_dtype(x)
     with without_autocast(x.device):
-        # Elsewhere torch lacks `out_dtype`, or has it for some dtypes only.
-        if x.is_cuda and x.dtype == weight.dtype != dtype and is_supported_gpu(x.device):
+        if x.is_cuda and x.dtype == weight.dtype != dtype and _cublas_can_widen(x):
             return torch.mm(x, weight.T, out_dtype=dtype)
         return x.to(dtype) @ weight.to(dtype).T
 

@@ -4,6 +4,7 @@ The dispatcher's Python layers cost about as much as an op's own launches. They 
 when something is watching: a compiler, a tracer, a profiler, a dispatch mode or a tensor subclass.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,12 +33,32 @@ def register(
     backward: Function | None = None,
     schema: str | None = None,
 ) -> Function:
-    """Defines torch.ops.capmoe.`name`, and returns a function that means the same."""
-    op = torch.library.custom_op(f"capmoe::{name}", forward, mutates_args=(), schema=schema)
-    op.register_fake(fake)
-    differentiable: Function = op  # without a formula, it says so if it is differentiated
+    """Defines torch.ops.capmoe.`name`, and returns a function that means the same.
+
+    If its last argument is `backend`, the torch backend gets an op of its own, `name`_torch. That
+    backend syncs with the host, and a tag on its op keeps compilers from capturing it in a CUDA
+    graph.
+    """
+
+    def define(name: str, *tags: torch.Tag) -> Function:
+        op = torch.library.custom_op(
+            f"capmoe::{name}", forward, mutates_args=(), schema=schema, tags=tags
+        )
+        op.register_fake(fake)
+        if setup and backward:
+            op.register_autograd(backward, setup_context=setup)
+        return op
+
+    graph_safe = syncing = define(name)
+    if list(inspect.signature(forward).parameters)[-1] == "backend":
+        syncing = define(f"{name}_torch", torch.Tag.cudagraph_unsafe)
+
+    def op(*args: Any) -> Any:
+        on_torch = isinstance(args[-1], str) and args[-1] == "torch"
+        return (syncing if on_torch else graph_safe)(*args)
+
+    differentiable = op  # without a formula, it says so if it is differentiated
     if setup and backward:
-        op.register_autograd(backward, setup_context=setup)
 
         def forward_and_setup(ctx: Any, *args: Any) -> Any:
             output = forward(*args)

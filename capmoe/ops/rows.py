@@ -10,6 +10,7 @@ from torch import Tensor
 
 from capmoe.core.records import RowMap, RowPlan
 from capmoe.ops.backend import dense, stages_for
+from capmoe.ops.experts import cast_of
 from capmoe.ops.register import register
 
 
@@ -42,8 +43,8 @@ def grouped_linear(
     backend: str,
 ) -> Tensor:
     """[R, n] to [R, m], by a weight [E, m, n], or [E, n, m] with `inputs_first`."""
-    bias = None if bias is None else bias.to(rows.dtype)
-    return _linear(rows, weight.to(rows.dtype), bias, plan.offsets, inputs_first, backend)
+    cast = cast_of(weight, rows.dtype)
+    return _linear(rows, weight, bias, cast, plan.offsets, inputs_first, backend)
 
 
 def combine(rows: Tensor, gates: Tensor | None, plan: RowPlan | RowMap, backend: str) -> Tensor:
@@ -129,11 +130,13 @@ def _linear_forward(
     rows: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    cast: Tensor | None,
     offsets: Tensor,
     inputs_first: bool,
     backend: str,
 ) -> Tensor:
-    rows, weight, bias, offsets = dense(rows, weight, bias, offsets)
+    bias = None if bias is None else bias.to(rows.dtype)
+    rows, weight, bias, offsets = dense(rows, weight if cast is None else cast, bias, offsets)
     with stages_for(backend, rows) as stages:
         return stages.grouped_linear(rows, weight, bias, offsets, inputs_first)
 
@@ -143,28 +146,41 @@ def _linear_fake(rows: Tensor, weight: Tensor, *args: Any) -> Tensor:
 
 
 def _weight_gradients(
-    grad: Tensor, rows: Tensor, offsets: Tensor, inputs_first: bool, needs: list[bool], backend: str
+    grad: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    inputs_first: bool,
+    dtype: torch.dtype,
+    needs: list[bool],
+    backend: str,
 ) -> list[Tensor]:
     grad, rows, offsets = dense(grad, rows, offsets)
     with stages_for(backend, rows) as stages:
-        return stages.linear_weight_grads(grad, rows, offsets, inputs_first, *needs)
+        return stages.linear_weight_grads(grad, rows, offsets, inputs_first, dtype, *needs)
 
 
 def _weight_gradients_fake(
-    grad: Tensor, rows: Tensor, offsets: Tensor, inputs_first: bool, needs: list[bool], backend: str
+    grad: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    inputs_first: bool,
+    dtype: torch.dtype,
+    needs: list[bool],
+    backend: str,
 ) -> list[Tensor]:
     inputs, outputs = rows.shape[1], grad.shape[1]
     shapes = ((inputs, outputs) if inputs_first else (outputs, inputs), (outputs,))
     return [
-        rows.new_empty(offsets.shape[0] - 1, *shape)
+        rows.new_empty(offsets.shape[0] - 1, *shape, dtype=dtype)
         for shape, needed in zip(shapes, needs, strict=True)
         if needed
     ]
 
 
 def _linear_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weight, _, offsets, ctx.inputs_first, ctx.backend = inputs
-    ctx.save_for_backward(rows, weight, offsets)
+    rows, weight, _, cast, offsets, ctx.inputs_first, ctx.backend = inputs
+    ctx.weight_dtype = weight.dtype
+    ctx.save_for_backward(rows, weight if cast is None else cast, offsets)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -172,9 +188,10 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs_rows, *needs = ctx.needs_input_grad[:3]
     grads = []
     if needs_rows:
-        grads.append(_linear(grad, weight, None, offsets, not ctx.inputs_first, ctx.backend))
+        grads.append(_linear(grad, weight, None, None, offsets, not ctx.inputs_first, ctx.backend))
     if any(needs):
-        grads += _linear_weight_grads(grad, rows, offsets, ctx.inputs_first, needs, ctx.backend)
+        settings = ctx.inputs_first, ctx.weight_dtype, needs, ctx.backend
+        grads += _linear_weight_grads(grad, rows, offsets, *settings)
     return tuple(grads.pop(0) if needed else None for needed in ctx.needs_input_grad)
 
 

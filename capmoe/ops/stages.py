@@ -48,6 +48,7 @@ class Stages(Protocol):
         plan: RowPlan,
         activation: str,
         needs: ExpertNeeds,
+        weight_dtype: torch.dtype,
         /,
     ) -> list[Tensor]: ...
 
@@ -67,6 +68,7 @@ class Stages(Protocol):
         rows: Tensor,
         offsets: Tensor,
         inputs_first: bool,
+        dtype: torch.dtype,
         weight: bool,
         bias: bool,
         /,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
+from capmoe.reference.linear import product_into
 
 _aten = torch.ops.aten
 # So few rows stay in cache together, and a Python loop would cost as much as their matmuls.
@@ -140,15 +141,18 @@ def experts_backward(
     plan: RowPlan,
     activation: str,
     needs: ExpertNeeds,
+    weight_dtype: torch.dtype,
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, in its order."""
     wide = gates.dtype
     d_x = x.new_zeros(x.shape if needs.x else 0, dtype=wide)
     row_gates = _row_gates(gates, plan)
     d_row_gates = gates.new_zeros(len(row_gates) + 1)  # row -1 stays zero
-    d_up = x.new_empty(weights.up.shape if needs.up else 0)
-    d_down = x.new_empty(weights.down.shape if needs.down else 0)
-    d_up_bias, d_down_bias = x.new_zeros(weights.up.shape[:2]), x.new_zeros(weights.down.shape[:2])
+    d_up = x.new_empty(weights.up.shape if needs.up else 0, dtype=weight_dtype)
+    d_down = x.new_empty(weights.down.shape if needs.down else 0, dtype=weight_dtype)
+    d_up_bias, d_down_bias = (
+        d_up.new_zeros(weight.shape[:2]) for weight in (weights.up, weights.down)
+    )
     idle = (plan.offsets.diff() == 0).nonzero().squeeze(1)
     for d_weight in (d_up, d_down):
         if len(d_weight):
@@ -164,11 +168,11 @@ def experts_backward(
         if weights.down_bias is not None:
             d_row_gates[rows] += (d_out.to(wide) * weights.down_bias[expert]).sum(1)
         if needs.down:
-            torch.mm(d_out.T, hidden.mul_(gate).to(x.dtype), out=d_down[expert])
+            product_into(d_down[expert], d_out.T, hidden.mul_(gate).to(x.dtype))
         if needs.down_bias:
             d_down_bias[expert] = (d_out * gate).sum(0)
         if needs.up:
-            torch.mm(d_pre.T, torch.index_select(x, 0, tokens, out=d_out), out=d_up[expert])
+            product_into(d_up[expert], d_pre.T, torch.index_select(x, 0, tokens, out=d_out))
         if needs.up_bias:
             d_up_bias[expert] = d_pre.sum(0)
         if needs.x:

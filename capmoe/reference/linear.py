@@ -11,6 +11,14 @@ def _segments(offsets: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in itertools.pairwise(offsets.tolist())]
 
 
+def product_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """`mm` has a wider output only on some GPUs, so such an `out` gets a rounded product."""
+    if out.dtype == left.dtype:
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(left @ right)
+
+
 def grouped_linear(
     rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, inputs_first: bool
 ) -> Tensor:
@@ -23,16 +31,22 @@ def grouped_linear(
 
 
 def linear_weight_grads(
-    grad: Tensor, rows: Tensor, offsets: Tensor, inputs_first: bool, weight: bool, bias: bool
+    grad: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    inputs_first: bool,
+    dtype: torch.dtype,
+    weight: bool,
+    bias: bool,
 ) -> list[Tensor]:
     segments, grads = _segments(offsets), []
     if weight:
         left, right = (rows, grad) if inputs_first else (grad, rows)
-        grads.append(rows.new_empty(len(segments), left.shape[1], right.shape[1]))
+        grads.append(rows.new_empty(len(segments), left.shape[1], right.shape[1], dtype=dtype))
         for own, d_matrix in zip(segments, grads[0], strict=True):
-            torch.mm(left[own].T, right[own], out=d_matrix)
+            product_into(d_matrix, left[own].T, right[own])
     if bias:
-        grads.append(torch.stack([grad[own].sum(0) for own in segments]))
+        grads.append(torch.stack([grad[own].sum(0, dtype=dtype) for own in segments]))
     return grads
 
 

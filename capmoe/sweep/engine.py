@@ -11,6 +11,7 @@ import torch
 from filelock import BaseFileLock
 from torch import nn
 
+from capmoe.core.provenance import environment
 from capmoe.frontiers.assess import assess
 from capmoe.frontiers.measure import collect_batches
 from capmoe.frontiers.points import Setting, factor_text
@@ -19,7 +20,7 @@ from capmoe.frontiers.trial import trial
 from capmoe.layers.model import moe_layers
 from capmoe.sweep import store
 from capmoe.sweep.checkpoints import Checkpoints
-from capmoe.sweep.provenance import data_fingerprint, environment
+from capmoe.sweep.fingerprints import data_fingerprint
 from capmoe.sweep.store import Record, Results, TokenMap
 from capmoe.sweep.task import Run, Task
 from capmoe.sweep.tracking import TENSORBOARD_FOLDER, OnStep, RunTracker

@@ -6,7 +6,7 @@ import os
 import sys
 
 from capmoe.frontiers.state import forked_rng
-from capmoe.sweep.provenance import code_fingerprint
+from capmoe.sweep.fingerprints import code_fingerprint
 from capmoe.sweep.task import Task
 
 

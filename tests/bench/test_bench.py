@@ -6,7 +6,7 @@ import torch
 
 import capmoe
 from capmoe.bench import run, shapes, timing
-from capmoe.bench.layer import baselines, cases
+from capmoe.bench.layer import baselines, cases, floors
 from capmoe.cli import main
 
 CPU = torch.device("cpu")
@@ -27,6 +27,10 @@ def single_calls(monkeypatch):
 def test_every_baseline_computes_the_same_function():
     found = list(cases.cases(shapes.SHAPES["tiny"], settings(shapes.ROUTERS, EAGER)))
     assert not any(case["not_timed"] for case in found)
+    (autocast,) = [case for case in found if case["what"] == "autocast"]
+    assert list(autocast["results"]) == ["capmoe", "grouped_mm", "mm loop"]
+    assert 1e-4 < autocast["results"]["grouped_mm"]["error"] < 2e-2  # it computes in bf16
+    found.remove(autocast)
     errors = defaultdict(list)
     for case in found:
         for name, row in case["results"].items():
@@ -93,6 +97,33 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     assert {target["verdict"] for target in stored["targets"]} == {"not measured"}
     printed = capsys.readouterr().out
     assert "mm loop" in printed and printed.count("not measured") == len(stored["targets"])
+
+
+def test_nothing_is_timed_after_the_profiler_has_run(monkeypatch):
+    events, sample = [], timing._sample
+    monkeypatch.setattr(timing, "_sample", lambda *args: events.append("time") or sample(*args))
+    monkeypatch.setattr(timing, "kernel_times", lambda *_: events.append("profile") or [])
+    floors.ceilings.cache_clear()
+    flags = ["--routers", "balanced", "--baselines", "--rounds", "1"]
+    assert main(["bench", "--shapes", "70,8,8,4,2", "4,8,8,4,2", *flags]) == 0
+    assert events[events.index("profile") :] == ["profile"] * 2
+
+
+def test_the_floors_at_qwen3():
+    h100 = floors.Work(flops=797e9, bytes=2.8e9)  # in a millisecond
+    names = ["up_kernel", "project_kernel", "combine_kernel", "hidden_grad_kernel", "gemm"]
+    names += ["weight_grad_kernel", "project_kernel", "combine_kernel"]
+    found = floors.floors(names, floors.work_of(shapes.SHAPES["qwen3"], 2), h100)
+    expected = [2.07, 1.035, 0.431, 1.035, 0, 0, 2.07, 0.431]
+    assert [floor or 0 for floor in found] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.interpreter
+def test_the_hosts_time_is_reported_without_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert main(["bench", "--shapes", "host", "--rounds", "1", "--out", f"{tmp_path}/b.json"]) == 0
+    (case,) = json.loads((tmp_path / "b.json").read_text())["cases"]
+    assert list(case["results"]) == ["capmoe", "four empty launches"], case["not_timed"]
 
 
 def test_decoding_is_timed_eagerly_and_under_a_graph(monkeypatch):

@@ -1,154 +1,141 @@
-"""scripts/gpu-check.sh: its order and its resuming with stand-in programs, then a rehearsal."""
+"""`make gpu-check` when commands hang, crash or run out of time; and then a rehearsal."""
 
+import json
 import os
-import re
-import shutil
 import subprocess
 import sys
+import tarfile
+import time
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from scripts import gpu_check
+from scripts.gpu_stages import Step
+
 ROOT = Path(__file__).parents[2]
-STAGES = ["check", "quick", "tests", "tune", "bench", "sanitize", "sweep"]
-# Stands in for Python and the sanitizer. It notes each call, and fails those that match $FAIL.
-STAND_IN = """#!/usr/bin/env bash
-[[ $1 != -c ]] || { echo "$GPU"; exit; }
-echo "tiles=$CAPMOE_TILES $*" >>calls
-[[ $* != *--tune* ]] || echo "$WINNERS" >"$CAPMOE_TILES"
-[[ $* != *$FAIL* ]] || exit "$STATUS"
-"""
+HANG = "import time\ndef stuck_in_a_kernel(): time.sleep(600)\nstuck_in_a_kernel()"
+SLOW = "def test_b(): time.sleep(600)"
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU timeout")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")
 
 
-class Checkout:
-    """A copy of the script and the kernels, whose files a test may change."""
+def python(code, seconds=60):
+    return Step("a command", seconds, [sys.executable, "-c", code])
 
-    def __init__(self, root):
-        self.root = root
-        for folder in ("scripts", "capmoe/kernels"):
-            shutil.copytree(ROOT / folder, root / folder)
-        for folder in ("tests", "train", "bin"):
-            (root / folder).mkdir()
-        (root / "pyproject.toml").touch()
-        for program in ("python3", "compute-sanitizer"):
-            (root / "bin" / program).write_text(STAND_IN)
-            (root / "bin" / program).chmod(0o755)
 
-    def run(self, *stages, status=0, **variables):
-        """The stages that ran. What they called is then in `calls`."""
-        (self.root / "calls").write_text("")
-        usual = {"GPU": "H100", "FAIL": "nothing", "STATUS": "1", "WINNERS": "a"}
-        done = subprocess.run(
-            ["bash", self.root / "scripts/gpu-check.sh", "out", *stages],
-            env={"PATH": f"{self.root / 'bin'}:{os.environ['PATH']}", **usual, **variables},
-            capture_output=True,
-            text=True,
-        )
-        self.printed = done.stdout + done.stderr
-        assert done.returncode == status, self.printed
-        self.calls = (self.root / "calls").read_text().splitlines()
-        return re.findall(r"^(\w+) (?:passed in|FAILED)", done.stdout, re.MULTILINE)
+def files_in(out):
+    with tarfile.open(out / "gpu-check.tar.gz") as archive:
+        files = [each for each in archive if each.isfile()]
+        return {each.name[2:]: archive.extractfile(each).read() for each in files}
 
 
 @pytest.fixture
-def checkout(tmp_path):
-    return Checkout(tmp_path)
+def run(tmp_path, monkeypatch):
+    """Runs stages that have these steps, and returns the exit status, verdicts and files."""
+
+    def run(*flags, **stages):
+        def steps_of(name, work, tiny):
+            return stages[name](work) if callable(stages[name]) else stages[name]
+
+        monkeypatch.setattr(gpu_check, "steps_of", steps_of)
+        arguments = [tmp_path / "out", "--wheels", tmp_path, *flags, "--stages", *stages]
+        status = gpu_check.main(list(map(str, arguments)))
+        files = {name: text.decode() for name, text in files_in(tmp_path / "out").items()}
+        return status, json.loads(files["verdicts.json"]), files
+
+    return run
 
 
-def test_the_order_and_what_each_stage_runs(checkout):
-    assert checkout.run() == STAGES
-    swept = ["train.sweep .*--backend triton", "train.sweep .*--backend torch", "train.compare"]
-    expected = [
-        "^tiles= -m capmoe check$",
-        "^tiles= -m capmoe bench --out out/quick.json .*--baselines bound grouped_mm loop padded -",
-        *["pytest .*--maxprocesses 8 --dist loadgroup"] * 2,
-        "^tiles=out/tiles.json -m capmoe bench --tune",
-        "^tiles=out/tiles.json -m capmoe bench --out out/bench.json --resume$",
-        "--tool memcheck .*small_steps",
-        "--tool racecheck .*small_steps",
-        *swept * 2,
-    ]
-    for call, pattern in zip(checkout.calls, expected, strict=True):
-        assert re.search(pattern, call)
-    watched = re.search(r"regex=(\S+)", checkout.calls[6])[1]
-    for kernel in ("up_kernel", "hidden_grad_kernel", "matvec_kernel", "matmat_kernel"):
-        assert re.search(watched, kernel)
-    assert not re.search(watched, "vectorized_elementwise_kernel")
+def test_a_hang_and_a_crash_leave_tracebacks_and_spoil_nothing_after_them(run, tmp_path):
+    crash = "import ctypes\ndef launch(): ctypes.string_at(0)\nlaunch()"
+    status, verdicts, files = run(
+        check=[python(HANG, 2)],
+        bench=[python(crash), python("print('the second shape')")],
+        sweep=[python("pass")],
+        sanitize=[Step("memcheck", 5, ["no-such-sanitizer"])],
+    )
+    assert status == 1 and verdicts["sweep"].startswith("passed")
+    assert "ran past 2 s" in verdicts["check"] and "stuck_in_a_kernel" in files["check.log"]
+    assert "status -11" in verdicts["bench"] and "in launch" in files["bench.log"]
+    assert "the second shape" in files["bench.log"] and "cannot run" in verdicts["sanitize"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "gpu-check.tar.gz",
+        "summary.md",
+    }
+    assert all(verdict in files["summary.md"] for verdict in verdicts.values())
 
 
-def test_passed_stages_are_skipped_unless_named(checkout):
-    assert checkout.run("tests", "bench") == ["tests", "bench"]
-    assert "Without this check's tuning" in checkout.printed
-    assert checkout.run() == [stage for stage in STAGES if stage != "tests"]
-    assert checkout.run() == checkout.calls == []
-    assert checkout.run("tests") == ["tests"] and len(checkout.calls) == 2
-
-
-@pytest.mark.parametrize(("code", "message"), [("1", "FAILED after"), ("124", "run it again")])
-def test_a_failed_stage_stops_no_other_and_goes_on_where_it_failed(checkout, code, message):
-    assert checkout.run(FAIL="racecheck", STATUS=code, status=1) == STAGES
-    assert message in checkout.printed
-    assert checkout.run() == ["sanitize"]
-    (call,) = checkout.calls
-    assert "racecheck" in call
+def test_the_deadline_ends_even_a_command_that_ignores_signals_and_its_children(run):
+    deaf = "import os, signal\nsignal.signal(signal.SIGABRT, signal.SIG_IGN)\n"
+    deaf += f"os.fork() or print('child', os.getpid())\n{HANG}"
+    limit = gpu_check.GRACE + gpu_check.RESERVE + 3
+    status, verdicts, files = run("--limit", limit, check=[python(deaf, 600)], bench=[python("")])
+    assert status == 1 and "ran past" in verdicts["check"] and "no time" in verdicts["bench"]
+    child = Path("/proc", files["check.log"].split()[-1], "stat")
+    time.sleep(0.2)
+    assert not child.exists() or child.read_text().split()[2] == "Z"
 
 
 @pytest.mark.parametrize(
-    ("stage", "call"),
-    [("tests", "tests/kernels"), ("sweep", "--tolerance 0.01"), ("sweep", "--tolerance 0.1")],
-)
-def test_a_stage_that_passed_and_then_fails_in_any_part_is_not_done(checkout, stage, call):
-    checkout.run()
-    checkout.run(stage, FAIL=call, status=1)
-    assert checkout.run() == [stage]
+    ("modules", "verdict", "detail"),
+    [
+        ([f"def test_a(): pass\n{SLOW}"], "passed: 1 passed and 0 failed before the time", ""),
+        ([f"def test_a(): 1 / 0\n{SLOW}"], "FAILED: 0 passed and 1 failed", "ZeroDivision"),
+        (["def test_a(): pytest.skip('no GPU')"], "FAILED: 0 passed", ""),
+        (["def test_a(): pass", "pytest.importorskip('lost')"], "FAILED: test_1.py ran no", "lost"),
+    ],
+    ids=["until the time is up", "a failure before that", "none ran", "a missing package"],
+)  # fmt: skip
+def test_the_verdict_on_tests(run, tmp_path, modules, verdict, detail):
+    for number, code in enumerate(modules):
+        (tmp_path / f"test_{number}.py").write_text(f"import pytest, time\n{code}")
+
+    def steps(work):
+        plugin = f"Outcomes({str(work / 'tests.jsonl')!r})"
+        flags = ["--rootdir", str(tmp_path), "-c", os.devnull, str(tmp_path)]
+        code = "import pytest\nfrom tests.support.outcomes import Outcomes\n"
+        code += f"raise SystemExit(pytest.main({flags}, [{plugin}]))"
+        step = python(code, 6 if "sleep" in modules[0] else 60)
+        return [step._replace(env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})]
+
+    _, verdicts, files = run(tests=steps)
+    assert verdicts["tests"].startswith(verdict) and detail in files.get("tests.jsonl", "")
 
 
-def test_other_code_another_gpu_or_a_rehearsal_does_not_count(checkout):
-    checkout.run(TINY="1")
-    assert checkout.run() == STAGES
-    assert checkout.run(GPU="A100") == STAGES
-    with (checkout.root / "capmoe/kernels/__init__.py").open("a") as file:
-        file.write("# edited\n")
-    assert checkout.run(GPU="A100") == STAGES
+def test_a_second_command_adds_to_the_first_and_uses_the_tiles_that_passed(run, tmp_path):
+    run(check=[python("print('The portable tiles pass: set CAPMOE_TILES=portable'); exit(1)")])
+    first = (tmp_path / "out/gpu-check.tar.gz").read_bytes()
+    tiles = [python("import os; print('with', os.environ['CAPMOE_TILES'])")]
+    status, verdicts, files = run("--earlier", tmp_path / "out/gpu-check.tar.gz", bench=tiles)
+    assert status == 0 and list(verdicts) == ["check", "bench"]
+    assert "with portable" in files["bench.log"]
+    assert [path.read_bytes() for path in tmp_path.glob("out/earlier-*")] == [first]
+    assert "tiles.json" in run(bench=tiles)[2]["bench.log"]
 
 
-def test_new_tiles_are_benchmarked(checkout):
-    checkout.run()
-    checkout.run("tune", WINNERS="b")
-    assert checkout.run() == ["bench"]
-
-
-def test_results_are_resumed_only_by_an_unfinished_try_and_never_deleted(checkout):
-    out = checkout.root / "out"
-    checkout.run("bench", "sweep", FAIL="--out", status=1)
-    results = [out / "bench.json", out / "sweep", out / "sweep-torch", out / "sweep-short"]
-    for path in results:
-        path.touch()
-    checkout.run("bench", "sweep")
-    assert all(path.exists() for path in results)
-    checkout.run("bench", "sweep")
-    for path in results:
-        assert not path.exists() and list(out.glob(f"earlier/*/{path.name}"))
-
-
-def test_bad_input_runs_nothing(checkout):
-    assert checkout.run("bench", "all", status=2) == []
-    assert "a stage must be one of check quick" in checkout.printed
-    assert checkout.run(GPU="no GPU, torch 2", status=2) == []
-    assert "finds no CUDA GPU" in checkout.printed
+def test_a_wheel_is_installed_only_if_its_package_is_missing(run, tmp_path):
+    for name in ("travelled", "pytest"):
+        with zipfile.ZipFile(tmp_path / f"{name}-0.1-py3-none-any.whl", "w") as wheel:
+            info = f"{name}-0.1.dist-info"
+            wheel.writestr(f"{name}.py", "__version__ = '0.1'")
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            wheel.writestr(f"{info}/RECORD", "")
+    code = "import pytest, travelled; assert travelled.__version__ == '0.1' != pytest.__version__"
+    assert run(check=[python(code)])[0] == 0
 
 
 @pytest.mark.exhaustive
 @pytest.mark.interpreter
-def test_a_rehearsal_on_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHON", sys.executable)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    # The other stages run what the suite itself runs.
-    command = ["bash", ROOT / "scripts/gpu-check.sh", tmp_path, "quick", "tune", "bench", "sweep"]
-    assert "finds no CUDA GPU" in subprocess.run(command, capture_output=True, text=True).stderr
-    monkeypatch.setenv("TINY", "1")
-    subprocess.run(command, check=True)
-    written = {path.name for path in tmp_path.iterdir()}
-    assert {"quick.json", "tune.json", "tiles.json", "bench.json", "sweep", "sweep-torch"} < written
+def test_a_rehearsal_through_the_emulator(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    make = ["make", "TINY=1", "LIMIT=3000", f"OUT={tmp_path}", f"ANY_PYTHON={sys.executable}"]
+    subprocess.run([*make, "gpu-check"], cwd=ROOT, check=True)
+    subprocess.run([*make, "gpu-tune"], cwd=ROOT, check=True)
+    files = files_in(tmp_path)
+    assert {"tiles.json", "bench-tiny.json", "bench-tiny-tuned.json"} < files.keys()
+    page = files["summary.md"].decode()
+    assert page.count("| passed") == 6 and page.count(" apart") == 3 and "PASSED: all" in page
+    assert "autocast: " in page and len(page.splitlines()) < 80

@@ -112,7 +112,7 @@ def test_the_manual_gives_the_committed_cpu_figures(goal):
 
 def test_a_whole_run_holds_all_that_the_targets_ask_for(monkeypatch):
     """So that renaming a contestant or a case cannot leave a target unmeasured for ever."""
-    for name in SHAPES:
+    for name in SHAPES.keys() - {"host"}:
         monkeypatch.setitem(SHAPES, name, SHAPES["tiny"])
     monkeypatch.setattr(cases.Settings, "graphs", (False, True))
     monkeypatch.setattr(timing, "graphed", lambda step: step)

@@ -1,11 +1,14 @@
 import json
+import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from capmoe.bench.dry_run import Compiled
+from capmoe.bench.isolation import each_alone
 from capmoe.bench.layer.cases import Settings
 from capmoe.bench.shapes import Shape
 from capmoe.bench.tune import search as tune
@@ -98,11 +101,46 @@ def test_what_keeps_a_candidate_from_being_timed(change, objection):
 
 
 @pytest.mark.interpreter
-def test_a_tile_that_computes_something_else_stops_the_tuning(monkeypatch, user_file):
-    monkeypatch.setattr(Stages, "run", lambda self, stage, tile: [torch.tensor(float(hash(tile)))])
-    with pytest.raises(RuntimeError, match="up gives different results"):
-        main(["bench", "--tune", "--shapes", "tiny"])
-    assert not user_file.exists()
+@pytest.mark.parametrize("wrong", [0, 1], ids=["the default", "another"])
+def test_a_wrong_tile_and_a_crashed_compiler_are_passed_over(monkeypatch, user_file, capsys, wrong):
+    tried, run = [Tile(16, 32, 16, 4, stages) for stages in (1, 2, 3, 4)], Stages.run
+
+    def compile_one(tile):
+        return os.kill(os.getpid(), 9) if tile == tried[2] else None
+
+    def compiled(wanted, *_):
+        return each_alone([partial(compile_one, tile) for _, tile in wanted], 60, 2, "fork")
+
+    def run_one(self, stage, tile):
+        return [out * (1 + (tile == tried[wrong])) for out in run(self, stage, tile)]
+
+    times = dict(zip(tried, (0.1 + 9 * wrong, 9.1 - 9 * wrong, 0.1, 1.0), strict=True))
+    monkeypatch.setattr(tune, "candidates", lambda *_: tried)
+    monkeypatch.setattr(tune, "_compiled", compiled)
+    monkeypatch.setattr(tune, "_milliseconds", lambda *_: times)
+    monkeypatch.setattr(Stages, "run", run_one)
+    assert main(["bench", "--tune", "--shapes", "4,32,16,2,1"]) == 1
+    (winners,) = tuned.read(user_file).values()
+    assert winners.up == winners.down == tried[3]
+    report = " ".join(capsys.readouterr().out.split())
+    assert report.count("wrong results") == report.count("its compiler crashed") == 2
+
+
+def test_a_candidate_is_compiled_in_a_process_of_its_own(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    compile_one = partial(tune._compile, (89, 101_376), Shape(512, 256, 256, 2, 1), torch.bfloat16)
+    calls = [partial(compile_one, "down", Tile(128, 128, 64, 8, stages)) for stages in (2, 6)]
+    fitting, too_deep = each_alone(calls, 300, 2, "spawn")
+    assert fitting is None and "bytes of shared memory" in too_deep
+
+
+def test_portable_tiles_can_be_chosen_over_tuned_ones(monkeypatch, user_file):
+    large = STORED_PROBLEM._replace(d_model=4096, d_hidden=4096, rows=1024)
+    monkeypatch.setattr(tuned, "SHIPPED_FILE", STORED)
+    monkeypatch.setenv("CAPMOE_TILES", "portable")
+    assert tiles.matmul_tiles(large) == tiles.PORTABLE
+    assert not tiles.matmul_tiles(STORED_PROBLEM).up.tma_loads
+    assert main(["bench", "--tune", "--shapes", "tiny"]) == 2
 
 
 def test_the_default_stays_unless_it_is_clearly_beaten():

@@ -1,11 +1,15 @@
 """`capmoe check` on emulated GPUs: sound ones, and ones with a planted fault."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from capmoe.bench import timing
+from capmoe.bench.agreement import Trial, compare
+from capmoe.bench.check import DEFAULT_CASES
 from capmoe.cli import main
 from tests.support.marks import exhaustive
 from tests.support.small_check import on_the_cpu
@@ -23,11 +27,21 @@ def check(gpu, capsys):
 
 
 @pytest.mark.parametrize("arch", [exhaustive(80), 90])
-def test_the_default_cases_pass(check, gpu):
+def test_the_default_cases_pass(check):
     status, report = check()
-    assert status == 0 and "PASSED: all 8 cases" in report, report
+    assert status == 0 and f"PASSED: all {len(DEFAULT_CASES)} cases" in report, report
     assert f"torch {torch.__version__}" in report
-    assert {"route_few_kernel", "admit_kernel", "bias_grad_kernel"} <= set(gpu.launches)
+
+
+@pytest.mark.parametrize(
+    "arch", [exhaustive(80), exhaustive(89), 90, exhaustive(100), exhaustive(120)]
+)
+def test_the_default_cases_go_through_tritons_own_launcher(arch):
+    command = [sys.executable, "-m", "tests.support.launch_cases", str(arch)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    launches, descriptors = map(int, done.stdout.split())
+    assert launches > 8 * len(DEFAULT_CASES) and (descriptors > 0) == (arch == 90)
 
 
 @pytest.mark.parametrize("arch", [80])
@@ -62,6 +76,15 @@ def test_bits_that_change_on_a_rerun_fail(check, gpu):
     status, report = check(*SMALL)
     assert status == 1 and "a rerun gives other bits for scores" in report, report
     assert "is off by" not in report
+
+
+@pytest.mark.parametrize("arch", [90])
+def test_a_race_that_shows_in_one_rerun_of_twenty_fails(arch):
+    results = iter([0.0] * 21 + [1e-9])
+    trial = Trial(lambda _: {"y": torch.tensor([1.0, next(results, 0.0)])}, torch.ones(1, 1), 1e-3)
+    with on_the_cpu():
+        outcome = compare(trial, max(case.reruns for case in DEFAULT_CASES))
+    assert "a rerun gives other bits for y" in outcome.differences
 
 
 @pytest.mark.parametrize("arch", [90])

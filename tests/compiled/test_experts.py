@@ -1,5 +1,7 @@
 """The fused experts, forward and backward, with each architecture's shipped tiles."""
 
+import copy
+
 import pytest
 import torch
 
@@ -72,3 +74,15 @@ def test_tf32_is_used_only_when_allowed(gpu):
         torch.backends.cuda.matmul.fp32_precision = "none"
     assert_near(rough, exact, 1e-2)
     assert not torch.equal(rough[0], exact[0])
+
+
+@pytest.mark.parametrize("activation", ["swiglu", torch.tanh], ids=["fused", "unfused"])
+def test_under_autocast_the_weights_gradients_are_never_rounded_to_bf16(gpu, activation):
+    options = {"activation": activation, "gated": True, "bias": True, "backend": "triton"}
+    wide, x = capmoe.MoE(136, 72, 2, 1, 1.0, **options), torch.randn(300, 136, dtype=BF16)
+    narrow = copy.deepcopy(wide)
+    narrow.experts.to(BF16)
+    with torch.autocast("cpu", BF16):
+        ours, theirs = (step(layer, x)[0][-4:] for layer in (wide, narrow))
+    assert_same_bits([grad.to(BF16) for grad in ours], theirs)
+    assert all(grad.dtype == F32 and (grad != grad.to(BF16)).any() for grad in ours)

@@ -10,6 +10,7 @@ import pytest
 from packaging.version import Version
 from triton import knobs
 
+from capmoe.kernels.device import MISSES_PROXY_FENCE
 from tests.support.marks import exhaustive
 
 MATMULS = ("up", "project", "hidden_grad", "weight_grad")
@@ -38,7 +39,7 @@ def compile_steps(arch, *cases):
         assert kernels, case
         for kernel in kernels:
             assert kernel["fits"] and not kernel["racing_writes"], (case, kernel)
-            assert not kernel["float_atomics"], (case, kernel)
+            assert not kernel["float_atomics"] and not kernel["unfenced_copy"], (case, kernel)
     return steps
 
 
@@ -56,11 +57,23 @@ def test_the_four_shapes(arch):
         for kernel in matmuls:
             assert kernel["matrix_unit"] == MATRIX_UNITS[arch], (shape, kernel)
             gathers_nothing = arch == 90 and kernel["name"] == "project"
-            assert kernel["copy_bytes"] == ([] if gathers_nothing else [16]), (shape, kernel)
+            copies = not gathers_nothing and not (arch == 100 and MISSES_PROXY_FENCE)
+            assert kernel["copy_bytes"] == ([16] if copies else []), (shape, kernel)
             if arch == 90:
                 assert kernel["tma_loads"], (shape, kernel)
                 assert len(kernel["buffer_depths"]) == 2, (shape, kernel)
                 assert min(kernel["buffer_depths"]) >= 3, (shape, kernel)
+
+
+def test_blackwell_never_reads_a_copy_without_a_fence():
+    cases = ("small", "decode16", "tf32", "unfused", "quantized-fp16")
+    for case, kernels in compile_steps(100, *cases):
+        assert case == "decode16" or "tcgen05.mma" in [each["matrix_unit"] for each in kernels]
+
+
+def test_an_rtx_50_has_room_for_every_tile_that_tuning_tries_on_it():
+    ((_, kernels),) = compile_steps(120, "candidates")
+    assert len(kernels) > 30
 
 
 def test_hopper_keeps_its_matrix_units_busy():
@@ -93,10 +106,11 @@ def test_the_other_defaults_fit(arch):
         ("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}),
         ("qwen3:bfloat16:geglu_tanh", {"up", "hidden_grad"}),
         ("qwen3:bfloat16:relu2", {"up", "hidden_grad"}),
+        ("16384,2048,1024,8,2:bfloat16:swiglu:::float32", {"weight_grad"}),
         ("unfused", {"project", "bias_grad"}),
         ("decode64", {"route_few"}),
     ],
-    ids=["router options", "tanh GELU", "relu2", "unfused experts", "decoding"],
+    ids=["router options", "tanh GELU", "relu2", "autocast", "unfused experts", "decoding"],
 )
 def test_the_other_paths_do_not_spill(case, names):
     for _, kernels in compile_steps(90, case):

@@ -194,6 +194,7 @@ def test_a_mask_lasts_one_call_even_if_it_fails():
 
 
 @each_family
+@pytest.mark.usefixtures("either_thread")
 def test_gradient_checkpointing_changes_nothing(family):
     model, batch, grads = convert(tiny_model(family), 0.75), text_batch(padded=True), []
     for _ in range(2):

@@ -66,6 +66,7 @@ def test_frontier_and_generation(model):
     assert capmoe.stats(model).drop_rate == found.best.drop_rate <= 0.02
 
 
+@pytest.mark.usefixtures("either_thread")
 def test_checkpointing_and_copies_change_nothing():
     model, batch = convert(tiny_model("HunYuanMoEV1"), 0.75), text_batch(padded=True)
     expected = results(model, batch, use_cache=False)

@@ -5,6 +5,8 @@ a test does not first show on a GPU.
 """
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,12 +15,10 @@ import triton
 import capmoe
 from capmoe.bench.shapes import GPU_SHAPES, SHAPES, Shape, make_layer, set_router
 from capmoe.bench.timing import saved_bytes
-from capmoe.cli import main
 from tests.ops.test_route_properties import check_routing, make_logits
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
 from tests.support.cuda_stand_ins import stand_ins
-from tests.support.small_check import on_the_cpu
 
 BF16, FULL_SIZE = torch.bfloat16, torch.cuda.is_available()
 DEVICE = torch.device("cuda" if FULL_SIZE else "cpu")
@@ -103,8 +103,10 @@ def test_a_cuda_graph_replays_any_routing_without_a_host_sync(cuda, options, tok
     assert replayed[-1] > (0.4 if options else 0.5)
 
 
-def test_compile_with_its_own_cuda_graphs(cuda):
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_compile_with_its_own_cuda_graphs(cuda, backend):
     layer = moe(8 if FULL_SIZE else 2, 2, 1.0, dtype=BF16)
+    layer.backend = backend
     how = {"mode": "reduce-overhead"} if FULL_SIZE else {"backend": "aot_eager"}
     compiled = torch.compile(layer, fullgraph=True, **how)
     for _ in range(4 if FULL_SIZE else 2):  # a graph is first replayed in the third step
@@ -138,10 +140,11 @@ def test_tf32_is_used_only_when_allowed():
         assert not torch.equal(rough[0], exact[0])
 
 
-def test_the_check_for_users_passes(capsys):
-    with contextlib.nullcontext() if FULL_SIZE else on_the_cpu():
-        assert main(["check", *([] if FULL_SIZE else ["--shapes", "5,8,8,2,1"])]) == 0
-    assert "PASSED" in capsys.readouterr().out
+def test_the_check_for_users_passes():
+    """In a new process, since this one may have started CUDA."""
+    small = ["tests.support.interpreted", "tests.support.small_check", "--shapes", "5,8,8,2,1"]
+    command = [sys.executable, "-m", *(["capmoe", "check"] if FULL_SIZE else small)]
+    assert "PASSED" in subprocess.check_output(command, text=True)
 
 
 def test_choices_made_elsewhere_need_no_host_sync(cuda):

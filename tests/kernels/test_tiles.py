@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import triton
 
+from capmoe.bench.dry_run import SHARED_BYTES
 from capmoe.bench.shapes import Shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import Stages
@@ -29,7 +30,7 @@ def choices():
     Tuning on a GPU is in 16 bits.
     """
     found, defaults = {}, set()
-    for arch in (80, 90):
+    for arch in SHARED_BYTES:
         for dtype, rows in ((BF16, 1024), (BF16, 64), (BF16, 16), (F32, 1024)):
             problem = Problem(arch, dtype.itemsize, 4096, 4096, 8, "swiglu", False, rows)
             for stage, default in default_tiles(problem)._asdict().items():
@@ -114,7 +115,10 @@ def cases():
 def test_a_tile_is_right_at_each_remainder(kernels, dtype, stage, tile):
     sizes = list(widths(stage, tile))
     if not triton.knobs.runtime.interpret:
-        if min(current_gpu().arch, 90) // 10 * 10 not in ARCHS[dtype, stage, tile]:
+        if (
+            max(arch for arch in SHARED_BYTES if arch <= current_gpu().arch)
+            not in ARCHS[dtype, stage, tile]
+        ):
             pytest.skip("this tile is for another architecture")
         sizes = [random.Random(describe(dtype, stage, tile)).choice(sizes)]
     for d, h in sizes:
@@ -123,3 +127,6 @@ def test_a_tile_is_right_at_each_remainder(kernels, dtype, stage, tile):
             stages = stages.uneven()
             results = stages.results(stage, tile)
             assert_near(results, expected_results(stages, stage), TOLERANCE[dtype])
+            if stage in ("up_grad", "down_grad") and dtype == BF16:  # as under autocast
+                stages.grad_dtype = F32
+                assert_near(stages.results(stage, tile), expected_results(stages, stage), 1e-5)

@@ -13,6 +13,8 @@ import capmoe
 from tests.support.blocks import Stack, gradients
 from tests.support.compare import assert_same_bits
 
+pytestmark = pytest.mark.usefixtures("either_thread")
+
 
 def loss_of(layer, x, mask=None):
     routing = layer(x, mask, return_routing=True)[1]

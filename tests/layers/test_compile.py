@@ -17,6 +17,7 @@ def fresh_compiler():
     [exhaustive(None, {}), exhaustive(False, {}), (False, EVERY_OPTION)],
     ids=["plain", "checkpointed", "every option"],
 )
+@pytest.mark.usefixtures("either_thread")
 def test_one_graph_serves_every_size_and_routing(target, reentrant, options):
     model = Stack(backend=target.backend, **options)
     model.reentrant = reentrant
@@ -33,6 +34,7 @@ def test_one_graph_serves_every_size_and_routing(target, reentrant, options):
     assert counter.frame_count == 1
 
 
+@pytest.mark.usefixtures("either_thread")
 def test_a_whole_step_compiles_with_inductor(target):
     model, x, mask = Stack(backend=target.backend), torch.randn(2, 9, 8), torch.rand(2, 9) > 0.2
     model.reentrant = False
@@ -48,6 +50,7 @@ def test_a_whole_step_compiles_with_inductor(target):
         torch.testing.assert_close(gradients(model, compiled(x, mask)), expected)
 
 
+@pytest.mark.usefixtures("either_thread")
 def test_compiled_blocks_inside_an_eager_checkpoint():
     model, x, mask = Stack(), torch.randn(12, 8), torch.rand(12) > 0.3
     model.reentrant = False
@@ -99,6 +102,7 @@ def test_autocast_compiles():
     torch.testing.assert_close(*(gradients(layer, y.sum()) for y in outputs))
 
 
+@pytest.mark.usefixtures("either_thread")
 def test_a_mask_that_could_not_be_recomputed_is_an_error():
     model, x, mask = Stack(), torch.randn(12, 8, requires_grad=True), torch.rand(12) > 0.3
     model.reentrant = True
@@ -115,6 +119,7 @@ def test_a_mask_that_could_not_be_recomputed_is_an_error():
         model(x)
 
 
+@pytest.mark.usefixtures("either_thread")
 def test_a_skipped_layer_adds_nothing_after_a_compiled_step():
     model, x = Stack(), torch.randn(12, 8)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -157,6 +157,7 @@ def test_the_bias_moves_once_a_step_by_the_sum_of_the_micro_batches():
 
 @pytest.mark.parametrize("compiled", [None, "inside", "around"])
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("either_thread")
 def test_recomputation_counts_nothing(reentrant, compiled):
     torch.compiler.reset()
     model, x = Stack(choice_bias=True), torch.randn(10, 8, requires_grad=True)

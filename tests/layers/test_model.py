@@ -14,7 +14,10 @@ from capmoe.layers import recompute
 from tests.support.blocks import Stack, gradients
 from tests.support.compare import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*for decoding")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*for decoding"),
+    pytest.mark.usefixtures("either_thread"),
+]
 
 
 def test_aux_loss_is_the_weighted_sum_over_layers():

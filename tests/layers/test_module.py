@@ -88,6 +88,7 @@ def test_the_state_dict_keeps_its_names_and_shapes(options, experts):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+@pytest.mark.usefixtures("either_thread")
 def test_copies_in_the_middle_of_a_step(clone):
     layer, x = capmoe.MoE(8, 8, 4, capacity_factor=0.5), torch.randn(12, 8)
     y = layer(x)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.ops import backend, hardware
+from capmoe.ops import backend, hardware, logits
 from tests.support.compare import assert_same_bits, step
 
 
@@ -60,3 +60,21 @@ def test_the_choice_does_not_break_a_compiled_graph(move_to_gpu):
     move_to_gpu()
     with pytest.warns(UserWarning, match="slower torch backend"):
         assert compiled(torch.ones(1)) == 2
+
+
+def test_the_router_takes_fp16_where_matmuls_may_accumulate_in_it(monkeypatch):
+    def mm_as_on_cuda(left, right, out_dtype):
+        if left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+            raise RuntimeError("out_dtype cannot go with allow_fp16_accumulation")
+        return left.to(out_dtype) @ right.to(out_dtype)
+
+    router, x = capmoe.MoE(8, 8, 4, dtype=torch.float16).gate, torch.randn(5, 8).half()
+    expected = router(x)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda self: True))
+    monkeypatch.setattr(logits, "is_supported_gpu", lambda device: True)
+    monkeypatch.setattr(torch, "mm", mm_as_on_cuda)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        assert_same_bits([router(x)], [expected])
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False

@@ -46,13 +46,14 @@ def test_experts(target, bias):
     routed = route_logits(torch.randn(6, 2), None, options, target.backend)
     biases = (leaf(2, 10), leaf(2, 8)) if bias else (None, None)
     inputs = (leaf(6, 8), routed.gates.requires_grad_(), leaf(2, 10, 8), leaf(2, 8, 5), *biases)
-    opcheck(ops.experts, (*inputs, *routed.plan, "swiglu", True, target.backend))
+    opcheck(ops.experts, (*inputs, None, None, *routed.plan, "swiglu", True, target.backend))
 
     inputs = [tensor if tensor is None else tensor.detach() for tensor in inputs]
-    y, saved = ops.experts(*inputs, *routed.plan, "swiglu", True, target.backend)
+    y, saved = ops.experts(*inputs, None, None, *routed.plan, "swiglu", True, target.backend)
     needs = [True, True, False, True, bias, bias]
     opcheck(
-        ops.experts_backward, (y, saved, *inputs, *routed.plan, "swiglu", needs, target.backend)
+        ops.experts_backward,
+        (y, saved, *inputs, *routed.plan, "swiglu", torch.float32, needs, target.backend),
     )
 
 
@@ -63,10 +64,14 @@ def test_separate_steps(target, inputs_first):
     opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan[1:], backend))
     weight = leaf(2, 4, 5) if inputs_first else leaf(2, 5, 4)
     opcheck(
-        ops.grouped_linear, (leaf(6, 4), weight, leaf(2, 5), plan.offsets, inputs_first, backend)
+        ops.grouped_linear,
+        (leaf(6, 4), weight, leaf(2, 5), None, plan.offsets, inputs_first, backend),
     )
     rows = (torch.randn(6, 5), torch.randn(6, 4))
-    opcheck(ops.linear_weight_grads, (*rows, plan.offsets, inputs_first, [True, True], backend))
+    opcheck(
+        ops.linear_weight_grads,
+        (*rows, plan.offsets, inputs_first, torch.float32, [True, True], backend),
+    )
 
 
 def test_a_dispatch_mode_sees_the_ops_and_gets_the_same_bits(target):
@@ -82,7 +87,7 @@ def test_a_dispatch_mode_sees_the_ops_and_gets_the_same_bits(target):
         watched = step(layer, x)[0]
     assert_same_bits(watched, step(layer, x)[0])
     names = ["router_logits", "route", "experts", "experts_backward", "route_backward"]
-    assert seen == [f"capmoe::{name}" for name in names]
+    assert [name.removesuffix("_torch") for name in seen] == [f"capmoe::{name}" for name in names]
 
 
 def test_a_second_derivative_is_an_error_not_a_wrong_number():
@@ -90,3 +95,37 @@ def test_a_second_derivative_is_an_error_not_a_wrong_number():
     (grad,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         grad.square().sum().backward()
+
+
+@pytest.mark.parametrize("activation", ["swiglu", torch.tanh])
+def test_a_compiler_is_told_which_ops_a_cuda_graph_cannot_hold(target, activation):
+    """Every op that syncs on stand-ins for CUDA is one that Inductor leaves out of its graphs."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    from tests.support.cuda_stand_ins import stand_ins
+
+    syncs = {}
+
+    class Trial(torch.fx.Interpreter):
+        def call_function(self, op, args, kwargs):
+            if getattr(op, "namespace", None) == "capmoe":
+                with stand_ins():
+                    torch.cuda.set_sync_debug_mode("error")
+                    try:
+                        op(*args, **kwargs)
+                        syncs[op] = False
+                    except RuntimeError as error:
+                        syncs[op] = "host sync" in str(error)
+            return op(*args, **kwargs)
+
+    def compiler(graph, _):
+        return make_boxed_func(Trial(graph).run)
+
+    torch.compiler.reset()
+    layer = capmoe.MoE(8, 8, 4, activation=activation, gated=True, backend=target.backend)
+    compiled = torch.compile(layer, backend=aot_autograd(fw_compiler=compiler), fullgraph=True)
+    compiled(leaf(9, 8)).sum().backward()
+    unsafe = {op for op in syncs if torch.Tag.cudagraph_unsafe in op.tags}
+    assert {op for op in syncs if syncs[op]} <= unsafe
+    assert any(syncs.values()) == bool(unsafe) == (target.backend == "torch")

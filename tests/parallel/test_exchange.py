@@ -32,6 +32,7 @@ from tests.parallel.twins import (
 from tests.support import strict_interpreter
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits
+from tests.support.threads import backward_in_a_worker
 
 both_sizings = pytest.mark.parametrize("max_tokens", [None, 12])
 
@@ -145,7 +146,10 @@ def test_the_factor_can_change_between_calls():
 def test_checkpoint_recomputation(max_tokens):
     xs = batches()
     masks = [torch.arange(len(x)) % 4 > 0 for x in xs]
-    assert_same_step(*sharded(Net(checkpointed=True), max_tokens), xs, masks)
+    models = sharded(Net(checkpointed=True), max_tokens)
+    assert_same_step(*models, xs, masks)
+    with backward_in_a_worker():
+        assert_same_step(*models, xs, masks)
 
 
 @on_ranks(2)

@@ -1,6 +1,7 @@
 """Sharded experts under the Trainer, `save_pretrained` and PEFT."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -32,7 +33,16 @@ def train_on_this_rank(folder):
 
     prepare_trainer(trainer("replicated", sharded=False)).train()
     prepare_trainer(trainer("whole")).train()
-    prepare_trainer(trainer("resumed")).train(f"{folder}/whole/checkpoint-2")
+    resumed, load, experts = trainer("resumed"), torch.optim.Optimizer.load_state_dict, []
+
+    def noting_the_experts_held(optimizer, saved):
+        moments = [state["exp_avg"] for state in saved["state"].values()]
+        experts.extend(len(getattr(m, "_local_tensor", m)) for m in moments if m.dim() == 3)
+        load(optimizer, saved)
+
+    with mock.patch.object(torch.optim.Optimizer, "load_state_dict", noting_the_experts_held):
+        prepare_trainer(resumed).train(f"{folder}/whole/checkpoint-2")
+    assert set(experts) == {3}  # of 6
     unprepared = trainer("unprepared")
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match=r"prepare_trainer\(trainer\)"):
@@ -72,8 +82,4 @@ def test_lora_on_sharded_experts_is_refused_in_both_orders():
 
 
 if __name__ == "__main__":
-    # Trainer 5.17 loads any optimizer to "cpu:0", which torch 2.11 does not know.
-    torch.serialization.register_package(
-        11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
-    )
     train_on_this_rank(sys.argv[1])

@@ -30,6 +30,7 @@ from tests.parallel.twins import (
 )
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits
+from tests.support.threads import backward_in_a_worker
 
 
 def fsdp(model, mesh, **options):
@@ -124,6 +125,8 @@ def test_idle_experts_and_checkpointing(wrap):
     model, twin = pair(model)
     wrapped = WRAPS[wrap](model)
     for _ in range(2):  # DDP notices a missing gradient in the next step
+        assert_same_step(wrapped, twin, batches(), wrapped=True)
+    with backward_in_a_worker():
         assert_same_step(wrapped, twin, batches(), wrapped=True)
     assert not whole(model.blocks[0].mlp.experts.down_proj.grad)[1:].any()
 

@@ -3,6 +3,7 @@
 python -m tests.support.compile_step ARCH CASE...   with cases like qwen3 or small:float32:gelu:bias
 """
 
+import functools
 import json
 import re
 import sys
@@ -11,7 +12,9 @@ from unittest import mock
 import torch
 
 from capmoe.bench.dry_run import compile_only
-from capmoe.bench.shapes import parse_shape
+from capmoe.bench.shapes import Shape, parse_shape
+from capmoe.bench.tune.candidates import candidates
+from capmoe.bench.tune.stages import Stages
 from capmoe.core.options import GATED_ACTIVATIONS, route_options
 from capmoe.core.records import ExpertWeights
 from capmoe.kernels import multiply_quantized, tiles
@@ -26,7 +29,9 @@ ROUTERS = {
 }
 
 
-def training_step(shape, dtype="bfloat16", activation="swiglu", bias="", router=""):
+def training_step(
+    shape, dtype="bfloat16", activation="swiglu", bias="", router="", weight_dtype=""
+):
     """The layer's ops, less the router's matmul, which is cuBLAS's and would really run."""
     tokens, d, h, experts, top_k = parse_shape(shape)
     width = 2 * h if activation in GATED_ACTIVATIONS else h
@@ -34,8 +39,9 @@ def training_step(shape, dtype="bfloat16", activation="swiglu", bias="", router=
     def leaf(*size, dtype=getattr(torch, dtype)):  # noqa: B008
         return torch.empty(size, dtype=dtype, requires_grad=True)
 
-    biases = [leaf(experts, width), leaf(experts, d)] if bias else [None, None]
-    weights = ExpertWeights(leaf(experts, width, d), leaf(experts, d, h), *biases)
+    weight = functools.partial(leaf, experts, dtype=getattr(torch, weight_dtype or dtype))
+    biases = [weight(width), weight(d)] if bias else [None, None]
+    weights = ExpertWeights(weight(width, d), weight(d, h), *biases)
     x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
     options = route_options(experts, top_k, (5, 4), **ROUTERS[router])
     routed = route_logits(logits, None, options, "triton", torch.empty(experts) if router else None)
@@ -88,6 +94,14 @@ def pipelined_quantized_products():
         quantized_products(counts=[512])
 
 
+def tuning_candidates():
+    for shape in (Shape(8192, 4096, 4096, 8, 2), Shape(256, 4096, 4096, 8, 2)):
+        stages = Stages(shape, torch.device("cpu"), torch.bfloat16, fill=False)
+        for stage in ("up", "hidden_grad", "up_grad"):
+            for tile in candidates(stages.problem, stage):
+                stages.run(stage, tile)
+
+
 def programs_per_multiprocessor(kernel):
     """On Hopper: 64K registers, given out by eights, and 228 kB less 1 kB for each program."""
     threads = int(re.search(r"\.reqntid (\d+)", kernel.ptx)[1])
@@ -98,6 +112,7 @@ def programs_per_multiprocessor(kernel):
 def describe(kernel):
     # The main loop's rings of buffers; one that is a single tile deep does not count as a ring.
     buffers = re.findall(r"local_alloc.*memdesc<([2-9])(?:x\d+){2,}xbf16", kernel.ttgir)
+    asynchronous = re.findall(r"cp\.async\.wait_group|fence\.proxy|tcgen05\.mma", kernel.ptx)
     return {
         "name": kernel.name.removesuffix("_kernel"),
         "fits": kernel.fits,
@@ -120,6 +135,7 @@ def describe(kernel):
             }
         ),
         "wide_accesses": all(re.search(rf"{op}\.global\S*\.v4", kernel.ptx) for op in ("ld", "st")),
+        "unfenced_copy": "cp.async.wait_group tcgen05.mma" in " ".join(asynchronous),
         "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32|64)", kernel.ptx)),
     }
 
@@ -127,6 +143,7 @@ def describe(kernel):
 OTHER_CASES = {
     "unfused": unfused_step,
     "tf32": tf32_step,
+    "candidates": tuning_candidates,
     "quantized": quantized_products,
     "quantized-fp16": lambda: quantized_products(torch.float16, [512]),
     "quantized-tf32": tf32_quantized_products,

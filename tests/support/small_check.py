@@ -10,18 +10,22 @@ from unittest import mock
 import torch
 
 from capmoe.bench import check
+from capmoe.bench.shapes import SHAPES
 from capmoe.cli import main
 from tests.support.cuda_stand_ins import stand_ins
 
 MOST_TOKENS = 250  # enough for the default layers to get the tiles of large experts
 
 
+def _small(case):
+    if case.reruns > 1:
+        return case._replace(shape=SHAPES["tiny"], reruns=2)
+    return case._replace(shape=case.shape._replace(tokens=min(case.shape.tokens, MOST_TOKENS)))
+
+
 @contextlib.contextmanager
 def on_the_cpu():
-    cases = [
-        case._replace(shape=case.shape._replace(tokens=min(case.shape.tokens, MOST_TOKENS)))
-        for case in check.DEFAULT_CASES
-    ]
+    cases = [_small(case) for case in check.DEFAULT_CASES]
     with (
         stand_ins(),
         mock.patch.multiple(check, DEFAULT_CASES=cases, find_gpu=lambda: torch.device("cpu")),

@@ -13,7 +13,7 @@ from capmoe import Frontier
 from capmoe.frontiers.points import Setting
 from capmoe.sweep import Run, store
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.provenance import code_fingerprint, data_fingerprint
+from capmoe.sweep.fingerprints import code_fingerprint, data_fingerprint
 from tests.sweep.line_task import finished, line_task, opened, sequence_task, train
 
 FORMAT_1 = Path(__file__).parent / "format_1"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from capmoe.core.capacity import expert_capacity
 from capmoe.layers.moe import MoE
+from capmoe.ops.logits import autocast_dtype
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -72,7 +73,13 @@ class _Collect(torch.autograd.Function):
 
 def _sum_rows(values: Tensor, rows: Tensor, kept: Tensor | None) -> Tensor:
     picked = values.index_select(0, rows.flatten()).view(*rows.shape, -1)
-    return (picked if kept is None else picked * kept[..., None]).sum(1)
+    return (picked if kept is None else picked * kept[..., None]).sum(1, dtype=values.dtype)
+
+
+def _operands(layer: MoE, x: Tensor) -> list[Tensor]:
+    """x and the two weights, cast as autocast would cast those of an `nn.Linear`."""
+    dtype = autocast_dtype(x.device) or x.dtype
+    return [each.to(dtype) for each in (x, *layer.experts.weights[:2])]
 
 
 def _swiglu(pre: Tensor) -> Tensor:
@@ -89,10 +96,9 @@ def bmm_bound(layer: MoE, num_tokens: int) -> tuple[Forward, Tensor]:
 
 
 def _sorted(layer: MoE, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Forward:
-    up, down = layer.experts.weights[:2]
-
     def forward(x: Tensor) -> Tensor:
         experts, _, gates = choose(layer.gate(x), layer.top_k)
+        x, up, down = _operands(layer, x)
         sorted_experts, order = experts.flatten().short().sort(stable=True)
         ends = _segment_ends(sorted_experts, layer.num_experts).int()
         maps = (order // layer.top_k, _inverse(order).view_as(experts), None)
@@ -186,7 +192,7 @@ def liger(layer: MoE) -> Forward:
 
     def forward(x: Tensor) -> Tensor:
         experts, _, gates = choose(layer.gate(x), layer.top_k)
-        return LigerFusedMoEFunction.apply(x, *layer.experts.weights[:2], experts.int(), gates)
+        return LigerFusedMoEFunction.apply(*_operands(layer, x), experts.int(), gates)
 
     return forward
 

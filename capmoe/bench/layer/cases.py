@@ -3,16 +3,17 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from capmoe.bench import timing
+from capmoe.bench.isolation import Lost
 from capmoe.bench.layer import baselines
 from capmoe.bench.layer.baselines import Forward
-from capmoe.bench.shapes import Shape, make_layer, set_router
+from capmoe.bench.shapes import SHAPES, Shape, make_layer, set_router
 from capmoe.core.capacity import expert_capacity
 from capmoe.core.checks import check_int
 from capmoe.layers.moe import MoE
@@ -203,12 +204,45 @@ def layer_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
                 case: Row = {"what": "layer", "router": router, "factor": factor}
                 case["drop_rate"] = drop_rate
                 case |= _compare(contestants, backward, graph, flops, settings)
-                last = (backward, graph) == (backwards[-1], graphs[-1])
-                if router == "balanced" and not factor and last:
-                    ours = contestants["capmoe"]
-                    step = ours.train if backward else ours.infer
-                    case["kernels"] = timing.kernel_times(step, settings.device)
                 yield case
+
+
+def autocast_case(shape: Shape, settings: Settings) -> Iterator[Row]:
+    """A training step as most users run it: fp32 parameters and inputs, computed in bf16."""
+    if settings.device.type != "cuda" and shape != SHAPES["tiny"]:
+        return  # most CPUs take minutes for a step in bf16
+    layer, x = make_layer(shape, settings.device, torch.float32)
+    wanted = [name for name in settings.baselines if name in ("grouped_mm", "loop", "liger")]
+    settings = replace(settings, dtype=torch.bfloat16, baselines=wanted)
+    autocast = torch.autocast(x.device.type, settings.dtype)
+    forwards = {"capmoe": _at_factor(layer, None), **_peers(layer, shape, settings)[0]}
+    contestants = _contestants(
+        {name: autocast(forward) for name, forward in forwards.items()},
+        x,
+        torch.randn_like(x, dtype=settings.dtype),
+        list(layer.parameters()),
+    )
+    flops = {"capmoe": 6 * shape.d_model * shape.d_hidden * shape.tokens * shape.top_k}
+    case = {"what": "autocast", "router": "balanced", "factor": None}
+    yield case | _compare(contestants, True, False, flops, settings)
+
+
+def host_case(shape: Shape, settings: Settings) -> Iterator[Row]:
+    case: Row = {"what": "host", "router": "balanced", "factor": None, "pass": "forward"}
+    case |= {"cuda_graph": False, "results": {}, "not_timed": {}}
+    if not baselines.installed("triton"):
+        yield case | {"not_timed": {"capmoe": "Triton is not installed"}}
+        return
+    from capmoe.bench.layer.host import host_times
+
+    if isinstance(times := host_times(shape, settings.rounds), Lost):
+        yield case | {"not_timed": {"capmoe": times.reason}}
+        return
+    unknown = dict.fromkeys(("tflops", "error", "peak_bytes", "saved_bytes"))
+    for name, time in times.items():
+        ratio = time.median_ms / times["capmoe"].median_ms
+        case["results"][name] = {**time._asdict(), "ratio": ratio, **unknown}
+    yield case
 
 
 def factor_case(shape: Shape, settings: Settings) -> Iterator[Row]:
@@ -250,7 +284,11 @@ def routing_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
 
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Row]:
+    if shape == SHAPES["host"] and settings.device.type != "cuda":
+        yield from host_case(shape, settings)
+        return
     yield from layer_cases(shape, settings)
     if not shape.decoding:
+        yield from autocast_case(shape, settings)
         yield from factor_case(shape, settings)
         yield from routing_cases(shape, settings)

@@ -49,8 +49,19 @@ def comparison(case: dict[str, Any]) -> RenderableType:
             cell(row["saved_bytes"], 1e6),
         )
     notes = [f"{name} was not timed: {reason}" for name, reason in case["not_timed"].items()]
-    notes += [f"  {ms:9.3f} ms  {name[:60]}" for name, ms in case.get("kernels", ())]
     return Group(title + (", CUDA graph" if case["cuda_graph"] else ", eager"), table, *notes)
+
+
+def kernels(case: dict[str, Any]) -> RenderableType:
+    table = new_table("", "ms", "floor ms", "over floor")
+    for (name, ms), floor in zip(case["kernels"], case["floors"], strict=True):
+        table.add_row(
+            name[:48],
+            f"{ms:.3f}",
+            cell(floor, style=".3f"),
+            cell(floor and ms / floor, style=".2f"),
+        )
+    return Group(f"\n{shape_title(case['shape'])}: the kernels of capmoe's {case['pass']}", table)
 
 
 def targets(judged: list[dict[str, Any]]) -> RenderableType:
@@ -77,12 +88,22 @@ def tuning(result: dict[str, Any]) -> RenderableType:
         table.add_row(
             stage,
             f"{len(times)} of {len(rows)}",
-            f"{rows[0]['median_ms']:.3f}",
-            f"{times[best]:.3f}",
+            cell(rows[0].get("median_ms"), style=".3f"),
+            cell(times.get(best), style=".3f"),
             "grouped_mm" if best.grouped_mm else f"{best.m}x{best.n}x{best.k}",
             str(best.warps),
             str(best.stages),
         )
     tokens = ", ".join(map(str, result["tokens"]))
     together = f", timed over T = {tokens}" if len(result["tokens"]) > 1 else ""
-    return Group(f"\n{shape_title(result['shape'])}{together}", table)
+    return Group(f"\n{shape_title(result['shape'])}{together}", table, *failures(result))
+
+
+def failures(result: dict[str, Any]) -> list[str]:
+    """The candidates of a tuning that were wrong, or crashed."""
+    return [
+        f"FAILED: {stage} with {row['tile']}: {row['failed']}"
+        for stage, rows in result["candidates"].items()
+        for row in rows
+        if "failed" in row
+    ]

@@ -1,10 +1,10 @@
 """Times a short list of tiles for each matmul kernel, and saves the winners."""
 
 import functools
+import math
 import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 import triton
 
 from capmoe.bench import dry_run, timing
-from capmoe.bench.layer.cases import TOLERANCE, Settings, relative_error
+from capmoe.bench.isolation import Lost, each_alone
+from capmoe.bench.layer.cases import TOLERANCE, Row, Settings, relative_error
 from capmoe.bench.shapes import Shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import FORWARD_STAGES, Stages
@@ -28,8 +29,7 @@ MARGIN = 0.99
 MOST_SPILLED_BYTES = 256
 MOST_WORKERS = 16
 DECODING_REPEATS = 10
-Screened = dict[Tile, Future[str | None] | None]  # each with why it is not worth timing, if so
-_launches: list[dry_run.Compiled] = []
+COMPILE_SECONDS = 120
 
 
 def objection(kernel: dry_run.Compiled) -> str | None:
@@ -43,19 +43,17 @@ def objection(kernel: dry_run.Compiled) -> str | None:
     return None
 
 
-def _start_worker(arch: int, shared_limit: int) -> None:
-    global _launches
-    _launches = dry_run.compile_only(arch, shared_limit)
-
-
-def _compile(shape: Shape, dtype: torch.dtype, stage: str, tile: Tile) -> str | None:
+def _compile(
+    gpu: tuple[int, int], shape: Shape, dtype: torch.dtype, stage: str, tile: Tile
+) -> str | None:
     """Compiles a candidate into Triton's disk cache, and returns the objection to it."""
+    launches = dry_run.compile_only(*gpu)
     try:
         stages = Stages(shape, torch.device("cpu"), dtype, fill=False)
         stages.run(stage, tile._replace(grouped_mm=False))
     except (RuntimeError, triton.TritonError) as error:
         return f"does not compile: {str(error).strip().splitlines()[-1][:100]}"
-    return objection(_launches.pop())
+    return objection(launches.pop())
 
 
 def _by_problem(shapes: Sequence[Shape], dtype: torch.dtype) -> dict[Problem, list[Shape]]:
@@ -67,27 +65,47 @@ def _by_problem(shapes: Sequence[Shape], dtype: torch.dtype) -> dict[Problem, li
     return groups
 
 
-def _screen(
-    pool: ProcessPoolExecutor | None, problem: Problem, shapes: list[Shape], dtype: torch.dtype
-) -> dict[str, Screened]:
-    """The candidates of each stage that these shapes run, the default first."""
-    largest = max(shapes)
-    return {
-        stage: {
-            tile: pool.submit(_compile, largest, dtype, stage, tile) if pool else None
-            for tile in candidates(problem, stage)
-        }
-        for stage in (FORWARD_STAGES if largest.decoding else MatmulTiles._fields)
-    }
+def _compiled(
+    tried: list[tuple[str, Tile]], shape: Shape, settings: Settings
+) -> Iterable[str | Lost | None]:
+    """Compiling takes far longer than timing, so other processes do it, side by side."""
+    if settings.device.type != "cuda":
+        return [None] * len(tried)
+    gpu = current_gpu().arch, dry_run.shared_limit(torch.cuda.current_device())
+    calls = [functools.partial(_compile, gpu, shape, settings.dtype, *each) for each in tried]
+    multiprocessing.set_forkserver_preload([__name__])
+    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    return each_alone(calls, COMPILE_SECONDS, workers, "forkserver")
 
 
-def _require_same_results(stages: Stages, stage: str, tried: list[Tile]) -> None:
+def _screen(problem: Problem, shape: Shape, settings: Settings) -> dict[str, list[Row]]:
+    """A row for each candidate of each stage that the shape runs, the default first."""
+    stages = FORWARD_STAGES if shape.decoding else MatmulTiles._fields
+    tried = [(stage, tile) for stage in stages for tile in candidates(problem, stage)]
+    rows: dict[str, list[Row]] = {stage: [] for stage in stages}
+    for (stage, tile), found in zip(tried, _compiled(tried, shape, settings), strict=True):
+        if isinstance(found, Lost):
+            rows[stage].append({"tile": tile, "failed": f"its compiler {found.reason}"})
+        else:
+            rows[stage].append({"tile": tile} | ({"rejected": found} if found else {}))
+    return rows
+
+
+def _usable(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not row.keys() & {"rejected", "failed"}]
+
+
+def _mark_wrong_results(stages: Stages, stage: str, rows: list[Row]) -> None:
     uneven = stages.uneven()
-    expected = uneven.results(stage, tried[0])
-    for tile in tried[1:]:
-        errors = map(relative_error, uneven.results(stage, tile), expected)
-        if not all(error <= TOLERANCE[stages.x.dtype] for error in errors):
-            raise RuntimeError(f"{stage} gives different results with {tile} and {tried[0]}")
+    expected = uneven.expected(stage)
+    for row in _usable(rows):
+        try:
+            errors = list(map(relative_error, uneven.results(stage, row["tile"]), expected))
+        except (RuntimeError, triton.TritonError) as error:
+            row["failed"] = f"raises {error!r}"[:200]
+            continue
+        if wrong := [error for error in errors if not error <= TOLERANCE[stages.x.dtype]]:
+            row["failed"] = f"gives wrong results, off by {wrong[0]:.2g}"
 
 
 def _why_no_graph(call: timing.Call) -> str | None:
@@ -113,30 +131,25 @@ def _milliseconds(
     return {tile: time.median_ms / repeats for tile, time in times.items()}
 
 
-def _time_stage(
-    operands: list[Stages], stage: str, screened: Screened, settings: Settings
-) -> list[dict[str, Any]]:
-    """A row for each candidate, the default first. Its time is the geometric mean over shapes."""
-    default, *others = screened
-    reasons = {tile: future.result() for tile in others if (future := screened[tile])}
-    for tile in others:
-        if tile.grouped_mm and settings.device.type == "cuda":
-            reasons[tile] = _why_no_graph(functools.partial(operands[0].run, stage, tile))
-    rejected = {tile: reason for tile, reason in reasons.items() if reason}
-    tried = [default, *(tile for tile in others if tile not in rejected)]
-    times = []
+def _time_stage(operands: list[Stages], stage: str, rows: list[Row], settings: Settings) -> None:
+    """Gives each row that is right its time, the geometric mean over shapes."""
+    for row in _usable(rows):
+        if row["tile"].grouped_mm and settings.device.type == "cuda":
+            reason = _why_no_graph(functools.partial(operands[0].run, stage, row["tile"]))
+            row |= {"rejected": reason} if reason else {}
     for stages in operands:
-        _require_same_results(stages, stage, tried)
-        times.append(_milliseconds(stages, stage, tried, settings))
-    return [
-        *({"tile": tile, "median_ms": geometric_mean(ms[tile] for ms in times)} for tile in tried),
-        *({"tile": tile, "rejected": reason} for tile, reason in rejected.items()),
-    ]
+        _mark_wrong_results(stages, stage, rows)
+    tried = [row["tile"] for row in _usable(rows)]
+    times = [_milliseconds(stages, stage, tried, settings) for stages in operands]
+    for row in _usable(rows):
+        row["median_ms"] = geometric_mean(ms[row["tile"]] for ms in times)
 
 
-def _winner(rows: list[dict[str, Any]]) -> Tile:
-    best = min((row for row in rows if "median_ms" in row), key=lambda row: row["median_ms"])
-    return best["tile"] if best["median_ms"] < MARGIN * rows[0]["median_ms"] else rows[0]["tile"]
+def _winner(rows: list[Row]) -> Tile:
+    """The default, which is first, unless it was not timed or is clearly beaten."""
+    default, best = rows[0], min(_usable(rows), key=lambda row: row["median_ms"])
+    beaten = best["median_ms"] < MARGIN * default.get("median_ms", math.inf)
+    return best["tile"] if beaten else default["tile"]
 
 
 def _save(problem: Problem, winners: dict[str, Tile]) -> MatmulTiles:
@@ -152,39 +165,23 @@ def _save(problem: Problem, winners: dict[str, Tile]) -> MatmulTiles:
     return entry
 
 
-def _compilers() -> ProcessPoolExecutor:
-    """Compiling takes far longer than timing, so other processes do it, side by side."""
-    return ProcessPoolExecutor(
-        min(os.cpu_count() or 1, MOST_WORKERS),
-        multiprocessing.get_context("spawn"),
-        _start_worker,
-        (current_gpu().arch, dry_run.shared_limit(torch.cuda.current_device())),
-    )
-
-
 def tune(shapes: Sequence[Shape], settings: Settings) -> Iterator[dict[str, Any]]:
     """Yields the measurements for each entry of the file, having saved its winners."""
     if settings.device.type != "cuda" and not triton.knobs.runtime.interpret:
         raise ValueError("--tune times Triton kernels, so it needs a CUDA GPU; torch finds none")
+    if files.wants_portable():
+        raise ValueError(f"--tune saves to CAPMOE_TILES, so that cannot be {files.PORTABLE!r}")
     files.read(files.user_file())  # a file that cannot be read is refused now, not overwritten
-    groups = _by_problem(shapes, settings.dtype)
-    pool = _compilers() if settings.device.type == "cuda" else None
-    try:
-        screens = {key: _screen(pool, key, group, settings.dtype) for key, group in groups.items()}
-        for problem, group in groups.items():
-            operands = [Stages(shape, settings.device, settings.dtype, True) for shape in group]
-            rows = {
-                stage: _time_stage(operands, stage, screened, settings)
-                for stage, screened in screens[problem].items()
-            }
-            del operands
-            entry = _save(problem, {stage: _winner(found) for stage, found in rows.items()})
-            yield {
-                "shape": max(group)._asdict(),
-                "tokens": [shape.tokens for shape in group],
-                "winners": entry._asdict(),
-                "candidates": rows,
-            }
-    finally:
-        if pool:
-            pool.shutdown(cancel_futures=True)
+    for problem, group in _by_problem(shapes, settings.dtype).items():
+        found = _screen(problem, max(group), settings)
+        operands = [Stages(shape, settings.device, settings.dtype, True) for shape in group]
+        for stage, rows in found.items():
+            _time_stage(operands, stage, rows, settings)
+        del operands
+        winners = {stage: _winner(rows) for stage, rows in found.items() if _usable(rows)}
+        yield {
+            "shape": max(group)._asdict(),
+            "tokens": [shape.tokens for shape in group],
+            "winners": _save(problem, winners)._asdict(),
+            "candidates": found,
+        }

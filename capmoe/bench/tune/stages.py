@@ -14,10 +14,16 @@ from capmoe.kernels.experts.project import project
 from capmoe.kernels.experts.up import up
 from capmoe.kernels.experts.weight_grad import weight_grad
 from capmoe.kernels.tiles.matmul import Problem, Tile
+from capmoe.layers.shared import activate
 from capmoe.ops.routing import route_logits
+from capmoe.reference import grouped_linear, linear_weight_grads
 
 ACTIVATION = "swiglu"
 FORWARD_STAGES = ("up", "down")
+
+
+def _swiglu(pre: Tensor) -> Tensor:
+    return activate(ACTIVATION, *pre.chunk(2, 1))
 
 
 class Stages:
@@ -33,6 +39,7 @@ class Stages:
         self.logits = torch.randn(num_tokens, num_experts, device=device)
         routed = self._route(self.logits) if fill else Routed.empty(self.logits, self.options)
         self.gates, self.plan = routed.gates, routed.plan
+        self.grad_dtype = dtype  # of the weights' gradients
         self.x = new(num_tokens, d)
         self.hidden, self.pre = new(num_tokens * top_k, h), new(num_tokens * top_k, 2 * h)
         self.weights = ExpertWeights(
@@ -58,13 +65,14 @@ class Stages:
 
     def run(self, stage: str, tile: Tile) -> list[Tensor]:
         x, plan, weights, keep = self.x, self.plan, self.weights, not self.shape.decoding
+        grad_dtype = self.grad_dtype
         calls: dict[str, Callable[[], list[Tensor]]] = {
             "up": lambda: list(up(x, weights, plan, ACTIVATION, keep, tile))[: 1 + keep],
             "down": lambda: [project(self.hidden, weights.down, None, plan, True, tile)],
             "hidden_grad": lambda: self._hidden_grad(tile),
             "input_grad": lambda: [project(self.pre, weights.up, None, plan, False, tile)],
-            "up_grad": lambda: [weight_grad(x, self.pre, plan, False, tile)],
-            "down_grad": lambda: [weight_grad(x, self.hidden, plan, True, tile)],
+            "up_grad": lambda: [weight_grad(x, self.pre, plan, False, tile, grad_dtype)],
+            "down_grad": lambda: [weight_grad(x, self.hidden, plan, True, tile, grad_dtype)],
         }
         return calls[stage]()
 
@@ -75,6 +83,31 @@ class Stages:
         if stage == "hidden_grad":  # the gates' gradient has a part for each column of tiles
             outputs[-1] = outputs[-1].sum(1)
         return outputs
+
+    def expected(self, stage: str) -> list[Tensor]:
+        """What `results` should be, from the torch backend's matmuls."""
+        offsets, weights = self.plan.offsets, self.weights
+        assignments = self.plan.assignment_of_row[: int(offsets[-1])].long()
+        x, gates = self.x[assignments // self.shape.top_k], self.gates.flatten()[assignments, None]
+        hidden, pre = self.hidden[: len(x)], self.pre[: len(x)]
+
+        def times(rows: Tensor, weight: Tensor, inputs_first: bool) -> Tensor:
+            return grouped_linear(rows, weight, None, offsets, inputs_first)
+
+        if stage == "up":
+            pre = times(x, weights.up, False)
+            return [_swiglu(pre.float()), pre][: 1 if self.shape.decoding else 2]
+        if stage == "hidden_grad":
+            product = times(x, weights.down, True).float()
+            hidden = _swiglu(pre := pre.float().requires_grad_())
+            (d_pre,) = torch.autograd.grad(hidden, pre, product * gates)
+            return [d_pre, hidden.detach() * gates, (product * hidden.detach()).sum(1)]
+        if stage == "down":
+            return [times(hidden, weights.down, False)]
+        if stage == "input_grad":
+            return [times(pre, weights.up, True)]
+        left, right = (pre, x) if stage == "up_grad" else (x, hidden)
+        return linear_weight_grads(left, right, offsets, False, self.grad_dtype, True, False)
 
     def _hidden_grad(self, tile: Tile) -> list[Tensor]:
         needs = ExpertNeeds(True, True, True, True, False, False)

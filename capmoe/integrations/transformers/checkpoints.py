@@ -42,12 +42,17 @@ def whole(tensor: Any, keep: bool = True) -> Any:
 
 
 def sharded_like(weight: Any, values: Tensor) -> Tensor:
-    """`values` are the same on every rank."""
+    """`values` are the same on every rank. Only this rank's share goes to its device."""
     if not hasattr(weight, "device_mesh") or hasattr(values, "device_mesh"):
         return values
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor import DTensor, distribute_tensor
 
-    return distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)
+    layout = weight.device_mesh, weight.placements
+    if any(getattr(placement, "dim", 0) for placement in weight.placements):  # FSDP's choice
+        return distribute_tensor(values, *layout, src_data_rank=None)
+    rows = distribute_tensor(torch.arange(len(values)), *layout, src_data_rank=None).to_local()
+    share = values[rows.to(values.device)].to(weight.device)
+    return DTensor.from_local(share, *layout, shape=weight.shape, stride=weight.stride())
 
 
 class Save:

@@ -94,7 +94,7 @@ def run_planned(
 ) -> Tensor:
     weights, activation = weights_of(experts).local(localize), fused_activation(experts)
     if activation is not None:
-        return run_experts(x, gates, weights.to(x.dtype), plan, activation, backend)
+        return run_experts(x, gates, weights, plan, activation, backend)
     layout = (plan, experts.is_transposed, backend)
     pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
     hidden = _activate(experts, pre).to(x.dtype)

@@ -1,5 +1,6 @@
 """What a transformers `Trainer`, or one of TRL's, needs for a model with MoE layers."""
 
+import copy
 import math
 from collections import Counter
 from pathlib import Path
@@ -172,8 +173,16 @@ class _WithMoE(Base):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        for weight, state in self.optimizer.state.items():
+        path = Path(checkpoint or "", "optimizer.pt")
+        if checkpoint is None or not checkpoints.is_sharded(self.model) or not path.exists():
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        # The Trainer would load all of it onto each GPU. Mapped, a rank reads only its own share.
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for number, state in saved["state"].items():
             for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == weight.shape:
-                    state[name] = checkpoints.sharded_like(weight, value)
+                if isinstance(value, Tensor) and value.shape == weights[number].shape:
+                    state[name] = checkpoints.sharded_like(weights[number], value)
+        self.optimizer.load_state_dict(copy.deepcopy(saved))  # a copy lets go of the file
+        self.lr_scheduler.load_state_dict(torch.load(path.with_name("scheduler.pt")))

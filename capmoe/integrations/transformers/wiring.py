@@ -50,16 +50,16 @@ def _arguments(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def _mask_of_call(
+def _masked_as_called(
     arguments: tuple[str, ...], layers: list[MoE], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Tensor | None:
-    """A decoder call's own mask, or else that of a `padding_mask` around it."""
+) -> contextlib.AbstractContextManager[None]:
+    """A block with a decoder call's own mask. Without one, a `padding_mask` around it applies."""
     given = {**dict(zip(arguments, args, strict=False)), **kwargs}
     tokens = given.get("input_ids")
     tokens = given.get("inputs_embeds") if tokens is None else tokens
     cache = given.get("cache", given.get("past_key_values"))
     mask = _real_tokens(given.get("attention_mask"), tokens, cache)
-    return layers[0]._calls.mask() if mask is None else mask
+    return contextlib.nullcontext() if mask is None else masked([x._calls for x in layers], mask)
 
 
 class _MaskedForward:
@@ -76,13 +76,13 @@ class _MaskedForward:
         return self.replaced or type(self.decoder).forward.__get__(self.decoder)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mask = _mask_of_call(self.arguments, self.layers, args, kwargs)
+        own_mask = _masked_as_called(self.arguments, self.layers, args, kwargs)
         if not torch.compiler.is_compiling():
             interference.check(self.root, self.layers)
         calls = [layer._calls for layer in self.layers]
         # Continuous batching decodes in a thread of its own, outside of `generate`.
         is_paged = "write_index" in kwargs
-        with masked(calls, mask), generating(calls if is_paged else []):
+        with own_mask, generating(calls if is_paged else []):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
             return type(self.decoder).forward(self.decoder, *args, **kwargs)
@@ -99,9 +99,8 @@ class _Padding:
 
     @torch.compiler.disable
     def enter(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        mask = _mask_of_call(self.arguments, self.layers, args, kwargs)
         block = vars(self)[str(threading.get_ident())] = contextlib.ExitStack()
-        block.enter_context(masked([layer._calls for layer in self.layers], mask))
+        block.enter_context(_masked_as_called(self.arguments, self.layers, args, kwargs))
 
     @torch.compiler.disable
     def exit(self, decoder: nn.Module, *_: object) -> None:

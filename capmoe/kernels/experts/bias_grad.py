@@ -1,5 +1,6 @@
 """Experts, backward: a bias's gradient, the sum of each expert's rows."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,10 +33,10 @@ def bias_grad_kernel(
     tl.store(out_ptr + expert * N + columns, sums, columns < N)
 
 
-def bias_grad(source: Tensor, gates: Tensor | None, plan: RowPlan) -> Tensor:
+def bias_grad(source: Tensor, gates: Tensor | None, plan: RowPlan, dtype: torch.dtype) -> Tensor:
     """[E, n], from packed rows [R, n] or, with `gates`, from tokens [T, n] times their gates."""
     num_experts, width = plan.offsets.shape[0] - 1, source.shape[1]
-    out = source.new_empty(num_experts, width)
+    out = source.new_empty(num_experts, width, dtype=dtype)
     bias_grad_kernel[cdiv(width, tiles.BIAS_COLUMNS), num_experts](
         source, gates, out, plan.offsets, plan.assignment_of_row,
         N=width, K=plan.row_of_assignment.shape[1],

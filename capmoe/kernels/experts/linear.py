@@ -31,13 +31,19 @@ def grouped_linear(
 
 
 def linear_weight_grads(
-    grad: Tensor, rows: Tensor, offsets: Tensor, inputs_first: bool, weight: bool, bias: bool
+    grad: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    inputs_first: bool,
+    dtype: torch.dtype,
+    weight: bool,
+    bias: bool,
 ) -> list[Tensor]:
     plan, grads = _in_place(rows, offsets), []
     if weight:
         left, right = (rows, grad) if inputs_first else (grad, rows)
         like = left.new_empty(len(offsets) - 1, left.shape[1], right.shape[1], device="meta")
-        grads.append(weight_grad(left, right, plan, True, _tiles(like, plan).down_grad))
+        grads.append(weight_grad(left, right, plan, True, _tiles(like, plan).down_grad, dtype))
     if bias:
-        grads.append(bias_grad(grad, None, plan))
+        grads.append(bias_grad(grad, None, plan, dtype))
     return grads

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from capmoe.core.records import RowPlan
-from capmoe.kernels.device import current_gpu, dot_precision
+from capmoe.kernels.device import current_gpu, dot_precision, pipeline_stages
 from capmoe.kernels.segments import count_blocks, find_block, most_blocks
 from capmoe.kernels.tiles.matmul import Tile
 
@@ -106,5 +106,5 @@ def tile_arguments(tile: Tile, dtype: torch.dtype) -> dict[str, Any]:
         "PIECES": tile.pieces,
         "PRECISION": dot_precision(dtype),
         "num_warps": tile.warps,
-        "num_stages": tile.stages,
+        "num_stages": pipeline_stages(tile.stages),
     }

@@ -1,5 +1,6 @@
 """The expert stages in order."""
 
+import torch
 from torch import Tensor
 
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
@@ -33,6 +34,7 @@ def experts_backward(
     plan: RowPlan,
     activation: str,
     needs: ExpertNeeds,
+    weight_dtype: torch.dtype,
 ) -> list[Tensor]:
     tiles = matmul_tiles(Problem.of(weights, plan, activation))
     d_pre, gated_hidden, d_gate_parts = hidden_grad(
@@ -42,9 +44,9 @@ def experts_backward(
     if d_gate_parts is not None:
         grads["gates"] = gate_grad(d_gate_parts, grad, weights.down_bias, plan)
     if gated_hidden is not None:
-        grads["down"] = weight_grad(grad, gated_hidden, plan, True, tiles.down_grad)
+        grads["down"] = weight_grad(grad, gated_hidden, plan, True, tiles.down_grad, weight_dtype)
     if needs.down_bias:
-        grads["down_bias"] = bias_grad(grad, gates, plan)
+        grads["down_bias"] = bias_grad(grad, gates, plan, weight_dtype)
     # Each [R, ...] temporary is freed before the next large allocation, to keep the peak low.
     del gated_hidden
     if d_pre is not None:
@@ -53,7 +55,7 @@ def experts_backward(
             grads["x"] = combine(d_rows, None, plan.row_of_assignment)
             del d_rows
         if needs.up:
-            grads["up"] = weight_grad(x, d_pre, plan, False, tiles.up_grad)
+            grads["up"] = weight_grad(x, d_pre, plan, False, tiles.up_grad, weight_dtype)
         if needs.up_bias:
-            grads["up_bias"] = bias_grad(d_pre, None, plan)
+            grads["up_bias"] = bias_grad(d_pre, None, plan, weight_dtype)
     return [grads[name] for name in ExpertNeeds._fields if name in grads]

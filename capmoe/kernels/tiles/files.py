@@ -11,6 +11,12 @@ FORMAT_VERSION = 2
 # Version 1 lacks a tile's `load_early` and `grouped_mm`, which are then off.
 READABLE_VERSIONS = (1, 2)
 SHIPPED_FILE = Path(__file__).with_name("tuned.json")
+PORTABLE = "portable"
+
+
+def wants_portable() -> bool:
+    """CAPMOE_TILES=portable asks for the tiles that every GPU can run, and for no tuned ones."""
+    return os.environ.get("CAPMOE_TILES") == PORTABLE
 
 
 def user_file() -> Path:

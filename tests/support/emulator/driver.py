@@ -64,6 +64,8 @@ def _compile(kernel, args, kwargs):
 class EmulatedGpu:
     """`launches` lists the kernels that have run. `edit(name, ptx)` returns the PTX to run."""
 
+    takes_cpu_tensors = True
+
     def __init__(self, arch, multiprocessors):
         if arch not in ARCHS:
             raise ValueError(f"arch must be one of {ARCHS}, got {arch!r}")

@@ -1,0 +1,69 @@
+"""One page of what `make gpu-check` found, to paste into an issue."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+MOST_LINES = 24  # of one log
+
+
+def _outcomes(path: Path) -> list[dict[str, str]]:
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def verdict_of_tests(path: Path, status: int | None) -> str:
+    """The tests run until the time is up, so that alone is no failure."""
+    outcomes = _outcomes(path)
+    passed, failed, absent = (
+        [each for each in outcomes if each["outcome"] == kind]
+        for kind in ("passed", "failed", "not collected")
+    )
+    counts = f"{len(passed)} passed and {len(failed)} failed"
+    counts += " before the time was up" if status is None else ""
+    if absent:
+        return f"FAILED: {absent[0]['test']} ran no test ({absent[0]['detail']}); {counts}"
+    return f"FAILED: {counts}" if failed or status or not passed else f"passed: {counts}"
+
+
+def _block(lines: list[str]) -> list[str]:
+    return ["```", *(line[:140] for line in lines), "```", ""] if lines else []
+
+
+def _lines(log: Path) -> list[str]:
+    text = log.read_text(errors="replace") if log.exists() else ""
+    return [line for line in text.splitlines() if line.strip() and not line.startswith("$ ")]
+
+
+def _benchmark(name: str, stored: dict[str, Any]) -> Iterator[str]:
+    yield f"{name}, on {stored['environment'].get('gpu', 'a CPU')}; Liger is not tuned"
+    for case in stored["cases"]:
+        if case["pass"] == "forward" or case["factor"] is not None:
+            continue
+        ours, results = case["results"]["capmoe"], case["results"].items()
+        others = [f"{other} {row['ratio']:.2f}x" for other, row in results if other != "capmoe"]
+        others += [f"{other} not timed" for other in case["not_timed"]]
+        speed = f"{ours['median_ms']:.2f} ms, {ours['tflops']:.3g} TFLOP/s"
+        yield f"  {case['what']}: {speed}; time over capmoe's: {', '.join(others)}"
+        for (kernel, ms), floor in zip(
+            case.get("kernels", ()), case.get("floors", ()), strict=True
+        ):
+            if floor:
+                yield f"    {kernel:20} {ms:7.3f} ms, floor {floor:7.3f}"
+
+
+def summary(work: Path, verdicts: dict[str, str]) -> str:
+    lines = ["# make gpu-check", "", "| stage | verdict |", "|---|---|"]
+    lines += [*(f"| {stage} | {verdict} |" for stage, verdict in verdicts.items()), ""]
+    check = _lines(work / "check.log")
+    lines += _block(check if len(check) <= MOST_LINES else check[:3] + check[3 - MOST_LINES :])
+    for path in sorted(work.glob("bench-*.json")):
+        lines += _block(list(_benchmark(path.stem, json.loads(path.read_bytes()))))
+    lines += _block([line for line in _lines(work / "sweep.log") if " apart" in line])
+    failed = [each for each in _outcomes(work / "tests.jsonl") if each["outcome"] == "failed"]
+    lines += _block([f"FAILED {each['test']}" for each in failed[:8]])
+    for stage, verdict in verdicts.items():
+        if stage not in ("check", "tests") and not verdict.startswith("passed"):
+            lines += _block([f"The end of {stage}.log:", *_lines(work / f"{stage}.log")[-6:]])
+    return "\n".join(lines)
