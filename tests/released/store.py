@@ -1,14 +1,16 @@
-"""Stores modules as a release pickles them, with their outputs, and that release's public names.
+"""Stores what a release pickles and saves, with the outputs, and that release's public names.
 
 PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/store.py tests/released/VERSION
 
 Run it on the oldest supported torch and transformers. What it has stored is never regenerated.
 """
 
+import contextlib
 import importlib
 import inspect
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,7 +18,9 @@ import torch
 import capmoe
 from capmoe.integrations.transformers import convert, upcycle
 from tests.support.blocks import EVERY_OPTION
-from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
+from tests.support.tiny_models import text_batch, tiny_model
+from tests.sweep.line_task import finished
+from tests.sweep.test_long_runs import long_task
 
 PUBLIC = ("", ".sweep", ".integrations.transformers", ".parallel", ".storage")
 LAYERS = {
@@ -24,6 +28,9 @@ LAYERS = {
     "ungated": {"activation": "gelu", "bias": True, "eval_capacity_factor": None, "z_weight": 0.1},
     "every option": EVERY_OPTION,
 }
+# Each gets a choice bias from `calibrate`.
+CALIBRATED_LAYERS = {"calibrated": {}, "calibrated again": EVERY_OPTION, "a user's router": {}}
+MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 8}
 
 
 def parameters(function):
@@ -73,19 +80,58 @@ def run_model(model):
     return [*found, model.generate(batch["input_ids"], max_new_tokens=2, do_sample=False)]
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    folder.mkdir()
-    torch.manual_seed(0)
+def calibrated(model):
+    capmoe.calibrate(model, [text_batch()])
+    return model
+
+
+def transformers_models():
+    return {
+        "Mixtral": calibrated(convert(tiny_model("Mixtral"), 0.75, reroute=1)),
+        "DeepseekV3": calibrated(convert(tiny_model("DeepseekV3"), 0.75)),
+        "GptOss": convert(tiny_model("GptOss"), 0.75, eval_capacity_factor=None),
+        "MiniMaxM2": convert(tiny_model("MiniMaxM2", **MINIMAX), 0.75),
+        "Phimoe": convert(tiny_model("Phimoe"), 0.75, balance_weight=0),
+        "upcycled": upcycle(tiny_model("Llama"), 4, capacity_factor=0.75),
+        "upcycled with no twin": calibrated(upcycle(tiny_model("Llama"), 4, layers=[1])),
+    }
+
+
+def store_layers(folder):
     layers = {}
-    for name, options in LAYERS.items():
+    for name, options in (LAYERS | CALIBRATED_LAYERS).items():
         layer, x = capmoe.MoE(8, 8, 4, 2, 0.75, **options), torch.randn(24, 8)
+        if name == "a user's router":
+            layer.gate = torch.nn.Linear(8, 4)
+        if name in CALIBRATED_LAYERS:
+            capmoe.calibrate(layer, [x])
         outputs = run_layer(layer, x)
         layers[name] = (layer, layer.state_dict(), x, outputs)
     torch.save(layers, folder / "layers.pt")
     torch.save(results_of(layers["plain"][0], x), folder / "results.pt")
-    models = {name: convert(tiny_model(name), 0.75).eval() for name in FAMILIES}
-    models["upcycled"] = upcycle(tiny_model("Llama"), 4, capacity_factor=0.75).eval()
+
+
+def store_models(folder):
+    models = {name: model.eval() for name, model in transformers_models().items()}
     torch.save({name: (m, run_model(m)) for name, m in models.items()}, folder / "models.pt")
+    for name, model in models.items():
+        model.save_pretrained(saved := folder / "checkpoints" / name)
+        torch.save(model(**text_batch(padded=True)).logits.detach(), saved / "logits.pt")
+
+
+def store_sweep(folder):
+    """One finished run, and the checkpoint of a second."""
+    finished(long_task([]), folder / "sweep")
+    with contextlib.suppress(KeyboardInterrupt):
+        finished(replace(long_task([], stop_at=7), seeds=2), folder / "sweep", checkpoint_every=3)
+    (folder / "sweep" / ".lock").unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    torch.manual_seed(0)
+    for store in (store_layers, store_models, store_sweep):
+        store(folder)
     lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in public_names().items()]
     (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
