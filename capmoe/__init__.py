@@ -1,20 +1,20 @@
 """A mixture-of-experts layer with exact, repeatable capacity routing."""
 
-from capmoe import _moved, sweep  # noqa: F401
+from capmoe import migrations, sweep  # noqa: F401
 from capmoe.core.capacity import expert_capacity
 from capmoe.core.records import Routing
 from capmoe.core.stats import Stats
 from capmoe.frontiers.calibration import Calibration, calibrate
-from capmoe.frontiers.criteria import Frontier
+from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import frontier
-from capmoe.layers.choice_bias import update_choice_bias
+from capmoe.layers.balancing import update_choice_bias
 from capmoe.layers.collection import collect
 from capmoe.layers.model import aux_loss, metrics, padding_mask, stats
 from capmoe.layers.moe import MoE
 from capmoe.ops.choices import assign_slots
 from capmoe.ops.routing import route
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Calibration",

@@ -66,10 +66,11 @@ def inside_autograd_function() -> bool:
 
 
 def ops_are_watched() -> bool:
-    """Whether a dispatch mode, a functorch transform or the profiler wants to see every op."""
+    """Whether a dispatch mode, a functorch transform, a tracer or a profiler is watching."""
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
 
@@ -93,6 +94,26 @@ def call_with_side_effects(function: Callable[..., None], *args: Any) -> None:
         )
     else:
         function(*args)
+
+
+def refuse_if_made_in_this_trace(value: object, message: str) -> None:
+    """While Dynamo traces. An object from outside the trace is not read, and so adds no guard."""
+
+    def check(context: Any) -> None:
+        value, message = (context.get_local(name) for name in ("value", "message"))
+        variable = value._i_will_not_complain_if_bc_breaks_VariableTracker()
+        if variable.source is None and not value.is_python_constant():
+            raise RuntimeError(message.as_python_constant())
+
+    torch._dynamo.comptime.comptime(check)
+
+
+def reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """A tensor that nothing else holds, in another shape, which autograd does not take for a view.
+
+    FSDP2 loses its hook on a view that is then changed in place.
+    """
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def assert_without_sync(condition: Tensor, message: str) -> None:

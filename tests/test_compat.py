@@ -28,6 +28,10 @@ class Double(torch.autograd.Function):
         return 2 * grad, None
 
 
+class Plain:
+    pass
+
+
 def leaf():
     return torch.ones((), requires_grad=True)
 
@@ -125,6 +129,23 @@ def test_call_with_side_effects():
 
     torch.compile(forward, backend="aot_eager", fullgraph=True)(leaf()).backward()
     assert seen == [1]
+
+
+def test_refuse_if_made_in_this_trace():
+    def check(x, value):
+        _compat.refuse_if_made_in_this_trace(value or Plain(), "made here")
+        _compat.refuse_if_made_in_this_trace(None, "a constant")
+        return x + 1
+
+    compiled = torch.compile(check, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(()), Plain()) == 2
+    with pytest.raises(Exception, match="made here"):
+        compiled(torch.ones(()), None)
+
+
+def test_reshaped():
+    y = _compat.reshaped(leaf() * torch.ones(4), (2, 2))
+    assert y.shape == (2, 2) and y._base is None
 
 
 def test_assert_without_sync():

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 import capmoe
 from capmoe.cli.parser import Parser
 from capmoe.core.files import write_atomically
+from capmoe.core.state import one_thread
 from capmoe.data.sources import read_tokens
 from capmoe.frontiers.points import Setting
-from capmoe.frontiers.state import one_thread
 from capmoe.sweep import Run, store
 from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep

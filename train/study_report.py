@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from capmoe.core.files import write_atomically
-from capmoe.frontiers.criteria import MAX_DROP_RATE
+from capmoe.frontiers.gate import MAX_DROP_RATE
 from capmoe.frontiers.points import Setting, factor_text, label, worst_drop_rate
 from capmoe.frontiers.report import plots
 from capmoe.sweep import Run

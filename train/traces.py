@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from capmoe.cli.parser import Parser
+from capmoe.core.state import one_thread
 from capmoe.data.corpus import Corpus
 from capmoe.data.sources import read_tokens
 from capmoe.data.tokens import Tokens
-from capmoe.frontiers.state import one_thread
 from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import LanguageModel, ModelConfig
 

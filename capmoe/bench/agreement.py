@@ -10,6 +10,7 @@ from torch import Tensor
 from capmoe.bench import timing
 from capmoe.bench.shapes import Shape
 from capmoe.layers.moe import MoE
+from capmoe.ops.choices import assign_slots
 from capmoe.ops.routing import route
 
 # Both backends round, each in its own order: this is about five roundings of the dtype, and in
@@ -92,6 +93,7 @@ def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]
     weights, bias = torch.randn(2, shape.tokens, shape.top_k), 0.05 * torch.randn(shape.num_experts)
     logits, weights, bias = logits.to(device), weights.to(device), bias.to(device)
     options = {**options, "choice_bias": bias if options.get("choice_bias") else None}
+    given, experts = options.pop("given_choices", False), logits.topk(shape.top_k).indices
 
     exact = logits.double()
     scores = exact.sigmoid() if options.get("score") == "sigmoid" else exact.softmax(1)
@@ -102,7 +104,11 @@ def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]
 
     def run(backend: Any) -> Results:
         leaf = logits.detach().requires_grad_()
-        found = route(leaf, shape.top_k, 1.0, mask=mask, backend=backend, **options)
+        if given:
+            own = leaf.gather(1, experts)
+            found = assign_slots(experts, own, shape.num_experts, 1.0, mask=mask, backend=backend)
+        else:
+            found = route(leaf, shape.top_k, 1.0, mask=mask, backend=backend, **options)
         loss = (weights[0] * found.gates + weights[1] * found.scores).sum()
         loss = loss + shape.tokens * (found.balance_loss + 0.1 * found.z_loss)
         results = {name: value for name, value in vars(found).items() if name != "capacity"}
@@ -139,7 +145,11 @@ def layer_trial(
             )
         loss = (y * d_out).sum(dtype=torch.float32) + found.balance_loss + found.z_loss
         grads = torch.autograd.grad(loss, list(leaves.values()))
-        return {
+        decoded = {}
+        if shape.decoding:  # the second such step is replayed from the first
+            with torch.no_grad():
+                decoded["the output in eval mode"] = layer.eval()(x)
+        return decoded | {
             "slots": found.slots,
             "the output": y.detach(),
             **{f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)},

@@ -9,7 +9,7 @@ import torch
 
 from capmoe.cli.parser import need_extra
 from capmoe.data.tokens import TOKEN_DTYPES
-from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE, Frontier, check_gate
+from capmoe.frontiers.gate import MAX_COST, MAX_DROP_RATE, Gate
 
 
 def count(text: str) -> int:
@@ -46,11 +46,8 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         add(flag, type=float, default=default, metavar=metavar, help=summary)
 
 
-def gate_of(args: argparse.Namespace) -> Frontier:
-    """The limits, with no points yet."""
-    check_gate(args.max_drop_rate, args.max_cost, args.max_loss_increase)
-    return Frontier(
-        points=(),
+def gate_of(args: argparse.Namespace) -> Gate:
+    return Gate(
         max_drop_rate=args.max_drop_rate,
         max_cost=args.max_cost,
         max_loss_increase=args.max_loss_increase,

@@ -15,10 +15,10 @@ from torch import Tensor
 import capmoe
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
-from capmoe.frontiers.criteria import Frontier
 from capmoe.frontiers.measure import check_factors
 from capmoe.frontiers.points import label
 from capmoe.frontiers.report import FILES
+from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import as_it_is
 from capmoe.layers.model import layers_in
 

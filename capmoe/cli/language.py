@@ -13,7 +13,7 @@ from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
 from capmoe.core.checks import check_weight
 from capmoe.core.options import BACKENDS
-from capmoe.frontiers.state import one_thread
+from capmoe.core.state import one_thread
 from capmoe.sweep import Task, ranks, store
 from capmoe.sweep.tasks.language.presets import PRESETS, Preset
 from capmoe.sweep.tasks.language.variants import DEFAULT_VARIANTS

@@ -10,7 +10,7 @@ import torch
 
 from capmoe.cli import flags, language
 from capmoe.cli.parser import need_extra
-from capmoe.frontiers.state import one_thread
+from capmoe.core.state import one_thread
 from capmoe.sweep import Task, ranks
 from capmoe.sweep.engine import CHECKPOINT_EVERY, Sweep
 from capmoe.sweep.loader import load_task

@@ -40,20 +40,23 @@ def check_weight(name: str, value: float, *, positive: bool = False) -> float:
     return float(value)
 
 
-def check_groups(num_groups: int, top_groups: int | None, num_experts: int, top_k: int) -> int:
-    """The number of groups that a token may use."""
-    if num_experts % check_int("num_groups", num_groups, 1, num_experts):
-        raise ValueError(f"num_groups must divide num_experts ({num_experts}), got {num_groups}")
-    if top_groups is None:
-        if num_groups > 1:
-            raise ValueError(f"top_groups must be given with num_groups={num_groups}, got None")
-        return 1
+def check_divides(name: str, count: int, num_experts: int) -> None:
+    if num_experts % count:
+        raise ValueError(f"{name} must divide num_experts ({num_experts}), got {count}")
+
+
+def misfit_of_groups(
+    num_groups: int, top_groups: int | None, num_experts: int, top_k: int
+) -> str | None:
     size = num_experts // num_groups
-    if check_int("top_groups", top_groups, 1, num_groups) * size < top_k:
-        raise ValueError(
-            f"top_groups must hold at least top_k ({top_k}) experts, got {top_groups} of {size}"
-        )
-    return int(top_groups)
+    if top_groups is None:
+        missing = f"top_groups must be given with num_groups={num_groups}, got None"
+        return missing if num_groups > 1 else None
+    if top_groups > num_groups:
+        return f"top_groups must be between 1 and {num_groups}, got {top_groups}"
+    if top_groups * size < top_k:
+        return f"top_groups must hold at least top_k ({top_k}) experts, got {top_groups} of {size}"
+    return None
 
 
 def check_option(name: str, value: object, allowed: Sequence[object]) -> None:

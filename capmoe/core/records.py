@@ -51,31 +51,41 @@ class RowMap(NamedTuple):
     row_of_assignment: Tensor  # [T, k] int32: -1 without a slot
 
 
+class Choices(NamedTuple):
+    """What a router of someone else's has decided."""
+
+    experts: Tensor  # [T, k] integers; one that is out of range asks for no slot
+    weights: Tensor  # [T, k]
+
+
 class Routed(NamedTuple):
     """The routing stage's outputs. The first four are differentiable."""
 
     scores: Tensor
     gates: Tensor
-    balance_loss: Tensor
+    mean_probs: Tensor  # [E]: over the real tokens, of each score's share of its token's scores
     z_loss: Tensor
+    relative_load: Tensor  # [E]: the load over an even share of the real tokens' choices
     experts: Tensor
     wishes: Tensor  # the experts before rerouting; [0, k] without it
     slots: Tensor
     load: Tensor
-    totals: Tensor  # [3] int64: real tokens, those of them with usable logits, the slot limit
+    totals: Tensor  # [3] int64: real tokens, those of them that are usable, and their capacity
     offsets: Tensor
     assignment_of_row: Tensor
     row_of_assignment: Tensor
 
     @staticmethod
-    def empty(logits: Tensor, options: RouteOptions) -> "Routed":
-        num_tokens, num_experts = logits.shape
-        choices, new = (num_tokens, options.top_k), logits.new_empty
+    def empty(like: Tensor, num_experts: int, options: RouteOptions) -> "Routed":
+        """`like` has the scores' dtype and device, and a row for each token."""
+        num_tokens, new = like.shape[0], like.new_empty
+        choices = (num_tokens, options.top_k)
         return Routed(
             scores=new(choices),
             gates=new(choices),
-            balance_loss=new(()),
+            mean_probs=new(num_experts),
             z_loss=new(()),
+            relative_load=new(num_experts),
             experts=new(choices, dtype=torch.int64),
             wishes=new(choices if options.reroute else (0, options.top_k), dtype=torch.int64),
             slots=new(choices, dtype=torch.int64),
@@ -85,6 +95,10 @@ class Routed(NamedTuple):
             assignment_of_row=new(options.max_rows(num_tokens, num_experts), dtype=torch.int32),
             row_of_assignment=new(choices, dtype=torch.int32),
         )
+
+    @property
+    def balance_loss(self) -> Tensor:
+        return self.mean_probs.dot(self.relative_load)
 
     @property
     def plan(self) -> RowPlan:
@@ -108,7 +122,7 @@ class RoutedGrads(NamedTuple):
 
     scores: Tensor | None
     gates: Tensor | None
-    balance_loss: Tensor | None
+    mean_probs: Tensor | None
     z_loss: Tensor | None
 
 
@@ -120,7 +134,6 @@ class RoutedSaved(NamedTuple):
     experts: Tensor
     wishes: Tensor
     row_of_assignment: Tensor
-    load: Tensor
     totals: Tensor
 
 

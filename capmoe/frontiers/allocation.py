@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from capmoe.frontiers.curve import TICKS, Curve
+from capmoe.frontiers.gate import Gate
 from capmoe.frontiers.points import Point
 
 # The search ends when the costs on its two sides are this close.
@@ -50,19 +51,13 @@ class Allocations:
         )
 
 
-def search(
-    path: Allocations,
-    rerun: Rerun,
-    good: Callable[[Point], bool],
-    max_drop_rate: float,
-    max_cost: float,
-) -> list[Point]:
+def search(path: Allocations, rerun: Rerun, gate: Gate) -> list[Point]:
     """The dearest allocation within the cost, and those on the way to the cheapest good one."""
     points: dict[int, Point] = {}
-    too_low, enough, place = -1, path.places.stop, path.dearest(max_cost)
+    too_low, enough, place = -1, path.places.stop, path.dearest(gate.max_cost)
     while True:
         points[place], curve = rerun(path.factors(place))
-        too_low, enough = (too_low, place) if good(points[place]) else (place, enough)
+        too_low, enough = (too_low, place) if gate.is_good(points[place]) else (place, enough)
         bracketed = too_low >= 0 and enough in path.places
         if too_low + 1 == enough or (
             bracketed and path.cost(enough) - path.cost(too_low) <= COST_RESOLUTION
@@ -72,6 +67,6 @@ def search(
         if len(points) <= MAX_PREDICTIONS:
             # The curve is corrected by how far it was off at the point that it came from.
             expected, found = curve.drop_rate_at(path.ticks(place)), points[place].drop_rate
-            predicted = path.cheapest(curve, max_drop_rate + expected - found)
+            predicted = path.cheapest(curve, gate.max_drop_rate + expected - found)
             guess = predicted if too_low <= predicted <= enough else guess
         place = min(max(guess, too_low + 1), enough - 1)

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch import nn
 
 from capmoe.core.checks import check_int, check_weight
-from capmoe.frontiers.criteria import quality
+from capmoe.core.state import forked_rng
+from capmoe.frontiers.gate import quality
 from capmoe.frontiers.measure import Forward, check_batches, check_forward, measure
 from capmoe.frontiers.points import Point
-from capmoe.frontiers.solver import Gather, Solver, set_calibrated_bias, undoing
-from capmoe.frontiers.state import forked_rng
+from capmoe.frontiers.solver import Gather, Solver, undoing
 from capmoe.frontiers.table import aligned
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 
@@ -76,7 +77,7 @@ def calibrate(
         raise ValueError(f"strength must be from 0 to 1, got {strength}")
     check_int("max_tokens", max_tokens, 1)
     for name, layer in layers.items():
-        if not layer._has_logits:
+        if layer.gate is None:
             raise ValueError(f"calibrate needs a router's logits, and {name} has only its choices")
     gather = functools.partial(_gather, group)
     with forked_rng():
@@ -92,7 +93,7 @@ def calibrate(
     try:
         biases, changed = Solver(model, strength, gather).solve(sample, forward)
         for name, bias in biases.items():
-            set_calibrated_bias(layers[name], bias)
+            ChoiceBias(layers[name]).set_calibrated(bias)
         after = summed(factors)
     except BaseException:
         undo()

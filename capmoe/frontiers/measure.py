@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from capmoe.core.capacity import as_fraction
+from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.points import LayerCounts, Point
-from capmoe.frontiers.state import forked_rng, kept_buffers
 from capmoe.frontiers.trial import Counted, Factors, Observer, trial
 from capmoe.layers.model import moe_layers
 
@@ -93,7 +93,7 @@ def measure(
 
 
 def is_calibrated(model: nn.Module) -> bool:
-    return any(layer._calibrated for layer in moe_layers(model).values())
+    return any(layer.bias_state.calibrated for layer in moe_layers(model).values())
 
 
 def check_forward(forward: Forward | None) -> None:

@@ -36,7 +36,7 @@ class LayerCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """A model measured at one capacity factor, or at `layer_factors`. Neither is dropless."""
+    """A model measured at one capacity factor, or `layer_factors`; with neither, dropless."""
 
     capacity_factor: float | None
     layers: tuple[LayerCounts, ...]

@@ -8,9 +8,10 @@ from typing import Any, Literal
 from torch import nn
 
 from capmoe.core.checks import check_option
+from capmoe.core.state import forked_rng
 from capmoe.frontiers import allocation
-from capmoe.frontiers.criteria import MAX_COST, MAX_DROP_RATE, Frontier, check_gate, diverged
 from capmoe.frontiers.curve import TICKS, Curve
+from capmoe.frontiers.gate import MAX_COST, MAX_DROP_RATE, Gate, diverged
 from capmoe.frontiers.measure import (
     Forward,
     check_factors,
@@ -20,7 +21,7 @@ from capmoe.frontiers.measure import (
     measure,
 )
 from capmoe.frontiers.points import Point
-from capmoe.frontiers.state import forked_rng
+from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.trial import Factors
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
@@ -63,47 +64,34 @@ def frontier(
             raise the loss most, which takes a pass for each layer to find.
     """
     layers = moe_layers(model)
-    check_gate(max_drop_rate, max_cost, max_loss_increase)
+    gate = Gate(max_drop_rate=max_drop_rate, max_cost=max_cost, max_loss_increase=max_loss_increase)
     check_forward(forward)
     check_option("per_layer", per_layer, (False, True, "loss"))
     chosen = None if factors is None else check_factors(factors)
     with forked_rng():
         passes = _Passes(model, collect_batches(batches, "batches"), forward)
-    gate = Frontier(
-        points=(),
-        max_drop_rate=max_drop_rate,
-        max_cost=max_cost,
-        max_loss_increase=max_loss_increase,
-    )
-
-    def good(point: Point) -> bool:
-        """At any cost."""
-        return replace(gate, points=(point,), max_cost=math.inf).meets_gate(point)
-
     if chosen is None:
-        points = _search(passes.run, layers, good, max_drop_rate, max_cost)
+        points = _search(passes.run, layers, gate)
     else:
         points = [passes.run(factor)[0] for factor in chosen]
     if per_layer and not diverged(passes.run(None)[0]):
         harm = passes.harm_of_a_drop() if per_layer == "loss" else None
         path = allocation.Allocations(passes.run(None)[1], layers, harm)
         if chosen is None:
-            own = allocation.search(path, passes.run, good, max_drop_rate, max_cost)
+            own = allocation.search(path, passes.run, gate)
         else:
             places = {path.dearest(point.cost) for point in points if not point.is_dropless}
             own = [passes.run(path.factors(place))[0] for place in sorted(places)]
         points = sorted(points + own, key=lambda p: (p.is_dropless, p.layer_factors is not None))
-    return replace(gate, points=tuple(points))
+    return Frontier(points=tuple(points), **vars(gate))
 
 
-def as_it_is(
-    model: nn.Module, batches: list[Any], forward: Forward | None, gate: Frontier
-) -> Frontier:
-    """One point, at the factors that the layers have. `gate` has the limits."""
+def as_it_is(model: nn.Module, batches: list[Any], forward: Forward | None, gate: Gate) -> Frontier:
+    """One point, at the factors that the layers have."""
     factors: Any = {name: layer.capacity_factor for name, layer in moe_layers(model).items()}
     if len(distinct := set(factors.values())) == 1:
         (factors,) = distinct
-    return replace(gate, points=(_Passes(model, batches, forward).run(factors)[0],))
+    return Frontier(points=(_Passes(model, batches, forward).run(factors)[0],), **vars(gate))
 
 
 class _Passes:
@@ -150,15 +138,13 @@ class _Passes:
 def _search(
     run: Callable[[float | None], tuple[Point, Curve]],
     layers: dict[str, MoE],
-    good: Callable[[Point], bool],
-    max_drop_rate: float,
-    max_cost: float,
+    gate: Gate,
 ) -> list[Point]:
     """Narrows down to two neighbouring capacities, of which one is `good` and one is not.
 
     Drops change what later layers see, so the curve only proposes a factor, and a rerun decides.
     """
-    dropless, curve = run(None)
+    (dropless, curve), good, max_drop_rate = run(None), gate.is_good, gate.max_drop_rate
     latest = curve
     points: dict[int, Point] = {}
     too_low, enough = 0, curve.ticks.stop
@@ -182,7 +168,7 @@ def _search(
     reroutes = any(layer.reroute for layer in layers.values())
     if reroutes and not diverged(dropless):
         _climb(rerun, curve.cheapest(max_drop_rate), max_drop_rate)
-    for landmark in sorted([TICKS, max(curve.dearest(max_cost), 1)]):
+    for landmark in sorted([TICKS, max(curve.dearest(gate.max_cost), 1)]):
         rerun(landmark)
     latest = curve
     predictions = 1 if reroutes else MAX_PREDICTIONS

@@ -4,17 +4,17 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers import quantiles
 from capmoe.frontiers.measure import Forward, run_batch
-from capmoe.frontiers.state import forked_rng, kept_buffers
 from capmoe.frontiers.trial import trial
-from capmoe.layers.context import probed
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.reference.scores import Scored
@@ -23,26 +23,35 @@ from capmoe.reference.scores import Scored
 Gather = Callable[[Any], list[Any]]
 
 
-def set_calibrated_bias(layer: MoE, bias: Tensor) -> None:
-    if not layer._calibrated:
-        # Not by setattr, which would register an `nn.Buffer` a second time.
-        vars(layer).update(_calibrated=True, _bias_before_calibration=layer._bias())
-    layer._set_bias(bias)
-
-
 def undoing(layers: Iterable[MoE]) -> Callable[[], None]:
-    saved = [
-        (layer, layer._bias(), layer._calibrated, layer._bias_before_calibration)
-        for layer in layers
-    ]
+    saved = [(bias, bias.save()) for bias in map(ChoiceBias, layers)]
 
     def undo() -> None:
-        for layer, bias, calibrated, earlier in saved:
-            if layer._bias() is not bias:
-                layer._set_bias(bias)
-            vars(layer).update(_calibrated=calibrated, _bias_before_calibration=earlier)
+        for bias, before in saved:
+            bias.restore(before)
 
     return undo
+
+
+@contextlib.contextmanager
+def _probed(layer: MoE, probe: Callable[[Tensor, Tensor | None], None]) -> Iterator[None]:
+    """Shows `probe` each call's logits and mask, before the layer reads its choice bias."""
+    masks: list[Tensor | None] = []
+
+    def before_layer(_: MoE, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        mask = args[1] if len(args) > 1 else kwargs.get("mask")
+        masks.append(layer.calls.mask() if mask is None else mask)
+
+    def after_router(_: nn.Module, args: Any, logits: Tensor) -> None:
+        if masks:  # otherwise the model has called the router by itself
+            mask = masks.pop()
+            probe(logits, None if mask is None else mask.flatten().to(logits.device, torch.bool))
+
+    with (
+        layer.register_forward_pre_hook(before_layer, with_kwargs=True),
+        layer.gate.register_forward_hook(after_router),
+    ):
+        yield
 
 
 class _Enough(BaseException):
@@ -85,7 +94,7 @@ class Solver:
             order = self.gather([name for each in self.expected for name in each])
             self.waiting = list(dict.fromkeys(itertools.chain(*order)))
             for name, layer in self.layers.items():
-                stack.enter_context(probed(layer._calls, functools.partial(self._note, name)))
+                stack.enter_context(_probed(layer, functools.partial(self._note, name)))
             for self.batch in itertools.cycle(range(len(batches))):
                 if not self.waiting:
                     break
@@ -120,16 +129,16 @@ class Solver:
         layer, parts = self.layers[name], self.logits
         if not self.ends_early:
             by_rank = self.gather([part.cpu() for part in parts])
-            parts = [part.to(layer._device()) for part in itertools.chain(*by_rank)]
+            parts = [part.to(layer.compute_device) for part in itertools.chain(*by_rank)]
         self.logits, self.seen = [], 0
         if not sum(map(len, parts)):
             raise ValueError(f"no token reached {name or 'the layer'} with finite logits")
-        options, old = layer._route_options(), layer._bias()
+        options, old = layer.route_options(), ChoiceBias(layer).value
         scored = Scored(torch.cat(parts), None, options)
         old = None if old is None else old.to(scored.logits)
         start = scored.logits.new_zeros(layer.num_experts) if old is None else old
         bias = start.lerp(quantiles.even_bias(scored, start, options), self.strength)
         was, now = (quantiles.chosen(scored, each, options) for each in (old, bias))
         self.biases[name], self.changed[name] = bias, int((was & ~now).sum()) / int(was.sum())
-        layer._set_bias(bias)
+        ChoiceBias(layer).set(bias)
         return True

@@ -4,12 +4,10 @@ import csv
 import io
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from capmoe.frontiers.gate import Findings
 from capmoe.frontiers.points import Point, Setting, factor_text, worst_drop_rate
-
-if TYPE_CHECKING:
-    from capmoe.frontiers.criteria import Frontier
 
 
 class Column(NamedTuple):
@@ -49,7 +47,7 @@ def _factor_cell(point: Point) -> str:
     return factor_text(point.capacity_factor) if point.layer_factors is None else "per layer"
 
 
-def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
+def _values(frontier: Findings, point: Point) -> dict[str, Any]:
     values = {column.name: getattr(point, column.name, None) for column in COLUMNS}
     values["capacity_factor"] = _factor_cell(point)
     if frontier.perplexity and point.loss is not None:
@@ -62,7 +60,7 @@ def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
     return values
 
 
-def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
+def cells(frontier: Findings, columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
     """A row of headings, then a row for each point. Columns with nothing in them are left out."""
     rows = [_values(frontier, point) for point in frontier.points]
     columns = [*columns, PERPLEXITY] if frontier.perplexity else columns
@@ -75,7 +73,7 @@ def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[lis
     return table
 
 
-def text_table(frontier: "Frontier") -> str:
+def text_table(frontier: Findings) -> str:
     is_sweep = any(isinstance(point, Setting) for point in frontier.points)
     table = cells(frontier, [c for c in COLUMNS if c.in_sweep_terminal or not is_sweep])
     return aligned(table)
@@ -100,7 +98,7 @@ def layer_cells(points: Sequence[Point]) -> list[list[str]]:
     return [["drop by layer", *headings], ["(cost)", *(f"{p.cost:.3f}" for p in points)], *rows]
 
 
-def telling_points(frontier: "Frontier") -> list[Point]:
+def telling_points(frontier: Findings) -> list[Point]:
     """The best point, and those nearest to the gate's cost."""
     limited, best = [point for point in frontier.points if not point.is_dropless], frontier.best
     ranked = sorted(limited, key=lambda p: (p is not best, abs(p.cost - frontier.max_cost)))
@@ -108,7 +106,7 @@ def telling_points(frontier: "Frontier") -> list[Point]:
     return [point for point in limited if id(point) in shown]
 
 
-def layer_text_table(frontier: "Frontier") -> str:
+def layer_text_table(frontier: Findings) -> str:
     return aligned(layer_cells(telling_points(frontier)))
 
 
@@ -121,11 +119,11 @@ def aligned(table: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def csv_table(frontier: "Frontier") -> str:
+def csv_table(frontier: Findings) -> str:
     return _csv([_values(frontier, point) for point in frontier.points])
 
 
-def layer_csv_table(frontier: "Frontier") -> str:
+def layer_csv_table(frontier: Findings) -> str:
     """A row for each layer of each point, which `setting` numbers as the rows of the other CSV."""
     return _csv(
         {

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from capmoe._compat import compiler_is_loaded
 from capmoe.core.stats import Stats
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.context import Calls
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
@@ -42,12 +43,12 @@ def trial(
     calls: list[Counted] = []
 
     def note(name: str, layer: MoE, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
-        call = layer._calls.latest
+        call = layer.calls.latest
         assert call is not None
         calls.append(Counted(name, call.stats(), call.dropped_weight()))
         if observe is not None:
             y = output if isinstance(output, Tensor) else output[0]
-            slots, mask = call.slots, layer._calls.mask()
+            slots, mask = call.routed.slots, layer.calls.mask()
             if call.placed_padding and mask is not None:
                 slots = slots.where(mask.reshape(-1, 1).to(slots.device), -1)
             observe(name, y.shape[:-1], slots)
@@ -60,17 +61,12 @@ def trial(
 
         for name, layer in moe_layers(model).items():
             factor = factors[name] if isinstance(factors, Mapping) else factors
-            change(layer, "eval_capacity_factor", factor)
-            change(layer, "_warned", True)
-            change(layer._calls, "latest", None)
-            if causal:
-                change(layer, "priority", "position")
-                change(layer, "reroute", 0)
-            if untouched and layer._calibrated:
-                if (bias := layer._bias_before_calibration) is None:
-                    change(layer, "_choice_bias", False)
-                else:
-                    change(layer._bias_holder(), "e_score_correction_bias", bias.to(layer._bias()))
+            order = {"priority": "position", "reroute": 0} if causal else {}
+            change(layer, "routing", layer.configured(eval_capacity_factor=factor, **order))
+            change(layer.calls, "warned_of_tiny_buffers", True)
+            change(layer.calls, "latest", None)
+            if untouched:
+                undo.enter_context(ChoiceBias(layer).without_calibration())
             undo.enter_context(layer.register_forward_hook(functools.partial(note, name)))
         if compiler_is_loaded():  # compiled code would skip the hooks, or recompile
             undo.enter_context(torch.compiler.set_stance("force_eager"))

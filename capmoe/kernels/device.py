@@ -33,7 +33,8 @@ def _describe(index: int) -> Gpu:
 
 
 def check_runs_on(device: torch.device) -> None:
-    if device.type == "cuda" or triton.knobs.runtime.interpret:
+    """For a device that is not CUDA's."""
+    if triton.knobs.runtime.interpret:
         return
     try:
         stands_in = hasattr(triton.runtime.driver.active, "takes_cpu_tensors")

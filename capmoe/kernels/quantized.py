@@ -7,6 +7,7 @@ from torch import Tensor
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, current_gpu, dot_precision, pipeline_stages
 from capmoe.kernels.experts.operands import load_gathered
+from capmoe.kernels.launch import launch
 
 
 @triton.jit
@@ -120,12 +121,20 @@ def multiply_quantized(x: Tensor, packed: Tensor, type_name: str) -> Tensor:
     matrix = {"N": outputs, "COLUMNS": columns, "ROW_BYTES": row_bytes, "TYPE": type_name}
     if count <= tiles.MATVEC_ROWS:
         block_n, block_k = tiles.MATVEC_BLOCK
-        matvec_kernel[count, cdiv(outputs, block_n)](
-            x, packed, out, **matrix, BLOCK_N=block_n, BLOCK_K=block_k
+        launch(
+            matvec_kernel,
+            (count, cdiv(outputs, block_n)),
+            x,
+            packed,
+            out,
+            **matrix,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
         )
     else:
         tile = tiles.quantized_tile(current_gpu().arch, count, x.element_size())
-        matmat_kernel[cdiv(count, tile.m), cdiv(outputs, tile.n)](
+        launch(
+            matmat_kernel, (cdiv(count, tile.m), cdiv(outputs, tile.n)),
             x, packed, out, count, **matrix, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k,
             PRECISION=dot_precision(x.dtype), num_warps=tile.warps,
             num_stages=pipeline_stages(tile.stages),

@@ -1,5 +1,6 @@
 """What is kept of one call of a layer, for its losses and its counts."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,13 @@ from capmoe.core.stats import Stats
 
 
 class Call:
-    """Holds outputs of the routing op as they are, so that recording a call launches nothing."""
+    """Holds the routing op's outputs as they are, so that recording a call launches nothing."""
+
+    replaced_a_gradient = False  # it ran without gradients, after a call that was to be trained
+    finished = False  # backward has run through it
+    finished_by: int | None = None  # which backward pass, if that was seen
+    watched = False
+    counting: "Counting | None" = None
 
     def __init__(
         self,
@@ -25,36 +32,29 @@ class Call:
         training: bool,
         witness: Tensor | None = None,
     ) -> None:
-        """Backward runs through the call when it runs through `witness`, by default its loss."""
-        self._hold(routed, witness)
+        """Backward runs through the call when it runs through `witness`, by default its losses."""
         self._describe(options, flops_per_row, training)
-        self.watch()
-
-    def _hold(self, routed: Routed, witness: Tensor | None) -> None:
-        self.witness = routed.balance_loss if witness is None else witness
-        self.balance_loss, self.z_loss = routed.balance_loss, routed.z_loss
-        self.slots, self.load, self.totals = routed.slots, routed.load, routed.totals
-        self.offsets, self.scores = routed.offsets, routed.scores.detach()
+        if routed.gates.requires_grad:  # compiled code would have to take a gradient for these
+            routed = routed._replace(scores=routed.scores.detach(), gates=routed.gates.detach())
+        self.routed, self.witness = routed, routed.mean_probs if witness is None else witness
 
     def _describe(self, options: RouteOptions, flops_per_row: int, training: bool) -> None:
-        self.min_capacity, self.flops_per_row = options.min_capacity, flops_per_row
-        self.placed_padding = bool(options.places_padding)
-        self.training, self.grad_enabled = training, torch.is_grad_enabled()
-        self.compiled = torch.compiler.is_compiling()
+        self.min_capacity, self.placed_padding = options.min_capacity, options.places_padding
+        self.flops_per_row, self.training = flops_per_row, training
+        self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
         self.reentrant = not self.compiled and _compat.inside_autograd_function()
-        self.replaced_a_gradient = False
-        self.finished = False  # backward has run through it
-        self.finished_by: int | None = None  # which backward pass, if that was seen
-        self.watched = False
 
     @property
     def awaits_backward(self) -> bool:
         return self.witness.requires_grad
 
+    @property
+    def is_for_training(self) -> bool:
+        """A reentrant checkpoint runs forward with gradients off, and trains the call anyway."""
+        return self.grad_enabled or self.reentrant
+
     def replace(self, previous: "Call | None") -> None:
-        """Note whether this call, made with gradients off, hides a loss that was to be trained."""
-        if previous is not None and not self.grad_enabled:
-            previous.watch()
+        if previous is not None:
             pending = previous.training and previous.awaits_backward
             self.replaced_a_gradient = pending or previous.replaced_a_gradient
 
@@ -66,14 +66,14 @@ class Call:
         assert self.witness.grad_fn is not None
         self.witness.grad_fn.register_hook(unless_retained)
 
-    def watch(self) -> None:
+    def watch(self, audit: "Audit") -> None:
         """Let go of the autograd graph when backward frees it.
 
         Otherwise it would keep the gradient accumulators of all earlier layers alive into the next
         step, tied to this step's stream, which breaks CUDA graph capture. A compiled call has no
         node until its graph returns, so whoever reads a call watches it first.
         """
-        if torch.compiler.is_compiling() or self.watched or self.witness.grad_fn is None:
+        if self.watched or not self.awaits_backward or self.witness.grad_fn is None:
             return
         self.watched, reference = True, weakref.ref(self)
 
@@ -83,27 +83,30 @@ class Call:
 
         if self.compiled and _compat.was_freed(self.witness.grad_fn):
             self._finish(None)
-        else:
-            self.when_finished(finish)
+            return
+        self.when_finished(finish)
+        if self.witness is self.routed.mean_probs:
+            self.counting = Counting(self.routed, audit)
 
     def _finish(self, backward: int | None) -> None:
-        self.balance_loss, self.z_loss = self.balance_loss.detach(), self.z_loss.detach()
-        self.witness = self.balance_loss
+        means, z_loss = self.routed.mean_probs.detach(), self.routed.z_loss.detach()
+        self.routed, self.witness = self.routed._replace(mean_probs=means, z_loss=z_loss), means
         self.finished, self.finished_by = True, backward
 
     def dropped_weight(self) -> Tensor:
         """The sum over tokens of the share of each one's scores that found no slot."""
-        scores = self.scores.abs()
-        shares = scores.where(self.slots < 0, 0.0).sum(1) / scores.sum(1)
+        scores = self.routed.scores.abs()
+        shares = scores.where(self.routed.slots < 0, 0.0).sum(1) / scores.sum(1)
         return shares.nan_to_num(0.0).sum()
 
     def stats(self) -> Stats:
-        num_experts, top_k = self.load.shape[0], self.slots.shape[1]
-        real_tokens, tokens, limit = self.totals.unbind()
-        assignments, kept = self.load.sum(), self.offsets[-1].long()
-        served = (self.slots >= 0).any(1).sum()
+        load, slots = self.routed.load, self.routed.slots
+        num_experts, top_k = load.shape[0], slots.shape[1]
+        real_tokens, tokens, capacity = self.routed.totals.unbind()
+        assignments, kept = load.sum(), self.routed.offsets[-1].long()
+        served = (slots >= 0).any(1).sum()
         if self.placed_padding:  # the call was dropless, and its slots are not all for real tokens
-            limit, kept, served = real_tokens, assignments, tokens
+            capacity, kept, served = real_tokens.maximum(load.amax()), assignments, tokens
         baseline = capacity_of(real_tokens, num_experts, top_k, (1, 1), self.min_capacity)
 
         def flops(rows: Tensor) -> Tensor:
@@ -114,31 +117,63 @@ class Call:
             tokens=tokens.clone(),
             assignments=assignments,
             dropped=assignments - kept,
-            rerouted=kept - self.load.minimum(limit).sum(),
+            rerouted=kept - load.minimum(capacity).sum(),
             dropped_tokens=tokens - served,
-            load=self.load.clone(),
-            capacity=limit.clone(),
-            buffer_flops=flops(limit * num_experts),
+            load=load.clone(),
+            capacity=capacity.clone(),
+            buffer_flops=flops(capacity * num_experts),
             baseline_flops=flops(baseline * num_experts),
             executed_flops=flops(kept),
         )
 
 
 class UnroutedCall(Call):
-    """A call without gradients that needed only its choices. Reading its counts routes it."""
+    """A call without gradients that took a shortcut. Its routing is made when it is read."""
 
     awaits_backward = False
 
     def __init__(self, route: Callable[[], Routed], options: RouteOptions, flops: int) -> None:
         self._route = route
         self._describe(options, flops, training=False)
-        self.watched = True
 
-    def routed(self) -> Routed:
-        self._hold(routed := self._route(), None)
-        return routed
+    @functools.cached_property
+    def routed(self) -> Routed:  # type: ignore[override]
+        return self._route()
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "witness" or name in Routed._fields:
-            self.routed()
-        return object.__getattribute__(self, name)
+
+TWO_PASSES = (
+    "an MoE layer ran more than once before backward, and aux_loss holds only its latest call: "
+    "put the passes inside `with capmoe.collect(model) as step`, and add step.aux_loss"
+)
+
+
+class Audit:
+    """Raises if one backward pass trains a call that `aux_loss` counted, and one that nothing did.
+
+    In forward, a call that was replaced cannot be told from a batch that was abandoned.
+    """
+
+    def __init__(self) -> None:
+        self._backward, self._seen = -1, set[bool]()
+
+    def note(self, counted: bool) -> None:
+        if self._backward != _compat.backward_number():
+            self._backward, self._seen = _compat.backward_number(), set()
+        self._seen.add(counted)
+        if len(self._seen) > 1:
+            raise RuntimeError(TWO_PASSES)
+
+
+class Counting:
+    """Who has taken a call's losses. It outlives the call, in a hook on the call's node."""
+
+    def __init__(self, routed: Routed, audit: Audit) -> None:
+        self.by_aux_loss = self.otherwise = False
+        self._audit, self._outputs = audit, (routed.mean_probs.output_nr, routed.z_loss.output_nr)
+        assert routed.mean_probs.grad_fn is not None
+        routed.mean_probs.grad_fn.register_hook(self._in_backward)
+
+    def _in_backward(self, _: Any, grads: tuple[Tensor | None, ...]) -> None:
+        self.otherwise |= any(grads[output] is not None for output in self._outputs)
+        if self.by_aux_loss or not self.otherwise:
+            self._audit.note(self.by_aux_loss)

@@ -1,34 +1,136 @@
-"""Balancing by a bias on the choice alone, as in DeepSeek-V3."""
+"""The one owner of a layer's choice bias, which is added to the scores for the choice alone."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from capmoe.core.checks import check_weight
-from capmoe.layers.model import moe_layers
+from capmoe.layers.router import BIAS, HoldsBias, router_in
+from capmoe.ops.tally import tally
+
+if TYPE_CHECKING:
+    from capmoe.layers.moe import MoE
 
 
-@torch.no_grad()
-def update_choice_bias(
-    model: nn.Module, rate: float = 1e-3, *, group: "dist.ProcessGroup | None" = None
-) -> None:
-    """Move each expert's bias by `rate`: up if it was asked for less than the mean, down if more.
+@dataclass
+class BiasState:
+    """None of it is a buffer: DDP would overwrite one with rank 0's, and FSDP would cast it."""
 
-    Call it once for each optimizer step. It uses the load of the training passes since its last
-    call, summed over the ranks of `group`, or of the whole world if torch.distributed is running.
-    """
-    rate = check_weight("rate", rate)
-    layers = [layer for layer in moe_layers(model).values() if layer.choice_bias]
-    routers = [layer._bias_holder() for layer in layers]
-    if not routers:
-        raise ValueError("model must hold an MoE layer with choice_bias=True, but it has none")
-    for layer, router in zip(layers, routers, strict=True):
-        layer._calibrated = False
-        router.follow_bias()
-    demands = torch.cat([router.demand.to(routers[0].demand.device) for router in routers])
-    if dist.is_available() and dist.is_initialized():
-        dist.all_reduce(demands, group=group)
-    sizes = [len(router.demand) for router in routers]
-    for router, demand in zip(routers, demands.split(sizes), strict=True):
-        router.step_bias(rate * (demand.sum() - len(demand) * demand).sign().float())
-        router.demand.zero_()
+    present: bool = False
+    demand: Tensor | None = None  # the load since the last step
+    last: Tensor | None = None  # the bias in fp32, as the last step left it
+    calibrated: bool = False  # and not changed since
+    uncalibrated: Tensor | None = None  # what a calibrated layer had before, if it had a bias
+
+
+class Saved(NamedTuple):
+    value: Tensor | None
+    calibrated: bool
+    uncalibrated: Tensor | None
+
+
+class ChoiceBias:
+    """A view of a layer. The buffer stays where state dicts have it; see `_home`."""
+
+    def __init__(self, layer: "MoE") -> None:
+        self.layer, self.state = layer, layer.bias_state
+
+    def _home(self) -> nn.Module | None:
+        """The layer, as in MiniMax-M2; or its router; or `balancer`, beside a user's own router."""
+        layer = self.layer
+        if BIAS in layer._buffers:
+            return layer
+        if "balancer" in layer._modules:
+            return layer.get_submodule("balancer")
+        return None if layer.gate is None else router_in(layer.gate)
+
+    @property
+    def value(self) -> Tensor | None:
+        if not self.state.present:
+            return None
+        if (bias := getattr(self._home(), BIAS, None)) is None:
+            raise ValueError(
+                "with choice_bias=True the bias lives in the layer's original gate, so a router of "
+                f"your own must hold that module exactly once, got {type(self.layer.gate).__name__}"
+            )
+        return bias
+
+    @torch.inference_mode(False)  # or the layer could never be trained again
+    def set(self, bias: Tensor | None) -> None:
+        """Add, replace or remove it."""
+        home, state = self._home(), self.state
+        if bias is not None:
+            bias = bias.detach().to(self.layer.compute_device, torch.float32, copy=True)
+            if home is None:
+                self.layer.add_module("balancer", home := HoldsBias())
+        if bias is None and type(home) is HoldsBias:
+            del self.layer.balancer
+        elif home is not None:
+            home.register_buffer(BIAS, bias)
+        state.present = bias is not None
+        self.was_changed()
+        self.clear_demand()
+
+    def was_changed(self) -> None:
+        self.state.calibrated, self.state.uncalibrated, self.state.last = False, None, None
+
+    def set_calibrated(self, bias: Tensor) -> None:
+        before = self.state.uncalibrated if self.state.calibrated else self.value
+        self.restore(Saved(bias, True, before))
+
+    def save(self) -> Saved:
+        return Saved(self.value, self.state.calibrated, self.state.uncalibrated)
+
+    def restore(self, saved: Saved) -> None:
+        if self.value is not saved.value:
+            self.set(saved.value)
+        self.state.calibrated, self.state.uncalibrated = saved.calibrated, saved.uncalibrated
+
+    @contextlib.contextmanager
+    def without_calibration(self) -> Iterator[None]:
+        state, home, now = self.state, self._home(), self.value
+        if not state.calibrated or home is None or now is None:
+            yield
+            return
+        before = None if state.uncalibrated is None else state.uncalibrated.to(now)
+        try:
+            state.present = before is not None
+            setattr(home, BIAS, now if before is None else before)
+            yield
+        finally:
+            state.present = True
+            setattr(home, BIAS, now)
+
+    @torch.inference_mode(False)
+    def clear_demand(self) -> None:
+        bias = getattr(self._home(), BIAS, None)
+        self.state.demand = None if bias is None else torch.zeros_like(bias, dtype=torch.int64)
+
+    def demand(self) -> Tensor:
+        """On the bias's device. FSDP and `load_state_dict` move a buffer, and tell nobody."""
+        bias, demand = self.value, self.state.demand
+        assert bias is not None and demand is not None
+        if demand.device != bias.device:
+            with torch.inference_mode(False):
+                empty = torch.zeros_like(bias, dtype=torch.int64)
+                demand = self.state.demand = empty if demand.is_meta else demand.to(bias.device)
+        return demand
+
+    def count(self, load: Tensor) -> None:
+        tally(self.demand(), load)
+
+    @torch.inference_mode(False)
+    def step(self, steps: Tensor) -> None:
+        """Add `steps` in fp32, even if a wrapper has cast the buffer since the last ones."""
+        bias, last = self.value, self.state.last
+        assert bias is not None
+        if bias.dtype != torch.float32:
+            last = bias.float() if last is None else last.to(bias.device)
+            only_rounded = last.to(bias.dtype) == bias
+            setattr(self._home(), BIAS, bias := last.where(only_rounded, bias.float()))
+        self.was_changed()
+        self.state.last = bias.add_(steps.to(bias)).clone()
+        self.demand().zero_()

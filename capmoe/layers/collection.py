@@ -17,30 +17,30 @@ class Collection:
     """What `collect` gives. It can be read inside its block and after it, in any order."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers = moe_layers(model)
-        self._contexts = [layer._calls.context() for layer in self._layers.values()]
+        self.layers = moe_layers(model)
+        self._contexts = [layer.calls.context() for layer in self.layers.values()]
         self._outer = [context.collected for context in self._contexts]
         self._starts = [Link(None, None) if link is None else link for link in self._outer]
         self._ends: list[Link | None] | None = None
 
-    def _open(self) -> None:
+    def open(self) -> None:
         for context, start in zip(self._contexts, self._starts, strict=True):
             context.collected = start
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._ends = [context.collected for context in self._contexts]
         for context, outer in zip(self._contexts, self._outer, strict=True):
             if outer is None:  # otherwise an outer block goes on with the same list
                 context.collected = None
 
-    def _calls(self) -> list[NamedCall]:
+    def calls(self) -> list[NamedCall]:
         ends = self._ends or [context.collected for context in self._contexts]
         found = []
-        for (name, layer), start, link in zip(
-            self._layers.items(), self._starts, ends, strict=True
-        ):
+        for (name, layer), start, link in zip(self.layers.items(), self._starts, ends, strict=True):
             own = []
             while link is not None and link is not start:
+                if not torch.compiler.is_compiling():
+                    link.call.watch(layer.calls.audit)
                 own.append(NamedCall(name, layer, link.call))
                 link = link.earlier
             found += own[::-1]
@@ -49,21 +49,21 @@ class Collection:
     @property
     def aux_loss(self) -> Tensor:
         """The weighted balance and z-losses, summed over the calls."""
-        calls = self._calls()
-        for _, layer, call in calls:
-            if call.reentrant and call.training and torch.is_grad_enabled():
-                totals.refuse_lost_gradient(layer)
-        return totals.weighted_loss(calls, self._layers)
+        calls = self.calls()
+        for _, _, call in () if torch.compiler.is_compiling() else calls:
+            if call.counting is not None:
+                call.counting.otherwise = True
+        return totals.weighted_loss(calls, self.layers)
 
     @property
     def stats(self) -> Stats:
         """The counts, summed over the calls."""
-        return totals.summed_stats(self._calls())
+        return totals.summed_stats(self.calls())
 
     @property
     def metrics(self) -> dict[str, Tensor]:
         """As `capmoe.metrics`, for these calls."""
-        return totals.metrics_of(self._calls())
+        return totals.metrics_of(self.calls())
 
 
 @contextlib.contextmanager
@@ -75,8 +75,8 @@ def collect(model: nn.Module, mask: Tensor | None = None) -> Iterator[Collection
     """
     collection = Collection(model)
     try:
-        collection._open()
+        collection.open()
         with contextlib.nullcontext() if mask is None else padding_mask(model, mask):
             yield collection
     finally:
-        collection._close()
+        collection.close()

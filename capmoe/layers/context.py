@@ -7,14 +7,14 @@ up in a table, and so compile again for each of a model's layers.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from capmoe import _compat
-from capmoe.layers.call import Call
+from capmoe.layers.call import TWO_PASSES, Audit, Call
 from capmoe.layers.recompute import MaskBlock, MaskHistory
 from capmoe.ops.tally import in_backward
 
@@ -32,8 +32,6 @@ class Context:
         self.block: MaskBlock | None = None  # the innermost that is open, unless it is compiled
         self.generating = False
         self.collected: Link | None = None  # None while nobody collects
-        # Shown each call's logits and mask, before the choice bias is read.
-        self.probe: Callable[[Tensor, Tensor | None], None] | None = None
 
 
 class _PerThread(threading.local):
@@ -47,6 +45,11 @@ class Calls:
 
     def __init__(self) -> None:
         self.latest: Call | None = None
+        # Compiled code cannot watch its calls, so it leaves the last two for `aux_loss` to watch.
+        self.unread: Call | None = None
+        self.passed_over: Call | None = None
+        self.audit = Audit()
+        self.warned_of_tiny_buffers = False
         self.history = MaskHistory()
         self.for_autograd = Context()  # has the mask of the block that was opened last
         self.per_thread = _PerThread(self.for_autograd)
@@ -56,7 +59,7 @@ class Calls:
         context = self.per_thread.context
         if torch.compiler.is_compiling() or context is not self.for_autograd or in_backward():
             return context
-        self.per_thread.context = Context()  # it was a user's thread, which began with a backward
+        self.per_thread.context = Context()  # a user's thread whose first work was a backward
         return self.per_thread.context
 
     def mask(self) -> Tensor | None:
@@ -68,13 +71,33 @@ class Calls:
 
     def record(self, call: Call) -> None:
         context = self.context()
+        if call.compiled:
+            _compat.call_with_side_effects(_record_compiled, self, context, call)
+            return
+        call.watch(self.audit)
+        if not call.grad_enabled:
+            call.replace(self.watched_latest())
+        if call.is_for_training:
+            self.history.training_threads.add(threading.get_ident())
+        if context.block is not None:
+            context.block.keep_for(call)
+        _record(self, context, call)
+
+    def watched_latest(self) -> Call | None:
         if not torch.compiler.is_compiling():
-            call.replace(self.latest)
-            if call.grad_enabled or call.reentrant:
-                self.history.training_threads.add(threading.get_ident())
-            if context.block is not None:
-                context.block.keep_for(call)
-        _compat.call_with_side_effects(_record, self, context, call)
+            for call in (self.passed_over, self.unread):
+                if call is not None:
+                    call.watch(self.audit)
+            self.passed_over = self.unread = None
+        return self.latest
+
+    def note_counted(self, call: Call) -> None:
+        """`aux_loss` has taken this call's losses, and those of no earlier one."""
+        if torch.compiler.is_compiling():
+            _compat.refuse_if_made_in_this_trace(self.passed_over, TWO_PASSES)
+            self.passed_over = self.unread = None
+        elif call.counting is not None:
+            call.counting.by_aux_loss = True
 
     def recompute_compiled(self, node: Any) -> None:
         """Compiled code cannot ask autograd for its mask, so its node sets it while it runs."""
@@ -94,6 +117,12 @@ def _record(calls: Calls, context: Context, call: Call) -> None:
         context.collected = Link(call, context.collected)
 
 
+def _record_compiled(calls: Calls, context: Context, call: Call) -> None:
+    _record(calls, context, call)
+    if call.grad_enabled:
+        calls.passed_over, calls.unread = calls.unread, call
+
+
 @contextlib.contextmanager
 def _setting(contexts: Sequence[Context], name: str, value: object) -> Iterator[None]:
     before = [getattr(context, name) for context in contexts]
@@ -104,12 +133,6 @@ def _setting(contexts: Sequence[Context], name: str, value: object) -> Iterator[
     finally:
         for context, earlier in zip(contexts, before, strict=True):
             setattr(context, name, earlier)
-
-
-def probed(
-    layer: Calls, probe: Callable[[Tensor, Tensor | None], None]
-) -> contextlib.AbstractContextManager[None]:
-    return _setting([layer.context()], "probe", probe)
 
 
 def generating(layers: Sequence[Calls]) -> contextlib.AbstractContextManager[None]:

@@ -1,9 +1,21 @@
-"""How a layer's rows reach its experts."""
+"""How a layer's tokens reach its experts, and how the outputs come back."""
 
-from torch import Tensor, nn
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import RowPlan
+from capmoe.core.records import Localize, Routed, RowPlan
+
+
+class Dispatched(NamedTuple):
+    """The work of the experts on this device."""
+
+    tokens: Tensor
+    gates: Tensor
+    plan: RowPlan
+    localize: Localize = None
+    way_back: Any = None  # for `combine`
 
 
 class Dispatcher:
@@ -11,24 +23,12 @@ class Dispatcher:
 
     is_local = True
 
-    def __call__(
-        self,
-        experts: nn.Module,
-        tokens: Tensor,
-        gates: Tensor,
-        plan: RowPlan,
-        options: RouteOptions,
-        backend: str,
-    ) -> Tensor:
-        """Each token's sum of gate * expert(token): [T, d] and [T, k] to [T, d]."""
-        return experts(tokens, gates, plan, backend)
+    def dispatch(
+        self, tokens: Tensor, routed: Routed, capacity: int, options: RouteOptions, backend: str
+    ) -> Dispatched:
+        """`options` are the layer's, which a routing that was made elsewhere need not follow."""
+        return Dispatched(tokens, routed.gates, routed.plan)
 
-    def shortcut(self, layer: nn.Module, x: Tensor) -> Tensor | None:
-        """The layer's whole output, where its experts know a quicker way to it."""
-        return None
-
-    def check_fits(self, top_k: int, capacity: int, options: RouteOptions) -> None:
-        """Raise if a routing that was made elsewhere is more than the layer's `options` allow."""
-
-    def check_replacement(self, old: nn.Module, new: nn.Module) -> None:
-        """Raise if the layer's experts cannot be replaced by these."""
+    def combine(self, outputs: Tensor, sent: Dispatched, backend: str) -> Tensor:
+        """From the experts' outputs for `sent.tokens` to those for this call's tokens."""
+        return outputs

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from capmoe.core.checks import check_option
 from capmoe.core.options import Activation, Nonlinearity
 from capmoe.core.records import ExpertWeights, Localize, RowPlan
-from capmoe.layers.shared import activate
 from capmoe.ops.experts import run_experts
-from capmoe.ops.rows import combine, grouped_linear, spread
+from capmoe.ops.rows import run_unfused
+from capmoe.reference.experts import activate
+
+_NAMES = {
+    up: (up, "down_proj", f"{up}_bias", "down_proj_bias") for up in ("gate_up_proj", "up_proj")
+}
 
 
 class Experts(nn.Module):
@@ -47,8 +51,10 @@ class Experts(nn.Module):
 
     @property
     def weights(self) -> ExpertWeights:
-        up, up_bias = getattr(self, self._up_name), getattr(self, f"{self._up_name}_bias")
-        return ExpertWeights(up, self.down_proj, up_bias, self.down_proj_bias)
+        own: dict[str, Any] = self._parameters
+        names = _NAMES[self._up_name]
+        # An attribute is slower to read, but a parametrization or FSDP1 leaves nothing else.
+        return ExpertWeights(*[own[name] if name in own else getattr(self, name) for name in names])
 
     def reset_parameters(self) -> None:
         """Initialise each expert as nn.Linear would."""
@@ -65,15 +71,33 @@ class Experts(nn.Module):
         weights = self.weights.local(localize)
         if not callable(self.activation):
             return run_experts(x, gates, weights, plan, self.activation, backend)
-        layout = (plan, False, backend)
-        pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
-        halves = pre.chunk(2, 1) if self._up_name == "gate_up_proj" else (pre,)
-        hidden = activate(self.activation, *halves).to(x.dtype)
-        rows = grouped_linear(hidden, weights.down, weights.down_bias, *layout)
-        return combine(rows, gates, plan, backend)
+        return run_unfused(x, gates, weights, plan, self._activate, backend)
+
+    def fused(self) -> tuple[ExpertWeights, str | None]:
+        """The weights, and the activation if the fused kernels have it."""
+        return self.weights, None if callable(self.activation) else self.activation
+
+    def _activate(self, pre: Tensor) -> Tensor:
+        return activate(self.activation, *(pre.chunk(2, 1) if self.gated else (pre,)))
+
+    @property
+    def gated(self) -> bool:
+        return self._up_name == "gate_up_proj"
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(p.shape)}" for name, p in self.named_parameters())
+
+
+def unwrapped(experts: Any) -> Any:
+    """The experts, from inside any adapters that have wrapped them."""
+    if type(experts) is Experts or hasattr(experts, "down_proj"):
+        return experts
+    return next(part for part in experts.modules() if hasattr(part, "down_proj"))
+
+
+def are_offloaded(experts: Any) -> bool:
+    """A wrapper of the experts' `forward` may fetch their weights for each call."""
+    return experts.down_proj.is_meta and "forward" in vars(experts)
 
 
 def _draw(weight: Tensor, bound: float) -> None:

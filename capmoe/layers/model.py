@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from capmoe.core.checks import as_bool_mask
 from capmoe.core.stats import Stats
 from capmoe.layers import totals
+from capmoe.layers.call import Call
 from capmoe.layers.context import masked
 from capmoe.layers.moe import MoE
 from capmoe.layers.totals import NamedCall
@@ -30,54 +31,49 @@ def moe_layers(model: nn.Module) -> dict[str, MoE]:
 
 
 def _latest_calls(layers: dict[str, MoE]) -> list[NamedCall]:
-    found = []
-    for name, layer in layers.items():
-        if (call := layer._calls.latest) is not None:
-            call.watch()
-            found.append(NamedCall(name, layer, call))
-    return found
+    latest = {name: layer.calls.watched_latest() for name, layer in layers.items()}
+    return [
+        NamedCall(name, layers[name], call) for name, call in latest.items() if call is not None
+    ]
 
 
 def aux_loss(model: nn.Module) -> Tensor:
     """The weighted balance and z-losses, summed over the model's MoE layers.
 
-    A layer's latest call counts until backward has run through it. Where that is not what a step
-    is, as with a layer that is called twice, use `collect`.
+    Call it between forward and backward. It holds each layer's latest call, so a layer that runs
+    twice before one backward is an error: use `collect` for that.
     """
     layers = moe_layers(model)
-    calls = _latest_calls(layers)
-    others_train, counted = any(each.call.grad_enabled for each in calls), []
-    for each in calls:
-        _, layer, call = each
-        if layer.training and torch.is_grad_enabled() and not call.grad_enabled:
-            if call.reentrant or call.replaced_a_gradient:
-                totals.refuse_lost_gradient(layer)
-            if not call.training or (others_train and not call.compiled):
-                continue  # a validation, say, of a layer that this step has skipped
-            if any(weight.requires_grad for weight in layer.gate.parameters()):
-                totals.refuse_lost_gradient(layer)
-        if not call.finished:
-            counted.append(each)
-    return totals.weighted_loss(counted, layers)
+    latest, trained = _latest_calls(layers), torch.is_grad_enabled()
+    others_train = any(each.call.grad_enabled for each in latest)
+    for _, layer, call in latest:
+        if trained and layer.training and _has_lost_its_gradient(call, layer, others_train):
+            totals.refuse_lost_gradient(layer)
+    calls = []
+    for name, layer, call in totals.of_the_latest_step(latest):
+        is_a_validation = not (call.is_for_training or call.training)
+        if not call.finished and not (is_a_validation and trained and layer.training):
+            calls.append(NamedCall(name, layer, call))
+    for _, layer, call in calls:
+        if trained and (layer.balance_weight or layer.z_weight):
+            layer.calls.note_counted(call)
+    return totals.weighted_loss(calls, layers)
 
 
-def _calls_of_the_latest_step(model: nn.Module) -> list[NamedCall]:
-    calls = _latest_calls(moe_layers(model))
-    if any(call.awaits_backward for _, _, call in calls):
-        return [each for each in calls if each.call.grad_enabled and not each.call.finished]
-    backwards = [call.finished_by for _, _, call in calls if call.finished_by is not None]
-    if not backwards:
-        return calls
-    return [
-        NamedCall(name, layer, call)
-        for name, layer, call in calls
-        if call.finished_by in (None, max(backwards)) and (call.training or not layer.training)
-    ]
+def _has_lost_its_gradient(call: Call, layer: MoE, others_train: bool) -> bool:
+    """A call with gradients off is harmless if it is a validation, or this step skips its layer."""
+    if call.grad_enabled:
+        return False
+    if call.reentrant or call.replaced_a_gradient:
+        return True
+    skipped = others_train and not call.compiled
+    router = () if layer.gate is None else layer.gate.parameters()
+    return call.training and not skipped and any(weight.requires_grad for weight in router)
 
 
 def stats(model: nn.Module) -> Stats:
     """The counts of each MoE layer's latest call, summed, less layers that training has skipped."""
-    return totals.summed_stats(_calls_of_the_latest_step(model))
+    return totals.summed_stats(totals.of_the_latest_step(_latest_calls(moe_layers(model))))
 
 
 def metrics(model: nn.Module) -> dict[str, Tensor]:
@@ -86,13 +82,13 @@ def metrics(model: nn.Module) -> dict[str, Tensor]:
     The keys are "moe/KEY" and "moe/LAYER/KEY", for drop_rate, reroute_rate, max_load_ratio,
     idle_experts, balance_loss and z_loss.
     """
-    return totals.metrics_of(_calls_of_the_latest_step(model))
+    return totals.metrics_of(totals.of_the_latest_step(_latest_calls(moe_layers(model))))
 
 
 @contextlib.contextmanager
 def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
     """Supply `mask`, true for a real token, to every MoE layer that is called without one."""
-    layers = [layer._calls for layer in moe_layers(model).values()]
+    layers = [layer.calls for layer in moe_layers(model).values()]
     # A copy, so that a caller who refills the tensor cannot change a later recomputation.
     with masked(layers, None if mask is None else as_bool_mask(mask).clone()):
         yield

@@ -1,4 +1,4 @@
-"""The router's parameters, and the bias that balances its choices."""
+"""The router's parameters, and the buffer of the choice bias."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,70 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe import migrations
 from capmoe.ops.logits import router_logits
-from capmoe.ops.tally import tally
 
 BIAS = "e_score_correction_bias"
 
 
-class ChoiceBias(nn.Module):
-    """Holds the bias that is added to the scores for the choice alone, if the layer has one."""
+class HoldsBias(nn.Module):
+    """A module that may have the bias among its buffers, and keeps it in fp32.
 
-    e_score_correction_bias: Tensor | None
-    _last_bias: Tensor | None = None  # as the last step left it, where no cast of buffers reaches
-
-    def set_bias(self, bias: Tensor | None) -> None:
-        self.register_buffer(BIAS, bias)
-        self._last_bias = None
-        self.reset_demand()
-
-    def reset_demand(self) -> None:
-        if self.e_score_correction_bias is not None:
-            # The load since the last update. As a buffer, DDP would overwrite it with rank 0's.
-            self.demand = torch.zeros_like(self.e_score_correction_bias, dtype=torch.int64)
-
-    def count(self, load: Tensor) -> None:
-        self.follow_bias()
-        tally(self.demand, load)
-
-    def step_bias(self, steps: Tensor) -> None:
-        """Add `steps` in fp32, even if a wrapper has cast the buffer since the last ones."""
-        bias = self.get_buffer(BIAS)
-        if bias.dtype != torch.float32:
-            last = bias.float() if self._last_bias is None else self._last_bias.to(bias.device)
-            only_rounded = last.to(bias.dtype) == bias
-            self.e_score_correction_bias = bias = last.where(only_rounded, bias.float())
-        self._last_bias = bias.add_(steps.to(bias)).clone()
-
-    def follow_bias(self) -> None:
-        """FSDP and `load_state_dict(assign=True)` move buffers without telling their module."""
-        bias = self.e_score_correction_bias
-        if bias is None or self.demand.device == bias.device:
-            return
-        if self.demand.is_meta:
-            self.reset_demand()
-        else:
-            self.demand = self.demand.to(bias.device)
+    In bf16 its small steps would be lost. `ChoiceBias` decides its values.
+    """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """The bias follows the device but stays fp32: in bf16, its small steps would be lost."""
-        before = self.e_score_correction_bias
+        before = self._buffers.get(BIAS)
         super()._apply(fn, recurse)
-        after = self.e_score_correction_bias
+        after = self._buffers.get(BIAS)
         if before is not None and after is not None and after.dtype != torch.float32:
-            self.e_score_correction_bias = before.to(after.device, torch.float32)
-        self.follow_bias()
+            self._buffers[BIAS] = before.to(after.device, torch.float32)
         return self
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
-        if self.e_score_correction_bias is not None:  # `assign=True` brings the stored dtype
-            self.e_score_correction_bias = self.e_score_correction_bias.float()
-            self._last_bias = None
+        if (bias := self._buffers.get(BIAS)) is not None:  # `assign=True` brings the stored dtype
+            self._buffers[BIAS] = bias.float()
 
 
-class Router(ChoiceBias):
+class Router(HoldsBias):
     """Not an nn.Linear, which adapters and quantizers would replace with a less precise one."""
+
+    e_score_correction_bias: Tensor | None
 
     def __init__(
         self,
@@ -91,7 +57,6 @@ class Router(ChoiceBias):
         nn.init.uniform_(self.weight, -bound, bound)
         if self.e_score_correction_bias is not None:
             nn.init.zeros_(self.e_score_correction_bias)
-        self.reset_demand()
 
     def forward(self, x: Tensor) -> Tensor:
         return router_logits(x, self.weight)
@@ -102,7 +67,12 @@ class Router(ChoiceBias):
 
 def router_in(gate: nn.Module) -> Router | None:
     """The gate itself, or the one built-in router that it uses."""
+    if type(gate) is Router:
+        return gate
     routers = [module for module in gate.modules() if isinstance(module, Router)]
     if len(routers) > 1:  # a wrapper that holds copies passes on the attributes of the one in use
         routers = [router for router in routers if router.weight is getattr(gate, "weight", None)]
     return routers[0] if len(routers) == 1 else None
+
+
+__getattr__ = migrations.old_names(__name__)

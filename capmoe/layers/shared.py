@@ -6,12 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capmoe.core.options import Activation, Nonlinearity
-from capmoe.reference.experts import NONLINEARITIES
-
-
-def activate(activation: str | Nonlinearity, pre: Tensor, up: Tensor | None = None) -> Tensor:
-    opened = activation(pre) if callable(activation) else NONLINEARITIES[activation][0](pre)
-    return opened if up is None else opened * up
+from capmoe.reference.experts import activate
 
 
 def accept_plural_keys(state_dict: dict[str, Any], prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""Losses, counts and metrics, added up over layer calls."""
+"""Which calls count, and their losses, counts and metrics."""
 
 import functools
 import operator
@@ -18,30 +18,47 @@ class NamedCall(NamedTuple):
     call: Call
 
 
+def of_the_latest_step(calls: list[NamedCall]) -> list[NamedCall]:
+    """The one rule for which calls count.
+
+    While some await backward, those are the step. Otherwise it is the calls that the last backward
+    pass ran through, and those that none will.
+    """
+    if any(call.awaits_backward or call.reentrant for _, _, call in calls):
+        return [each for each in calls if each.call.is_for_training and not each.call.finished]
+    backwards = [call.finished_by for _, _, call in calls if call.finished_by is not None]
+    if not backwards:
+        return calls
+    return [
+        NamedCall(name, layer, call)
+        for name, layer, call in calls
+        if call.finished_by in (None, max(backwards))
+        and (call.is_for_training or not layer.training)
+    ]
+
+
 def _sum(values: list[Tensor]) -> Tensor:
     """A model's layers may be on several devices."""
     return functools.reduce(lambda total, value: total + value.to(total.device), values)
 
 
 def weighted_loss(calls: list[NamedCall], layers: dict[str, MoE]) -> Tensor:
-    for name, layer, _ in calls:
-        if layer.balance_weight and not layer._has_logits:
+    terms = []
+    for name, layer, call in calls:
+        if layer.balance_weight and layer.gate is None:
             raise ValueError(
                 f"balance_weight needs a router's logits, and {name} is handed only its choices: "
                 "set it to 0, and use the model's own auxiliary loss if it has one"
             )
-    terms = [
-        weight * loss
-        for _, layer, call in calls
-        for weight, loss in (
-            (layer.balance_weight, call.balance_loss),
-            (layer.z_weight, call.z_loss),
-        )
-        if weight
-    ]
+        if call.reentrant and call.training and torch.is_grad_enabled():
+            refuse_lost_gradient(layer)
+        if layer.balance_weight:
+            terms.append(layer.balance_weight * call.routed.balance_loss)
+        if layer.z_weight:
+            terms.append(layer.z_weight * call.routed.z_loss)
     if terms:
         return _sum(terms)
-    return torch.zeros((), device=next(iter(layers.values()))._device())
+    return torch.zeros((), device=next(iter(layers.values())).compute_device)
 
 
 def refuse_lost_gradient(layer: MoE) -> None:
@@ -92,9 +109,9 @@ def _rates(stats: Stats) -> dict[str, Tensor]:
 
 
 def _mean_losses(calls: list[NamedCall]) -> dict[str, Tensor]:
-    if not (calls := [each for each in calls if each.layer._has_logits]):
+    if not (calls := [each for each in calls if each.layer.gate is not None]):
         return {}
     return {
-        "balance_loss": _sum([call.balance_loss.detach() for _, _, call in calls]) / len(calls),
-        "z_loss": _sum([call.z_loss.detach() for _, _, call in calls]) / len(calls),
+        key: _sum([getattr(call.routed, key).detach() for _, _, call in calls]) / len(calls)
+        for key in ("balance_loss", "z_loss")
     }

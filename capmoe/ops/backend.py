@@ -1,10 +1,9 @@
 """The one place that picks a backend."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ from capmoe.core.options import BACKENDS
 from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
 from capmoe.ops.logits import without_autocast
 from capmoe.ops.stages import Stages, TritonStages
+
+Found = TypeVar("Found")
 
 
 def resolve(backend: str, tensor: Tensor) -> str:
@@ -52,27 +53,40 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-@contextlib.contextmanager
-def stages_for(backend: str, tensor: Tensor) -> Iterator[Stages]:
+class _Ready(Generic[Found]):
+    """Gives a backend's stages inside `scope`. A generator would cost several microseconds more."""
+
+    def __init__(self, stages: Found, scope: AbstractContextManager[Any] | None) -> None:
+        self.stages, self.scope = stages, scope
+
+    def __enter__(self) -> Found:
+        if self.scope is not None:
+            self.scope.__enter__()
+        return self.stages
+
+    def __exit__(self, *error: Any) -> None:
+        if self.scope is not None:
+            self.scope.__exit__(*error)
+
+
+def stages_for(backend: str, tensor: Tensor) -> AbstractContextManager[Stages]:
     """A backend's stages, ready to run on the tensor's device."""
     if backend == "torch":
-        with without_autocast(tensor.device):
-            yield reference
-    else:
-        with kernels_for(tensor) as kernels:
-            yield kernels
+        return _Ready(reference, without_autocast(tensor))
+    return kernels_for(tensor)
 
 
-@contextlib.contextmanager
-def kernels_for(tensor: Tensor) -> Iterator[TritonStages]:
+def kernels_for(tensor: Tensor) -> AbstractContextManager[TritonStages]:
     kernels = _import_kernels()
-    kernels.check_runs_on(tensor.device)
+    if not tensor.is_cuda:
+        kernels.check_runs_on(tensor.device)
+        return _Ready(kernels, None)
     # Triton launches on the current device, wherever its arguments are.
-    with torch.cuda.device_of(tensor):
-        yield kernels
+    is_current = tensor.get_device() == torch.cuda.current_device()
+    return _Ready(kernels, None if is_current else torch.cuda.device_of(tensor))
 
 
-def dense(*tensors: Any) -> list[Any]:
+def contiguous(*tensors: Any) -> list[Any]:
     """The tensors made contiguous, as the stages expect them; None stays None."""
     return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
 

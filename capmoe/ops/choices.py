@@ -1,14 +1,18 @@
-"""Slots and rows for choices that were made elsewhere. Nothing here reads a device value."""
+"""Slots and rows for choices that were made elsewhere."""
+
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from capmoe.core import checks
-from capmoe.core.capacity import capacity_of
-from capmoe.core.options import Priority, RouteOptions, route_options
-from capmoe.core.records import Routed, Routing, RowPlan
-from capmoe.ops.routing import encoded_numbers
+from capmoe.core.config import route_options
+from capmoe.core.options import Backend, Priority, RouteOptions
+from capmoe.core.records import Choices, Routed, Routing
+from capmoe.ops.backend import contiguous, resolve, stages_for
+from capmoe.ops.logits import as_dtype, score_dtype
+from capmoe.ops.register import register
+from capmoe.ops.routing import RETURNS_ROUTED
 
 
 def assign_slots(
@@ -20,14 +24,16 @@ def assign_slots(
     mask: Tensor | None = None,
     min_capacity: int = 0,
     priority: Priority = "score",
+    backend: Backend = "auto",
 ) -> Routing:
     """Give a capacity to the choices of any router, for `MoE.run_experts`.
 
     Args:
         experts: [T, k] integers: each token's experts. One that is not among the
             `num_experts` asks for no slot.
-        weights: [T, k]: their weights in the output, which also order an expert's slots.
-        num_experts, capacity_factor, mask, min_capacity, priority: As for `route`.
+        weights: [T, k]: their weights in the output, which also order an expert's slots. A NaN
+            or an infinity means what it does in a logit.
+        num_experts, capacity_factor, mask, min_capacity, priority, backend: As for `route`.
 
     There are no logits, so the two losses are zero.
     """
@@ -44,76 +50,85 @@ def assign_slots(
             "experts and weights must both have shape [tokens, choices], "
             f"got {tuple(experts.shape)} and {tuple(weights.shape)}"
         )
-    (num_tokens, top_k), (ratio, _) = experts.shape, encoded_numbers(capacity_factor, 1.0)
-    options = route_options(num_experts, top_k, ratio, min_capacity, None, priority)
+    if experts.device != weights.device:
+        raise ValueError(
+            f"experts must be on the device of weights, {weights.device}, got {experts.device}"
+        )
+    num_tokens, top_k = experts.shape
+    options = route_options(
+        num_experts, top_k, capacity_factor, min_capacity=min_capacity, priority=priority
+    )
     checks.check_assignments(num_tokens, top_k)
     if mask is not None:
         mask = checks.flat_mask(mask, "weights", weights)
-    routed = route_choices(experts, weights, num_experts, mask, options)
+    choices = Choices(experts, weights)
+    routed = route_choices(choices, mask, num_experts, options, resolve(backend, weights))
     return routed.public(options.capacity(num_tokens, num_experts))
 
 
 def route_choices(
-    experts: Tensor, weights: Tensor, num_experts: int, mask: Tensor | None, options: RouteOptions
+    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions, backend: str
 ) -> Routed:
     """`assign_slots` for checked arguments, with the row plan."""
-    experts, weights = experts.long(), weights.to(torch.promote_types(weights.dtype, torch.float32))
-    num_tokens, asked = experts.shape[0], (experts >= 0) & (experts < num_experts)
-    all_tokens = experts.new_full((), num_tokens)
-    num_real = all_tokens if mask is None else mask.sum()
-    counted = asked if mask is None else asked & mask[:, None]
-    if options.places_padding:
-        limit = all_tokens
-    else:
-        ratio = (options.factor_numerator, options.factor_denominator)
-        limit = capacity_of(num_real, num_experts, options.top_k, ratio, options.min_capacity)
-        asked = counted
-
-    # Stable sorts give a tie to the earlier token. Those that ask for nothing queue last.
-    queues = experts.where(asked, num_experts).flatten()
-    order = places = torch.arange(queues.shape[0], device=queues.device)
-    if not options.by_position:
-        order = weights.detach().flatten().argsort(descending=True, stable=True)
-    in_order, by_queue = queues[order].sort(stable=True)
-    starts = torch.searchsorted(in_order, torch.arange(num_experts + 1, device=queues.device))
-    ranks = (places.scatter(0, order[by_queue], places) - starts[queues]).view_as(experts)
-    if options.dropless:  # a token may name an expert twice, and then T slots are too few
-        limit = limit.maximum(starts.diff().amax())
-    kept = asked & (ranks < limit)
-    slots = ranks.where(kept, -1)
-    plan = _plan(experts, slots, num_experts, options.capacity(num_tokens, num_experts))
-    no_loss = weights.new_zeros(())
-    return Routed(
-        scores=weights.where(asked, 0.0),
-        gates=weights.where(kept, 0.0),
-        balance_loss=no_loss,
-        z_loss=no_loss,
-        experts=experts,
-        wishes=experts[:0],
-        slots=slots,
-        load=_count(experts, counted, num_experts),
-        totals=torch.stack([num_real, num_real, limit]),
-        **plan._asdict(),
-    )
+    wide = score_dtype(choices.weights.dtype) if backend == "torch" else torch.float32
+    weights = as_dtype(choices.weights, wide)
+    return Routed(*_assign(choices.experts.long(), weights, mask, num_experts, [*options], backend))
 
 
-def _count(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
-    """Unlike bincount, this needs no host sync."""
-    ids = experts.where(counted, 0).flatten()
-    return experts.new_zeros(num_experts).scatter_add(0, ids, counted.flatten().long())
+def route_all(choices: Choices, num_experts: int, backend: str, priority: Priority) -> Routed:
+    """Every choice gets a row."""
+    options = route_options(num_experts, choices.experts.shape[1], None, priority=priority)
+    return route_choices(choices, None, num_experts, options, backend)
 
 
-def plan_of(routing: Routing) -> RowPlan:
-    """The row plan that a `Routing`'s slots stand for."""
-    return _plan(routing.experts, routing.slots, len(routing.load), routing.capacity)
+def route_as(routing: Routing, backend: str) -> Routed:
+    """The rows that a `Routing`'s slots stand for, with its gates."""
+    in_slot_order = Choices(routing.experts.where(routing.slots >= 0, -1), -routing.slots.float())
+    routed = route_all(in_slot_order, routing.load.shape[0], backend, "score")
+    return routed._replace(gates=routing.gates)
 
 
-def _plan(experts: Tensor, slots: Tensor, num_experts: int, capacity: int) -> RowPlan:
-    kept = slots >= 0
-    offsets = F.pad(_count(experts, kept, num_experts).cumsum(0), (1, 0))
-    rows = (offsets[experts.where(kept, 0)] + slots).where(kept, -1)
-    assignments = torch.arange(rows.numel(), device=rows.device)
-    # Place 0 takes those without a row.
-    by_row = rows.new_full((min(rows.numel(), num_experts * capacity) + 1,), -1)
-    by_row = by_row.scatter(0, rows.flatten() + 1, assignments)
-    return RowPlan(offsets.int(), by_row[1:].int(), rows.int())
+def _forward(
+    experts: Tensor,
+    weights: Tensor,
+    mask: Tensor | None,
+    num_experts: int,
+    options: list[int],
+    backend: str,
+) -> tuple[Tensor, ...]:
+    experts, weights, mask = contiguous(experts, weights, mask)
+    with stages_for(backend, weights) as stages:
+        choices = Choices(experts, weights)
+        return tuple(stages.assign_choices(choices, mask, num_experts, RouteOptions(*options)))
+
+
+def _fake(experts: Tensor, weights: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    _, num_experts, options, _ = args
+    return tuple(Routed.empty(weights, num_experts, RouteOptions(*options)))
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    experts, weights, mask, ctx.num_experts, options, _ = inputs
+    routed, mask = Routed(*output), None if RouteOptions(*options).places_padding else mask
+    ctx.mark_non_differentiable(routed.mean_probs, routed.z_loss, routed.relative_load)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(experts, weights, mask, routed.slots, routed.gates)
+
+
+def _backward(
+    ctx: Any, d_scores: Tensor | None, d_gates: Tensor | None, *_: Any
+) -> tuple[Any, ...]:
+    experts, weights, mask, slots, gates = ctx.saved_tensors
+    grad = gates * 0  # NaN for a broken token
+    if d_gates is not None:
+        grad = grad + d_gates.where(slots >= 0, 0.0)
+    if d_scores is not None:
+        asked = (experts >= 0) & (experts < ctx.num_experts) & (weights > -torch.inf)
+        grad = grad + d_scores.where(asked if mask is None else asked & mask[:, None], 0.0)
+    return None, grad, None, None, None, None
+
+
+_SCHEMA = (
+    "(Tensor experts, Tensor weights, Tensor? mask, int num_experts, SymInt[] options, str backend)"
+)
+_assign = register("assign", _forward, _fake, _setup, _backward, _SCHEMA + RETURNS_ROUTED)

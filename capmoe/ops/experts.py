@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
-from capmoe.ops.backend import dense, stages_for
+from capmoe.ops.backend import contiguous, stages_for
 from capmoe.ops.register import register
 
 
@@ -29,7 +29,9 @@ def cast_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
 
 
 def _weights(up: Tensor, down: Tensor, *biases: Tensor | None) -> ExpertWeights:
-    return ExpertWeights(*dense(up, down, *(b if b is None else b.to(up.dtype) for b in biases)))
+    return ExpertWeights(
+        *contiguous(up, down, *(b if b is None else b.to(up.dtype) for b in biases))
+    )
 
 
 def _forward(
@@ -51,8 +53,8 @@ def _forward(
     """The output and, if `keep`, the pre-activations, whose rows from offsets[E] on are unused."""
     up, down = up if up_cast is None else up_cast, down if down_cast is None else down_cast
     weights = _weights(up, down, up_bias, down_bias)
-    plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
-    x, gates = dense(x, gates)
+    plan = RowPlan(*contiguous(offsets, assignment_of_row, row_of_assignment))
+    x, gates = contiguous(x, gates)
     with stages_for(backend, x) as stages:
         return stages.experts_forward(x, gates, weights, plan, activation, keep)
 
@@ -81,8 +83,8 @@ def _gradients(
     backend: str,
 ) -> list[Tensor]:
     weights = _weights(up, down, up_bias, down_bias)
-    plan = RowPlan(*dense(offsets, assignment_of_row, row_of_assignment))
-    grad, x, gates, saved = dense(grad, x, gates, saved)
+    plan = RowPlan(*contiguous(offsets, assignment_of_row, row_of_assignment))
+    grad, x, gates, saved = contiguous(grad, x, gates, saved)
     with stages_for(backend, x) as stages:
         return stages.experts_backward(
             grad, x, gates, saved, weights, plan, activation, ExpertNeeds(*needs), weight_dtype

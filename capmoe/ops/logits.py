@@ -5,26 +5,38 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from capmoe.ops.hardware import is_supported_gpu
 from capmoe.ops.register import register
 
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if autocast_dtype(device) is None:
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
+_AS_IT_IS = contextlib.nullcontext()
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    if autocast_dtype(tensor) is None:
+        return _AS_IT_IS
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """That of the tensor's device, if autocast is on there."""
+    # A device's `type` takes as long to read as a small op takes to run.
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
     return None
 
 
-def _logit_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def score_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the logits, scores and gates of tokens in `dtype`."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` costs the host a microsecond even when it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
 
 
 def _cublas_can_widen(x: Tensor) -> bool:
@@ -35,15 +47,15 @@ def _cublas_can_widen(x: Tensor) -> bool:
 
 def _forward(x: Tensor, weight: Tensor) -> Tensor:
     """[T, d] and [E, d] to [T, E]."""
-    dtype = _logit_dtype(x)
-    with without_autocast(x.device):
+    dtype = score_dtype(x.dtype)
+    with without_autocast(x):
         if x.is_cuda and x.dtype == weight.dtype != dtype and _cublas_can_widen(x):
             return torch.mm(x, weight.T, out_dtype=dtype)
-        return x.to(dtype) @ weight.to(dtype).T
+        return F.linear(as_dtype(x, dtype), as_dtype(weight, dtype))
 
 
 def _fake(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=_logit_dtype(x))
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=score_dtype(x.dtype))
 
 
 def _setup(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -54,7 +66,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     x, weight = ctx.saved_tensors
     dtype = torch.promote_types(x.dtype, weight.dtype)
     grad = grad.to(dtype)
-    with without_autocast(x.device):
+    with without_autocast(x):
         d_x = (grad @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
         d_weight = (grad.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
     return d_x, d_weight

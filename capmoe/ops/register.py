@@ -16,13 +16,7 @@ from capmoe._compat import ops_are_watched
 Function = Callable[..., Any]
 
 
-def _watched(tensors: list[Tensor]) -> bool:
-    return (
-        any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors)
-        or tensors[0].is_meta
-        or ops_are_watched()
-        or torch.jit.is_tracing()
-    )
+_PLAIN = (Tensor, nn.Parameter)
 
 
 def register(
@@ -70,12 +64,15 @@ def register(
         differentiable = node.apply
 
     def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or ops_are_watched():
             return op(*args)
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if _watched(tensors):
-            return op(*args)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        needs_gradient = False
+        for arg in args:
+            if type(arg) in _PLAIN and not arg.is_meta:
+                needs_gradient = needs_gradient or arg.requires_grad
+            elif isinstance(arg, Tensor):
+                return op(*args)
+        if needs_gradient and torch.is_grad_enabled():
             return differentiable(*args)
         return forward(*args)
 

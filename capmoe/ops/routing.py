@@ -5,20 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capmoe._compat import constant_when_compiled
-from capmoe.core.capacity import as_ratio
 from capmoe.core.checks import check_assignments, check_float_tensor, flat_mask
-from capmoe.core.options import (
-    Backend,
-    Priority,
-    RouteOptions,
-    Score,
-    as_scale_bits,
-    route_options,
-    warn_if_not_causal,
-)
+from capmoe.core.config import route_options
+from capmoe.core.options import Backend, Priority, RouteOptions, Score
 from capmoe.core.records import Routed, RoutedGrads, RoutedSaved, Routing
-from capmoe.ops.backend import dense, resolve, stages_for
+from capmoe.ops.backend import contiguous, resolve, stages_for
 from capmoe.ops.register import register
 
 
@@ -47,21 +38,19 @@ def route(
     if logits.dim() != 2:
         raise ValueError(f"logits must have shape [tokens, experts], got {tuple(logits.shape)}")
     num_tokens, num_experts = logits.shape
-    ratio, scale_bits = encoded_numbers(capacity_factor, gate_scale)
     options = route_options(
         num_experts,
         top_k,
-        ratio,
-        min_capacity,
-        normalize_gates,
-        priority,
+        capacity_factor,
+        min_capacity=min_capacity,
+        normalize_gates=normalize_gates,
+        priority=priority,
         reroute=reroute,
         score=score,
-        scale_bits=scale_bits,
+        gate_scale=gate_scale,
         num_groups=num_groups,
         top_groups=top_groups,
     )
-    warn_if_not_causal(priority, reroute)
     if choice_bias is not None:
         _check_choice_bias(choice_bias, logits)
     if mask is not None:
@@ -70,22 +59,6 @@ def route(
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     routed = route_logits(logits, mask, options, resolve(backend, logits), choice_bias)
     return routed.public(options.capacity(num_tokens, num_experts))
-
-
-def encoded_numbers(factor: float | None, gate_scale: float) -> tuple[tuple[int, int], int]:
-    return _as_integers(_pinned(factor), _pinned(gate_scale))
-
-
-def _pinned(number: Any) -> Any:
-    """Under dynamic=True a float is symbolic, and its fraction and bits cannot be traced."""
-    if torch.compiler.is_compiling() and isinstance(number, (int, float)):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
-    return number
-
-
-@constant_when_compiled
-def _as_integers(factor: float | None, gate_scale: float) -> tuple[tuple[int, int], int]:
-    return as_ratio(factor), as_scale_bits(gate_scale)
 
 
 def _check_choice_bias(bias: Tensor, logits: Tensor) -> None:
@@ -116,32 +89,31 @@ def _forward(
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
-    logits, mask, bias = dense(logits, mask, bias)
+    logits, mask, bias = contiguous(logits, mask, bias)
     with stages_for(backend, logits) as stages:
         return tuple(stages.route_forward(logits, mask, bias, RouteOptions(*options)))
 
 
 def _forward_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return tuple(Routed.empty(logits, RouteOptions(*args[-2])))
+    return tuple(Routed.empty(logits, logits.shape[1], RouteOptions(*args[-2])))
 
 
 def _gradient(
     d_scores: Tensor | None,
     d_gates: Tensor | None,
-    d_balance_loss: Tensor | None,
+    d_mean_probs: Tensor | None,
     d_z_loss: Tensor | None,
     logits: Tensor,
     mask: Tensor | None,
     experts: Tensor,
     wishes: Tensor,
     row_of_assignment: Tensor,
-    load: Tensor,
     totals: Tensor,
     options: list[int],
     backend: str,
 ) -> Tensor:
-    grads = RoutedGrads(*dense(d_scores, d_gates, d_balance_loss, d_z_loss))
-    saved = RoutedSaved(*dense(logits, mask, experts, wishes, row_of_assignment, load, totals))
+    grads = RoutedGrads(*contiguous(d_scores, d_gates, d_mean_probs, d_z_loss))
+    saved = RoutedSaved(*contiguous(logits, mask, experts, wishes, row_of_assignment, totals))
     with stages_for(backend, logits) as stages:
         return stages.route_backward(grads, saved, RouteOptions(*options))
 
@@ -154,6 +126,7 @@ def _gradient_fake(*args: Any) -> Tensor:
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, mask, _, *ctx.settings = inputs
     routed = Routed(*output)
+    ctx.mark_non_differentiable(routed.relative_load)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(logits, mask, *(getattr(routed, key) for key in RoutedSaved._fields[2:]))
 
@@ -165,9 +138,9 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return d_logits, None, None, None, None
 
 
+RETURNS_ROUTED = f" -> ({', '.join('Tensor' for _ in Routed._fields)})"
 _SCHEMA = (
-    "(Tensor logits, Tensor? mask, Tensor? bias, SymInt[] options, str backend)"
-    f" -> ({', '.join('Tensor' for _ in Routed._fields)})"
+    f"(Tensor logits, Tensor? mask, Tensor? bias, SymInt[] options, str backend){RETURNS_ROUTED}"
 )
 _route = register("route", _forward, _forward_fake, _setup, _backward, _SCHEMA)
 _route_backward = register("route_backward", _gradient, _gradient_fake)

@@ -3,30 +3,33 @@
 Rows from offsets[E] on belong to no expert. Every step gives zeros there, in both directions.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from capmoe.core.records import RowMap, RowPlan
-from capmoe.ops.backend import dense, stages_for
+from capmoe.core.records import ExpertWeights, RowMap, RowPlan
+from capmoe.ops.backend import contiguous, stages_for
 from capmoe.ops.experts import cast_of
 from capmoe.ops.register import register
 
 
-def plan_rows(experts: Tensor, num_experts: int) -> RowPlan:
-    """The dropless plan for choices [T, k] made elsewhere. An id out of range gets no row."""
-    ids = experts.flatten()
-    ids = ids.where((ids >= 0) & (ids < num_experts), num_experts).to(torch.int16)
-    sorted_ids, order = ids.sort(stable=True)
-    bounds = torch.arange(num_experts + 1, dtype=torch.int16, device=ids.device)
-    rows = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-    used = sorted_ids < num_experts
-    return RowPlan(
-        offsets=torch.searchsorted(sorted_ids, bounds, out_int32=True),
-        assignment_of_row=order.int().where(used, -1),
-        row_of_assignment=rows.scatter(0, order, rows.where(used, -1)).view_as(experts),
-    )
+def run_unfused(
+    x: Tensor,
+    gates: Tensor,
+    weights: ExpertWeights,
+    plan: RowPlan,
+    activate: Callable[[Tensor], Tensor],
+    backend: str,
+    inputs_first: bool = False,
+    finish: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """As `run_experts`, with any function between the projections, and any after them."""
+    layout = plan, inputs_first, backend
+    pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
+    rows = grouped_linear(activate(pre).to(x.dtype), weights.down, weights.down_bias, *layout)
+    return combine(rows if finish is None else finish(rows).to(x.dtype), gates, plan, backend)
 
 
 def spread(x: Tensor, plan: RowPlan, backend: str) -> Tensor:
@@ -87,7 +90,7 @@ def _combine_forward(
     row_of_assignment: Tensor,
     backend: str,
 ) -> Tensor:
-    rows, gates, row_of_assignment = dense(rows, gates, row_of_assignment)
+    rows, gates, row_of_assignment = contiguous(rows, gates, row_of_assignment)
     with stages_for(backend, rows) as stages:
         return stages.combine_rows(rows, gates, row_of_assignment)
 
@@ -136,7 +139,7 @@ def _linear_forward(
     backend: str,
 ) -> Tensor:
     bias = None if bias is None else bias.to(rows.dtype)
-    rows, weight, bias, offsets = dense(rows, weight if cast is None else cast, bias, offsets)
+    rows, weight, bias, offsets = contiguous(rows, weight if cast is None else cast, bias, offsets)
     with stages_for(backend, rows) as stages:
         return stages.grouped_linear(rows, weight, bias, offsets, inputs_first)
 
@@ -154,7 +157,7 @@ def _weight_gradients(
     needs: list[bool],
     backend: str,
 ) -> list[Tensor]:
-    grad, rows, offsets = dense(grad, rows, offsets)
+    grad, rows, offsets = contiguous(grad, rows, offsets)
     with stages_for(backend, rows) as stages:
         return stages.linear_weight_grads(grad, rows, offsets, inputs_first, dtype, *needs)
 

@@ -1,5 +1,6 @@
 """What a backend is. The packages `capmoe.reference` and `capmoe.kernels` are the two."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from capmoe.core.options import RouteOptions
 from capmoe.core.records import (
+    Choices,
     ExpertNeeds,
     ExpertWeights,
     Routed,
@@ -21,6 +23,10 @@ class Stages(Protocol):
 
     def route_forward(
         self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions, /
+    ) -> Routed: ...
+
+    def assign_choices(
+        self, choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions, /
     ) -> Routed: ...
 
     def route_backward(
@@ -81,5 +87,17 @@ class Stages(Protocol):
 
 class TritonStages(Stages, Protocol):
     def check_runs_on(self, device: torch.device, /) -> None: ...
+
+    def decode(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        weights: ExpertWeights,
+        options: RouteOptions,
+        activation: str,
+        /,
+    ) -> tuple[Tensor, Callable[[], Routed]] | None: ...
 
     def multiply_quantized(self, x: Tensor, packed: Tensor, type_name: str, /) -> Tensor: ...

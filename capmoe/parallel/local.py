@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from capmoe import migrations
 from capmoe._compat import all_reduce
 
 
@@ -17,15 +18,6 @@ def local_part(weight: Tensor, mesh: DeviceMesh, replica_dims: tuple[int, ...]) 
             "tensor: load a state dict without assign=True, or before sharding"
         )
     return _MeanGradient.apply(weight.to_local(), mesh, replica_dims)
-
-
-class LocalForward:
-    """Sharded experts that were pickled by 0.1.0 have one of these as their `forward`."""
-
-    experts: nn.Module
-
-    def __call__(self, *args: Any) -> Tensor:
-        return type(self.experts).forward(self.experts, *args)
 
 
 class _MeanGradient(torch.autograd.Function):
@@ -44,3 +36,6 @@ class _MeanGradient(torch.autograd.Function):
         for dim in ctx.replica_dims:
             grad = all_reduce(grad, "sum", (ctx.mesh, dim))
         return grad, None, None
+
+
+__getattr__ = migrations.old_names(__name__)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from capmoe.core.checks import MAX_ASSIGNMENTS, check_int
+from capmoe.core.config import Kind
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.parallel.exchange import Exchange
@@ -62,13 +63,13 @@ def _checked_facts(
     facts: dict[str, Any] = {"dim": index, "max_tokens": max_tokens, "the MoE layers": [*layers]}
     for name, layer in layers.items():
         where = f"layer {name!r}" if name else "the layer"
-        if not isinstance(layer._dispatcher, Exchange):
+        if not isinstance(layer.dispatcher, Exchange):
             _check_not_wrapped(model, layer)
             _check_experts(where, layer, mesh.size(index))
-        elif (layer._dispatcher.mesh, layer._dispatcher.dim) != (mesh, index):
+        elif (layer.dispatcher.mesh, layer.dispatcher.dim) != (mesh, index):
             raise ValueError(
-                f"{where} is already sharded over dimension {layer._dispatcher.dim} of "
-                f"{layer._dispatcher.mesh}: move to another mesh through a checkpoint"
+                f"{where} is already sharded over dimension {layer.dispatcher.dim} of "
+                f"{layer.dispatcher.mesh}: move to another mesh through a checkpoint"
             )
         for key, weight in layer.experts.named_parameters():
             state = (
@@ -78,8 +79,10 @@ def _checked_facts(
             )
             facts[f"experts.{key} of {where}"] = ", ".join(state)
         if max_tokens is not None:  # these decide the size of a message
-            for option in ("top_k", "capacity_factor", "eval_capacity_factor", "min_capacity"):
-                facts[f"{option} of {where}"] = getattr(layer, option)
+            for option, value in (
+                {"top_k": layer.top_k} | layer.routing.values(Kind.CAPACITY)
+            ).items():
+                facts[f"{option} of {where}"] = value
     return facts
 
 
@@ -113,7 +116,7 @@ def _check_experts(where: str, layer: MoE, ranks: int) -> None:
             f"but {where} has {count}"
         )
     unsupported = f"the experts of {where} ({type(experts).__name__}) cannot be sharded"
-    if not layer._has_logits:
+    if layer.gate is None:
         raise ValueError(f"{unsupported}: their block keeps a router of its own")
     if hasattr(experts, "base_layer"):
         raise ValueError(f"{unsupported}: an adapter wraps them, so merge it first")

@@ -36,7 +36,7 @@ def expert_parallel(
     placements = [Shard(0) if each == index else Replicate() for each in range(mesh.ndim)]
     # Found first, since layers may share experts; by id, so that each whole tensor is freed early.
     layers = moe_layers(model).values()
-    whole = {layer.experts for layer in layers if layer._dispatcher.is_local}
+    whole = {layer.experts for layer in layers if layer.dispatcher.is_local}
     shards: dict[int, nn.Parameter] = {}
     for layer in layers:
         experts = layer.experts
@@ -47,7 +47,7 @@ def expert_parallel(
                     shard = distribute_tensor(weight.detach().contiguous(), mesh, placements)
                     shards[id(weight)] = nn.Parameter(shard, weight.requires_grad)
                 experts.register_parameter(name, shards[id(weight)])
-        layer._dispatcher = Exchange(layer.num_experts, mesh, index, max_tokens)
+        layer.dispatcher = Exchange(layer, mesh, index, max_tokens)
     _hide_from_ddp(model)
     return model
 
@@ -57,7 +57,7 @@ def expert_parameters(model: nn.Module) -> KeysView[nn.Parameter]:
 
     They are `fully_shard`'s `ignored_params`, and need an optimizer group of their own under DDP.
     """
-    layers = [layer for layer in moe_layers(model).values() if not layer._dispatcher.is_local]
+    layers = [layer for layer in moe_layers(model).values() if not layer.dispatcher.is_local]
     if not layers:
         raise ValueError("model must have been through expert_parallel, but no layer is sharded")
     return dict.fromkeys(p for layer in layers for p in layer.experts.parameters()).keys()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.core.options import GATED_ACTIVATIONS
+from capmoe.core.options import GATED_ACTIVATIONS, Nonlinearity
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.reference.linear import product_into
 
@@ -38,6 +38,12 @@ NONLINEARITIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] =
     "relu2": _RELU2,
     "relu": (F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
 }
+
+
+def activate(activation: str | Nonlinearity, pre: Tensor, up: Tensor | None = None) -> Tensor:
+    """With autograd, for experts whose two projections are apart."""
+    opened = activation(pre) if callable(activation) else NONLINEARITIES[activation][0](pre)
+    return opened if up is None else opened * up
 
 
 def _activate(pre: Tensor, activation: str) -> Tensor:

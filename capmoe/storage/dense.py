@@ -31,7 +31,7 @@ class PackedLinear(_Packed):
         self.out_features, self.in_features = matrix.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        needs_more = x.requires_grad or self.bias is not None or autocast_dtype(x.device)
+        needs_more = x.requires_grad or self.bias is not None or autocast_dtype(x)
         if x.is_cpu and x.dtype == torch.float32 and not needs_more:
             return products.multiply(x, self.rows, self.matrix.kind, self.exact)  # the usual case
         return linear(x, self.rows, self.matrix, self.bias, "auto", self.exact)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from capmoe.core.checks import check_option
 from capmoe.core.options import GATED_ACTIVATIONS
-from capmoe.layers.dispatch import Dispatcher
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.moe import MoE
 from capmoe.ops.backend import resolve
 from capmoe.storage.formats.catalog import StoredLayer, read_catalog
@@ -45,16 +45,16 @@ class ExpertFile:
         check_option("hints", hints, (True, False))
         check_option("predict", predict, (True, False))
         check_option("exact", exact, (True, False))
-        self.path, self._predict, self._exact = Path(path), predict, exact
-        self._catalog, self._told_of_slow_types = read_catalog(self.path), False
+        self.path, self._predict, self.exact = Path(path), predict, exact
+        self.catalog, self._told_of_slow_types = read_catalog(self.path), False
         self._pager = Pager(str(self.path), hints)
-        for file in self._catalog.files:
+        for file in self.catalog.files:
             file.start_serving(hints)
 
     @property
     def layers(self) -> tuple[int, ...]:
         """The numbers of the MoE layers."""
-        return tuple(self._catalog.layers)
+        return tuple(self.catalog.layers)
 
     def layer(
         self,
@@ -65,8 +65,10 @@ class ExpertFile:
         **options: Any,
     ) -> MoE:
         """One layer by itself, dropless and in eval mode. `options` override the file's."""
-        stored = self._routable(number, has_score="score" in options)
-        options = {"capacity_factor": None} | stored.options | options
+        stored = self.routable(number, has_score="score" in options)
+        options = (
+            {"capacity_factor": None, "eval_capacity_factor": "same"} | stored.options | options
+        )
         biased = "gate.e_score_correction_bias" in stored.small
         needed = ("top_k", "activation", "normalize_gates", *(["score"] if biased else []))
         if unknown := [option for option in needed if option not in options]:
@@ -96,9 +98,7 @@ class ExpertFile:
         """
         named = storable_layers(model)
         try:
-            numbers = match_layers(
-                named, {n: each.name for n, each in self._catalog.layers.items()}
-            )
+            numbers = match_layers(named, {n: each.name for n, each in self.catalog.layers.items()})
         except ValueError as error:
             raise ValueError(f"{self.path}: {error}") from None
         layers = {numbers[name]: (name, layer) for name, layer in named.items()}
@@ -122,17 +122,17 @@ class ExpertFile:
         return report
 
     def __str__(self) -> str:
-        return summarize(self.path, self._catalog)
+        return summarize(self.path, self.catalog)
 
     def _stored(self, number: int) -> StoredLayer:
-        if number not in self._catalog.layers:
+        if number not in self.catalog.layers:
             raise ValueError(
                 f"{self.path} has the experts of layers {list(self.layers)}: those of layer "
                 f"{number} (blk.{number}.ffn_up_exps.weight) are missing"
             )
-        return self._catalog.layers[number]
+        return self.catalog.layers[number]
 
-    def _routable(self, number: int, has_score: bool = False) -> StoredLayer:
+    def routable(self, number: int, has_score: bool = False) -> StoredLayer:
         """For a layer that has no model to say how it routes."""
         stored = self._stored(number)
         for key, stated in stored.unhonoured.items():
@@ -146,7 +146,7 @@ class ExpertFile:
         differences: dict[str, None] = {}
         for number, (name, layer) in layers.items():
             stored = self._stored(number)
-            exported = self._catalog.metadata is not None and stored.name
+            exported = self.catalog.metadata is not None and stored.name
             if unused and exported and stored.name != f"model.{name}".rstrip("."):
                 raise ValueError(
                     f"{self.path} has layers {list(self.layers)}, and its layer {number} is "
@@ -215,8 +215,7 @@ class ExpertFile:
             value = small[name].to(device, tensor.dtype).view(tensor.shape)
             value = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
             setattr(layer.get_submodule(owner), attribute, value)
-        if layer.choice_bias:
-            layer.gate.follow_bias()
+        ChoiceBias(layer).clear_demand()
 
         self._tell_of_slow_types(resolve(layer.backend, like))
 
@@ -239,15 +238,15 @@ class ExpertFile:
             biases.append({kind: bias for kind, bias in own.items() if bias is not None})
             prefix = next(name for name, child in layer.named_children() if child is shared)
             skipped += [prefix, *(f"{prefix}.{name}" for name in names.values())]
-        experts = MappedExperts(routed, biases, count, activation, self._pager, like, self._exact)
+        experts = MappedExperts(routed, biases, count, activation, self._pager, like, self.exact)
         layer.experts = experts.train(layer.training)
-        layer._dispatcher = Shortcut(layer, skipped) if experts.has_step else Dispatcher()
+        layer.shortcut = Shortcut(layer, skipped) if experts.has_step else MoE.shortcut
 
     def _tell_of_slow_types(self, backend: str) -> None:
         if self._told_of_slow_types:
             return
         self._told_of_slow_types = True
-        experts = (each for x in self._catalog.layers.values() for each in (*x.routed, x.shared))
+        experts = (each for x in self.catalog.layers.values() for each in (*x.routed, x.shared))
         kinds = {matrix.kind for expert in experts for matrix in expert.values()} - FLOATS.keys()
         if slow := sorted(kind.name for kind in kinds if not has_kernel(kind, backend)):
             warnings.warn(

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capmoe.core.records import RowPlan
-from capmoe.layers.shared import activate
+from capmoe.layers.choice_bias import ChoiceBias
+from capmoe.layers.inputs import checked_logits
 from capmoe.ops.backend import kernels_for, resolve
 from capmoe.ops.logits import autocast_dtype, without_autocast
 from capmoe.ops.routing import route_logits
+from capmoe.reference.experts import activate
 from capmoe.storage.cpu import products
 from capmoe.storage.cpu.step import Step
 from capmoe.storage.formats.tensors import Stored
@@ -53,8 +55,8 @@ def linear(
 ) -> Tensor:
     """`multiply` as `nn.Linear` would do it."""
     _refuse_gradients(matrix, x)
-    x = x.to(autocast_dtype(x.device) or x.dtype)
-    with without_autocast(x.device):
+    x = x.to(autocast_dtype(x) or x.dtype)
+    with without_autocast(x):
         y = multiply(x.reshape(-1, x.shape[-1]), rows, matrix, bias, resolve(backend, x), exact)
     return y.view(*x.shape[:-1], rows.shape[0])
 
@@ -107,7 +109,9 @@ class MappedExperts(nn.Module):
     def _step(self) -> Step:
         return Step(self.stored, self.biases, self.activation, self.exact)
 
-    def forward(self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str) -> Tensor:
+    def forward(
+        self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: None = None
+    ) -> Tensor:
         _refuse_gradients(self.stored[0]["up"], x, gates)
         offsets = plan.offsets.cpu().numpy()  # on a GPU, a host sync
         if self.has_step and backend == "torch" and x.is_cpu and x.dtype != torch.float64:
@@ -123,7 +127,7 @@ class MappedExperts(nn.Module):
         row_gates = gates.flatten()[plan.assignment_of_row, None]
         # Zero, or NaN for a token whose gates are NaN.
         out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
-        with without_autocast(x.device):
+        with without_autocast(x):
             for (expert, own), _ in zip(chosen.items(), admitted, strict=True):
                 *ups, down = (self._projection(expert, kind, backend) for kind in self.stored[0])
                 inputs = x.index_select(0, tokens[own])
@@ -162,9 +166,9 @@ def _guess_for(layer: Any, x: Tensor) -> None:
     """The residual stream changes slowly, so the next router can be asked about this input."""
     x = x.to(layer.gate.weight.device)
     # Not through `__call__`, whose hooks would record these logits as the layer's.
-    logits = layer._checked_logits(layer.gate.forward(x), x)
-    options, backend = layer._route_options(), resolve(layer.backend, x)
-    load = route_logits(logits, None, options, backend, layer._bias()).load
+    logits = checked_logits(layer.gate.forward(x), x, layer.num_experts)
+    options, backend = layer.route_options(), resolve(layer.backend, x)
+    load = route_logits(logits, None, options, backend, ChoiceBias(layer).value).load
     layer.experts.pool.guess(load.nonzero().flatten().tolist())
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from capmoe.core.options import ACTIVATIONS
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
@@ -14,7 +15,7 @@ from capmoe.storage.formats.names import PROJECTIONS
 def storable_layers(model: nn.Module) -> dict[str, MoE]:
     layers = moe_layers(model)
     for name, layer in layers.items():
-        if not layer._has_logits:
+        if layer.gate is None:
             raise ValueError(f"cannot store {name}: its block keeps a router of its own")
         if layer.experts.activation not in ACTIVATIONS:
             raise ValueError(
@@ -26,7 +27,7 @@ def storable_layers(model: nn.Module) -> dict[str, MoE]:
                 f"cannot store {name or 'the layer'}: a file holds a router as one matrix, but its "
                 f"gate is a {type(layer.gate).__name__}; merge any adapter into it first"
             )
-        if not layer._dispatcher.is_local:
+        if not layer.dispatcher.is_local:
             raise ValueError(f"cannot store {name or 'the layer'}: its experts are on other ranks")
     return layers
 
@@ -43,7 +44,7 @@ def small_tensors(layer: MoE) -> dict[str, Tensor]:
     """The routers, which stay in memory, by their names in the layer."""
     found = {
         "gate.weight": layer.gate.weight,
-        "gate.e_score_correction_bias": layer._bias(),
+        "gate.e_score_correction_bias": ChoiceBias(layer).value,
         "shared_expert_gate.weight": getattr(layer.shared_expert_gate, "weight", None),
     }
     return {name: tensor for name, tensor in found.items() if tensor is not None}
@@ -65,13 +66,4 @@ def expert_tensors(layer: MoE) -> dict[str, Tensor]:
 
 def routing_of(layer: MoE) -> dict[str, Any]:
     """The options that decide what the weights compute."""
-    route = layer._route_options()
-    return {
-        "top_k": route.top_k,
-        "activation": layer.experts.activation,
-        "normalize_gates": bool(route.normalize_gates),
-        "score": layer.score,
-        "gate_scale": route.gate_scale,
-        "num_groups": route.num_groups,
-        "top_groups": route.top_groups,
-    }
+    return {"activation": layer.activation, **layer.routing.of_the_model()}

@@ -1,6 +1,7 @@
 """A dropless call of a quantized layer on a CPU, with little between its router and its experts."""
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from capmoe._compat import has_forward_hooks
-from capmoe.layers.call import UnroutedCall
-from capmoe.layers.dispatch import Dispatcher
-from capmoe.layers.shared import activate
+from capmoe.core.config import RoutingConfig
+from capmoe.core.records import Routed
+from capmoe.layers.shortcuts import ScoredCall, Taken
 from capmoe.ops.logits import autocast_dtype
 from capmoe.ops.routing import route_logits
+from capmoe.reference.experts import activate
 from capmoe.storage.cpu.choices import all_finite, dropless_plan
 from capmoe.storage.modules import NO_SHARED
 
@@ -29,7 +31,7 @@ def is_plain_mlp(shared: nn.Module, kinds: list[str], activation: str) -> bool:
     return torch.allclose(y, activate(activation, *[x] * (len(kinds) - 1)), 1e-5, 1e-6)
 
 
-class Shortcut(Dispatcher):
+class Shortcut:
     """`skipped` names the modules that it does not call: the experts, and any shared one's."""
 
     def __init__(self, layer: nn.Module, skipped: list[str]) -> None:
@@ -37,56 +39,38 @@ class Shortcut(Dispatcher):
         owners = [(layer.get_submodule(owner), name) for owner, _, name in places]
         self.skipped = [(owner._modules, name, owner.get_submodule(name)) for owner, name in owners]
 
-    def shortcut(self, layer: Any, x: Tensor) -> Tensor | None:
-        if torch.compiler.is_compiling() or not self._applies(layer, x):
+    def __call__(self, layer: Any, call: ScoredCall) -> Taken:
+        tokens, logits, mask, bias, options, backend = call
+        if not (options.dropless and backend == "torch" and tokens.is_cpu):
             return None
-        options, mask = layer._route_options(), layer._calls.mask()
-        if not options.dropless or layer._calls.context().probe:
+        if tokens.dtype == torch.float64 or autocast_dtype(tokens) is not None:
             return None
-        if mask is not None:
-            if not layer._computes_padding or mask.shape != x.shape[:-1]:
-                return None
-            mask, options = mask.flatten().bool().clone(), options._replace(places_padding=1)
-        layer._check_input(x)
-        tokens = x.reshape(-1, layer.d_model).contiguous()
-        logits, bias = layer._checked_logits(layer.gate(tokens), tokens).detach(), layer._bias()
-        call = UnroutedCall(
-            lambda: route_logits(logits, mask, options, "torch", bias),
-            options,
-            layer._flops_per_row,
-        )
-        values = logits.contiguous().numpy()
-        if bias is None and not options.limits_groups and all_finite(values):
-            how = bool(options.sigmoid), bool(options.normalize_gates), options.gate_scale
-            plan = dropless_plan(values, options.top_k, *how)
-        else:
-            routed = call.routed()
-            plan = [each.numpy() for each in (routed.gates, *routed.plan[:2])]
-        if len(self.skipped) > 1:
-            y = layer.experts.in_one_pass(tokens, *plan, _shared_gates(layer, tokens))
-        else:
-            y = layer.experts.in_one_pass(tokens, *plan, NO_SHARED)
-            y = y if (shared := layer._shared(tokens)) is None else y + shared
-        layer._calls.record(call)
-        return y.view(x.shape)
-
-    def _applies(self, layer: Any, x: Tensor) -> bool:
         for siblings, name, module in self.skipped:
             if siblings.get(name) is not module or has_forward_hooks(module):
-                return False
-        return (
-            isinstance(x, Tensor)
-            and x.is_cpu
-            and x.dtype != torch.float64
-            and not layer.training
-            and layer.backend != "triton"
-            and autocast_dtype(x.device) is None
-            and not (torch.is_grad_enabled() and _needs_gradients(layer, x))
-        )
+                return None
+        route = functools.partial(route_logits, logits, mask, options, backend, bias)
+        values, how = logits.contiguous().numpy(), _plain_routing(layer.routing)
+        if how is not None and bias is None and all_finite(values):
+            plan = dropless_plan(values, *how)
+        else:
+            routed = route()
+            plan = [each.numpy() for each in (routed.gates, *routed.plan[:2])]
+            route = functools.partial(Routed, *routed)
+        if len(self.skipped) > 1:
+            return layer.experts.in_one_pass(tokens, *plan, _shared_gates(layer, tokens)), route
+        y = layer.experts.in_one_pass(tokens, *plan, NO_SHARED)
+        return y if (shared := layer.shared_output(tokens)) is None else y + shared, route
 
 
-def _needs_gradients(layer: nn.Module, x: Tensor) -> bool:
-    return x.requires_grad or any(each.requires_grad for each in layer.parameters())
+@functools.lru_cache(maxsize=256)
+def _plain_routing(config: RoutingConfig) -> tuple[int, bool, bool, float] | None:
+    """The arguments of `dropless_plan`, unless the config sets an option that it does not know."""
+    known, options = ("top_k", "score", "normalize_gates", "gate_scale"), config.of_the_model()
+    plain = RoutingConfig(num_experts=config.num_experts, **{name: options[name] for name in known})
+    if plain.of_the_model() != options:
+        return None
+    top_k, score, normalize, scale = (options[name] for name in known)
+    return int(top_k), score == "sigmoid", normalize, float(scale)
 
 
 def _shared_gates(layer: Any, tokens: Tensor) -> Any:

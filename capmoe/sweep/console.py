@@ -2,12 +2,12 @@
 
 import sys
 from contextlib import closing
-from dataclasses import replace
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from capmoe.frontiers.criteria import Frontier
+from capmoe.frontiers.gate import Gate
+from capmoe.frontiers.result import Frontier
 from capmoe.sweep.engine import Sweep, run_name
 from capmoe.sweep.ranks import Ranks, check_same_task, finish_together
 from capmoe.sweep.report import write_report
@@ -16,8 +16,7 @@ from capmoe.sweep.task import Run
 from capmoe.sweep.tracking import OnStep
 
 
-def run_sweep(sweep: Sweep, gate: Frontier, ranks: Ranks | None) -> None:
-    """`gate` has the limits, and no points yet."""
+def run_sweep(sweep: Sweep, gate: Gate, ranks: Ranks | None) -> None:
     if ranks is not None:
         check_same_task(ranks, sweep)
         if ranks.rank > 0:
@@ -31,7 +30,7 @@ def run_sweep(sweep: Sweep, gate: Frontier, ranks: Ranks | None) -> None:
         raise
     with closing(sweep):
         finish_runs(sweep, sweep.grid, ranks)
-        frontier = replace(gate, points=sweep.settings())
+        frontier = Frontier(points=sweep.settings(), **vars(gate))
         written = write_report(sweep, frontier)
     print(f"\n{frontier}\n\nWrote {', '.join(map(str, written))}")
 

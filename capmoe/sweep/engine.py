@@ -12,10 +12,10 @@ from filelock import BaseFileLock
 from torch import nn
 
 from capmoe.core.provenance import environment
+from capmoe.core.state import forked_rng
 from capmoe.frontiers.assess import assess
 from capmoe.frontiers.measure import collect_batches
 from capmoe.frontiers.points import Setting, factor_text
-from capmoe.frontiers.state import forked_rng
 from capmoe.frontiers.trial import trial
 from capmoe.layers.model import moe_layers
 from capmoe.sweep import store

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 
-from capmoe.frontiers.state import forked_rng
+from capmoe.core.state import forked_rng
 from capmoe.sweep.fingerprints import code_fingerprint
 from capmoe.sweep.task import Task
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from capmoe.frontiers.state import forked_rng
+from capmoe.core.state import forked_rng
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.store import Record
 from capmoe.sweep.task import Run

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from capmoe.frontiers.criteria import Frontier
 from capmoe.frontiers.points import Setting, label
 from capmoe.frontiers.report import page, plots
 from capmoe.frontiers.report.page import image, section
+from capmoe.frontiers.result import Frontier
 from capmoe.sweep import figures
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.task import Run

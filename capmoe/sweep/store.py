@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from capmoe import migrations
 from capmoe.core.files import remove_drafts, write_atomically
 from capmoe.frontiers.points import Assessed, LayerCounts, PositionCounts
 from capmoe.frontiers.report import FILES
@@ -151,7 +152,7 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
         LayerCounts(**layer | {name: tuple(layer[name]) for name in ("load", "peak_load")})
         for layer in run["layers"]
     )
-    run = {"untouched_loss": run["dropless_loss"], "history": []} | run  # version 1 has neither
+    run = migrations.sweep_run(run)
     names = (*LOSSES, "untouched_loss")
     losses: dict[str, Any] = {
         name: None if run[name] is None else float(run[name]) for name in names

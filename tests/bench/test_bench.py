@@ -124,6 +124,10 @@ def test_the_hosts_time_is_reported_without_a_gpu(tmp_path, monkeypatch):
     assert main(["bench", "--shapes", "host", "--rounds", "1", "--out", f"{tmp_path}/b.json"]) == 0
     (case,) = json.loads((tmp_path / "b.json").read_text())["cases"]
     assert list(case["results"]) == ["capmoe", "four empty launches"], case["not_timed"]
+    target = json.loads((tmp_path / "b.json").read_text())["targets"][-1]
+    assert target["value"] * case["results"]["four empty launches"]["ratio"] == pytest.approx(
+        1, 0.01
+    )
 
 
 def test_decoding_is_timed_eagerly_and_under_a_graph(monkeypatch):

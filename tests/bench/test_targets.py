@@ -131,5 +131,5 @@ def test_a_whole_run_holds_all_that_the_targets_ask_for(monkeypatch):
     shape = SHAPES["tiny"]
     found = [{"shape": shape._asdict(), **each} for each in cases.cases(shape, settings)]
     for row in targets.judge(found, H100):
-        assert row["value"] is not None, row
+        assert row["value"] is not None or row["shape"] == "host", row
         assert not any("not compared" in caveat for caveat in row["caveats"]), row

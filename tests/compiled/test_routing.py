@@ -5,6 +5,7 @@ import torch
 
 import capmoe
 from capmoe.kernels import tiles
+from tests.ops.test_assign_slots import check_choices, draw
 from tests.ops.test_route_properties import make_logits
 
 FEW = tiles.FEW_TOKENS[-1]  # up to here, one kernel does all the routing
@@ -65,3 +66,9 @@ def test_queues_too_long_to_sort_in_one_program(gpu):
     logits = make_logits("plain", 2 * tiles.SORT_CHUNKS[-1] + 400, 3, 0)
     assert_equals_the_torch_backend(logits, 2, 0.7)
     assert "merge_kernel" in gpu.launches
+
+
+@pytest.mark.parametrize("tokens", [FEW - 3, 2 * FEW + 22])
+@pytest.mark.parametrize(("kind", "factor"), [("broken", 0.8), ("collapsed", None)])
+def test_choices_made_elsewhere(gpu, tokens, kind, factor):
+    check_choices("triton", *draw(tokens, 13, 3, kind), 13, factor, torch.rand(tokens) > 0.1)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from capmoe.core.records import Choices
 from capmoe.ops import rows
+from capmoe.ops.choices import route_all
 from tests.support.compare import TOLERANCE, assert_near
 
 EXPERTS, TOP_K, IDLE_EXPERT = 4, 2, 1
@@ -30,7 +32,8 @@ def output_and_gradients(backend, plan, inputs_first, d_out, *tensors):
 )
 def test_output_and_every_gradient(gpu, tokens, inputs, outputs, dtype, inputs_first):
     choices = torch.rand(tokens, EXPERTS).topk(TOP_K).indices
-    plan = rows.plan_rows(choices.where(choices != IDLE_EXPERT, -1), EXPERTS)
+    given = Choices(choices.where(choices != IDLE_EXPERT, -1), torch.ones(choices.shape))
+    plan = route_all(given, EXPERTS, "triton", "position").plan
     weight = torch.randn(EXPERTS, *((inputs, outputs) if inputs_first else (outputs, inputs)))
     tensors = [
         torch.randn(tokens, outputs, dtype=dtype),

@@ -153,7 +153,9 @@ def test_choices_made_elsewhere_need_no_host_sync(cuda):
 
     def run():
         weights, experts = layer.gate(x).softmax(1).topk(2)
-        y = layer.run_experts(x, capmoe.assign_slots(experts, weights, 8, 0.9, mask=mask))
+        y = layer.run_experts(
+            x, capmoe.assign_slots(experts, weights, 8, 0.9, mask=mask, backend="triton")
+        )
         return [y, *torch.autograd.grad(y.sum(), list(layer.parameters()))]
 
     expected = run()

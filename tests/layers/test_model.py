@@ -84,9 +84,9 @@ def test_recomputation_records_nothing():
     model = Stack()
     model.reentrant = False
     loss = model(torch.randn(12, 8)).sum() + capmoe.aux_loss(model)
-    recorded = [block.mlp._calls.latest for block in model.blocks]
+    recorded = [block.mlp.calls.latest for block in model.blocks]
     loss.backward()
-    assert [block.mlp._calls.latest for block in model.blocks] == recorded
+    assert [block.mlp.calls.latest for block in model.blocks] == recorded
 
 
 def test_backward_releases_the_graph():
@@ -138,7 +138,7 @@ def test_a_frozen_or_eval_layer_still_counts():
 
 
 def test_no_gradient_is_fine_where_none_is_wanted():
-    model, x = Stack(), torch.randn(12, 8)
+    model, x = Stack(eval_capacity_factor="same"), torch.randn(12, 8)
     with torch.no_grad():
         model(x)
         expected = capmoe.aux_loss(model)

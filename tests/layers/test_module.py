@@ -127,7 +127,7 @@ def test_factors_can_change_between_calls():
 
 
 def test_decoding_warns_once():
-    layer = capmoe.MoE(8, 8, 8)
+    layer = capmoe.MoE(8, 8, 8, eval_capacity_factor="same")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         layer(torch.randn(4, 8))

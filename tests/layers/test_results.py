@@ -131,7 +131,8 @@ def test_no_tokens_give_zero_gradients(moe, dtype):
 
 
 def test_the_same_input_gives_the_same_bits(moe):
-    layer, x = moe(32, 16, 10, 8, 0.9, dtype=BF16), torch.randn(40, 32, dtype=BF16)
+    layer = moe(32, 16, 10, 8, 0.9, eval_capacity_factor="same", dtype=BF16)
+    x = torch.randn(40, 32, dtype=BF16)
     original, seed = x.clone(), torch.get_rng_state()
     first, second = step(layer, x)[0], step(layer, x)[0]
     assert_same_bits(first, second)

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from capmoe.core.capacity import DROPLESS
-from capmoe.core.options import route_options
+from capmoe.core.config import route_options
 from capmoe.ops.routing import route_logits
 
 
@@ -14,7 +13,7 @@ def test_rows_are_as_without_the_mask_and_counts_as_with_it(target, tokens, scor
     logits, mask = torch.randn(tokens, 6), torch.rand(tokens) > 0.3
     logits[:4, 1] = -torch.inf
     logits.requires_grad_()
-    options, pull = route_options(6, 2, DROPLESS, score=score), torch.randn(tokens, 2)
+    options, pull = route_options(6, 2, None, score=score), torch.randn(tokens, 2)
     placed = route_logits(logits, mask, options._replace(places_padding=1), target.backend)
     unmasked, masked = (route_logits(logits, each, options, "torch") for each in (None, mask))
 

@@ -4,9 +4,10 @@ from torch.library import opcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
-from capmoe.core.options import route_options
+from capmoe.core.config import route_options
+from capmoe.core.records import Choices
+from capmoe.ops.choices import route_all
 from capmoe.ops.routing import route_logits
-from capmoe.ops.rows import plan_rows
 from tests.support.compare import assert_same_bits, step
 
 ops = torch.ops.capmoe
@@ -28,21 +29,21 @@ def test_tally(target):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_route(target, plain):
-    logits, options = leaf(9, 3), route_options(3, 2, (3, 4), reroute=0 if plain else 1)
+    logits, options = leaf(9, 3), route_options(3, 2, 0.75, reroute=0 if plain else 1)
     mask, bias = (None, None) if plain else (torch.rand(9) > 0.3, torch.rand(3))
     settings = (list(options), target.backend)
     opcheck(ops.route, (logits, mask, bias, *settings))
 
     routed = route_logits(logits.detach(), mask, options, target.backend)
-    grads = (None, torch.randn(9, 2), torch.randn(()), None)
-    saved = (routed.experts, routed.wishes, routed.row_of_assignment, routed.load, routed.totals)
+    grads = (None, torch.randn(9, 2), torch.randn(3), None)
+    saved = (routed.experts, routed.wishes, routed.row_of_assignment, routed.totals)
     opcheck(ops.route_backward, (*grads, logits.detach(), mask, *saved, *settings))
 
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_experts(target, bias):
     # Every buffer is full, since opcheck would compare the unused rows of the second output too.
-    options = route_options(2, 2, (1, 2), 0, None, "score")
+    options = route_options(2, 2, 0.5)
     routed = route_logits(torch.randn(6, 2), None, options, target.backend)
     biases = (leaf(2, 10), leaf(2, 8)) if bias else (None, None)
     inputs = (leaf(6, 8), routed.gates.requires_grad_(), leaf(2, 10, 8), leaf(2, 8, 5), *biases)
@@ -59,7 +60,9 @@ def test_experts(target, bias):
 
 @pytest.mark.parametrize("inputs_first", [False, True])
 def test_separate_steps(target, inputs_first):
-    plan, backend = plan_rows(torch.tensor([[0, 1], [1, 2], [2, 0]]), 2), target.backend
+    choices, backend = Choices(torch.tensor([[0, 1], [1, 2], [2, 0]]), leaf(3, 2)), target.backend
+    opcheck(ops.assign, (*choices, None, 2, list(route_options(2, 2, 0.5)), backend))
+    plan = route_all(choices, 2, backend, "position").plan
     opcheck(ops.spread, (leaf(3, 4), *plan[1:], backend))
     opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan[1:], backend))
     weight = leaf(2, 4, 5) if inputs_first else leaf(2, 5, 4)

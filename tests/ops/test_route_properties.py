@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import capmoe
 from capmoe.bench.agreement import without_near_ties
-from capmoe.core.capacity import as_ratio
-from capmoe.core.options import route_options
+from capmoe.core.config import route_options
 from capmoe.ops.routing import route_logits
 from tests.support import oracle
 
@@ -54,7 +53,7 @@ def check_routing(
         mask = clear if mask is None else mask & clear
     real = [True] * tokens if mask is None else mask.tolist()
     options = route_options(
-        experts, top_k, as_ratio(factor), min_capacity, None, priority, **router
+        experts, top_k, factor, min_capacity=min_capacity, priority=priority, **router
     )
     routed = route_logits(logits.to(target.device), mask, options, target.backend, bias)
 

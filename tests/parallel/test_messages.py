@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capmoe.core.capacity import as_ratio
-from capmoe.core.options import route_options
+from capmoe.core.config import route_options
 from capmoe.core.records import RowPlan
 from capmoe.ops.routing import route_logits
 from capmoe.parallel import messages, packing

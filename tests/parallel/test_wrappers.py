@@ -74,7 +74,7 @@ def assert_same_training(wrap):
     model, twin = pair(Net(bias=True, **EVERY_OPTION))
     wrapped = wrap(model)
     groups = [list(model.parameters())]
-    if not model.blocks[0].mlp._dispatcher.is_local:
+    if not model.blocks[0].mlp.dispatcher.is_local:
         experts = expert_parameters(model)
         groups = [experts, [p for p in model.parameters() if p not in experts]]
     # Adam divides by a gradient's size, so with a tiny eps it would magnify rounding.
@@ -182,3 +182,16 @@ def test_the_choice_bias_counts_every_micro_batch_of_every_rank(wrap):
         for biases in gathered(list(model.buffers())):
             assert_same_bits(biases, twin.buffers())
     assert all(bias.any() for bias in model.buffers())
+
+
+@on_ranks(2)
+def test_under_fsdp_the_output_can_be_changed_in_place():
+    layer, twin = pair(moe())
+    fully_shard(nn.Sequential(fully_shard(layer, mesh=line())), mesh=line())
+    x = torch.randn(2, 5, layer.d_model, dtype=torch.float64)
+    with warnings.catch_warnings(action="error"):
+        for each in (layer, twin):
+            each(x).add_(x).square().sum().backward()
+    torch.testing.assert_close(
+        *([whole(p.grad) for p in each.parameters()] for each in (layer, twin))
+    )

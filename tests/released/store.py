@@ -47,6 +47,12 @@ def parameters(function):
     return [f"{p.name} {p.kind.name} {default}" for p, default in zip(found, defaults, strict=True)]
 
 
+def own_members(value):
+    bases = reversed(value.__mro__) if inspect.isclass(value) else ()
+    ours = [base for base in bases if base.__module__.startswith("capmoe")]
+    return {name: member for base in ours for name, member in vars(base).items()}
+
+
 def public_names():
     """{dotted name: its parameters}, for all that is exported and the members that capmoe adds."""
     names = {}
@@ -54,7 +60,7 @@ def public_names():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}:{name}"
             names[path] = parameters(value)
-            for member, part in vars(value).items() if inspect.isclass(value) else ():
+            for member, part in own_members(value).items():
                 if not member.startswith("_"):
                     names[f"{path}.{member}"] = parameters(part) if inspect.isfunction(part) else []
     layer = capmoe.MoE(1, 1, 1, 1)

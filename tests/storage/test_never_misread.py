@@ -288,5 +288,5 @@ def test_fuzzed_headers_give_the_same_weights_or_a_clear_error(path, form, round
 
 
 def only_data_differs(path, raw, file):
-    first = min(tensor.span.start for tensor in file._catalog.tensors.values())
+    first = min(tensor.span.start for tensor in file.catalog.tensors.values())
     return path.stat().st_size == len(raw) and path.read_bytes()[first:] != raw[first:]

@@ -24,7 +24,7 @@ EXPERT_BYTES = 3 * D * H * 4
 
 
 def evict(file):
-    for mapped in file._catalog.files:
+    for mapped in file.catalog.files:
         Span(mapped, 0, mapped.size).evict()
 
 
@@ -32,7 +32,7 @@ def resident(file, number):
     """The experts that have any page in memory, and their bytes there."""
     sizes = [
         sum(matrix.span.resident_bytes() for matrix in expert.values())
-        for expert in file._catalog.layers[number].routed
+        for expert in file.catalog.layers[number].routed
     ]
     return {expert: size for expert, size in enumerate(sizes) if size}
 
@@ -86,7 +86,7 @@ def test_a_pass_reads_only_the_chosen_and_only_once(cold):
 
 
 def test_one_hint_loads_a_span_larger_than_any_readahead_window_and_no_more(cold):
-    mapped = ExpertFile(cold)._catalog.files[0]
+    mapped = ExpertFile(cold).catalog.files[0]
     span = Span(mapped, 2**20, 22 * 2**20)
     before = pager.device_bytes()
     span.hint()
@@ -118,7 +118,7 @@ def test_a_guess_that_stalls_holds_up_nothing(cold, monkeypatch):
 
 
 def test_the_kernel_is_left_able_to_see_what_is_used(written):
-    start = ExpertFile(written)._catalog.files[0]
+    start = ExpertFile(written).catalog.files[0]
     mapping = Path("/proc/self/smaps").read_text().split(f"{start.bytes.data_ptr():x}-")[1]
     assert "rr" not in mapping.split("VmFlags:")[1].splitlines()[0].split()
 
@@ -130,7 +130,7 @@ from capmoe.storage import ExpertFile, export
 torch.set_num_threads(2)
 export(capmoe.MoE(32, 32, 2), sys.argv[1], routed="Q8_0")
 file, x = ExpertFile(sys.argv[1]), torch.randn(1, 32)
-file._catalog.files[0].shows_residency = False  # so that every pass gives hints
+file.catalog.files[0].shows_residency = False  # so that every pass gives hints
 layer = file.layer(0)
 expected = layer(x)
 if os.fork() == 0:
@@ -185,7 +185,7 @@ def test_thrashing_warns_once_and_first_reads_do_not(cold, monkeypatch, recwarn)
 def test_a_missing_counter_is_said_to_be_missing(written, monkeypatch):
     monkeypatch.setattr(pager, "Path", lambda path: written.with_name("absent"))
     file = ExpertFile(written)
-    file._catalog.files[0].shows_residency = False
+    file.catalog.files[0].shows_residency = False
     file.layer(0)(asking(0, 1))
     report = file.report()
     assert (report.hit_rate, report.device_bytes, report.reclaim_ratio) == (None, None, None)

@@ -14,6 +14,23 @@ EVERY_OPTION = {
     "shared_hidden": 6,
     "shared_gate": True,
 }
+# For each field of the routing config, options that give it a value other than its default.
+OTHER_VALUES = {
+    "top_k": {"top_k": 3},
+    "capacity_factor": {"capacity_factor": 0.5},
+    "eval_capacity_factor": {"eval_capacity_factor": 0.5},
+    "min_capacity": {"min_capacity": 20},
+    "normalize_gates": {"normalize_gates": False},
+    "priority": {"priority": "position"},
+    "reroute": {"reroute": 2},
+    "score": {"score": "sigmoid"},
+    "gate_scale": {"gate_scale": 2.5},
+    "num_groups": {"num_groups": 2, "top_groups": 1},
+    "top_groups": {"top_groups": 1, "num_groups": 2},
+    "balance_weight": {"balance_weight": 0.5},
+    "z_weight": {"z_weight": 0.5},
+    "backend": {"backend": "torch"},
+}
 
 
 class Block(nn.Module):

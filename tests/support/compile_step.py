@@ -15,11 +15,13 @@ from capmoe.bench.dry_run import compile_only
 from capmoe.bench.shapes import Shape, parse_shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import Stages
-from capmoe.core.options import GATED_ACTIVATIONS, route_options
-from capmoe.core.records import ExpertWeights
+from capmoe.core.config import route_options
+from capmoe.core.options import GATED_ACTIVATIONS
+from capmoe.core.records import Choices, ExpertWeights
 from capmoe.kernels import multiply_quantized, tiles
 from capmoe.kernels.tiles.matmul import Tile
 from capmoe.ops import rows
+from capmoe.ops.choices import route_all
 from capmoe.ops.experts import run_experts
 from capmoe.ops.routing import route_logits
 
@@ -43,7 +45,7 @@ def training_step(
     biases = [weight(width), weight(d)] if bias else [None, None]
     weights = ExpertWeights(weight(width, d), weight(d, h), *biases)
     x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
-    options = route_options(experts, top_k, (5, 4), **ROUTERS[router])
+    options = route_options(experts, top_k, 1.25, **ROUTERS[router])
     routed = route_logits(logits, None, options, "triton", torch.empty(experts) if router else None)
     y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
     leaves = [x, logits, *(weight for weight in weights if weight is not None)]
@@ -55,7 +57,8 @@ def unfused_step():
     tokens, d, experts, top_k = 1024, 2880, 8, 4
     shapes = ((tokens, d), (experts, d, 2 * d), (experts, 2 * d), (experts, d, d), (experts, d))
     x, *weights = (torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes)
-    plan = rows.plan_rows(torch.zeros(tokens, top_k, dtype=torch.int64), experts)
+    choices = Choices(torch.zeros(tokens, top_k, dtype=torch.int64), torch.ones(tokens, top_k))
+    plan = route_all(choices, experts, "triton", "score").plan
     y = rows.spread(x, plan, "triton")
     for weight, bias in (weights[:2], weights[2:]):
         y = rows.grouped_linear(y[:, :d], weight, bias, plan, True, "triton")

@@ -18,5 +18,7 @@ if __name__ == "__main__":
         torch.Tensor, "__matmul__", lambda a, b: a.new_zeros(len(a), b.shape[1])
     ):
         for case in DEFAULT_CASES:
-            case.trial(torch.device("cpu")).run("triton")
+            trial = case.trial(torch.device("cpu"))
+            for _ in range(1 + case.shape.decoding):  # the second is a replay
+                trial.run("triton")
     print(count("launches"), count("descriptors"))

@@ -71,6 +71,24 @@ def assign(logits, rankings, strength, top_k, limit, reroute):
     return experts, slots, load
 
 
+def assign_given(experts, weights, real, num_experts, factor, priority="score"):
+    """Slots, load, and which tokens are broken, for choices made elsewhere."""
+    top_k = len(experts[0])
+    limit = math.inf if factor is None else capacity(sum(real), num_experts, top_k, factor)
+    slots, load, broken, bids = [[-1] * top_k for _ in experts], [0] * num_experts, [], []
+    for token, (ids, own) in enumerate(zip(experts, weights, strict=True)):
+        named = [c for c in range(top_k) if real[token] and 0 <= ids[c] < num_experts]
+        broken.append(any(math.isnan(own[c]) or own[c] == math.inf for c in named))
+        for choice in () if broken[-1] else named:
+            if own[choice] > -math.inf:
+                bids.append((-own[choice] if priority == "score" else 0, token, choice))
+    for _, token, choice in sorted(bids):
+        expert = experts[token][choice]
+        slots[token][choice] = load[expert] if load[expert] < limit else -1
+        load[expert] += 1
+    return slots, load, broken
+
+
 def gates_and_losses(
     logits, real, experts, slots, normalize, wishes=None, score="softmax", gate_scale=1.0
 ):

@@ -78,7 +78,7 @@ def _sum_rows(values: Tensor, rows: Tensor, kept: Tensor | None) -> Tensor:
 
 def _operands(layer: MoE, x: Tensor) -> list[Tensor]:
     """x and the two weights, cast as autocast would cast those of an `nn.Linear`."""
-    dtype = autocast_dtype(x.device) or x.dtype
+    dtype = autocast_dtype(x) or x.dtype
     return [each.to(dtype) for each in (x, *layer.experts.weights[:2])]
 
 

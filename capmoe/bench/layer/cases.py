@@ -23,6 +23,7 @@ CAPACITY_FACTOR = 1.25
 BOUND = "bmm bound"
 LOOP = "mm loop"
 DOUBLE_FACTOR = "capmoe at factor 2.0"
+EMPTY_LAUNCHES = "four empty launches"
 BASELINES = ("bound", "grouped_mm", "compiled", "loop", "padded", "transformers", "liger")
 # Relative error in norm. In fp32, a near-tie that rounds the other way moves a whole row.
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float32: 5e-3}

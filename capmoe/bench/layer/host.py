@@ -9,10 +9,10 @@ import triton
 
 from capmoe.bench import stand_in_driver, timing
 from capmoe.bench.isolation import Lost, each_alone
+from capmoe.bench.layer.cases import EMPTY_LAUNCHES
 from capmoe.bench.shapes import Shape
 from capmoe.layers.moe import MoE
 
-FLOOR = "four empty launches"
 SECONDS = 300
 
 
@@ -31,7 +31,7 @@ def _times(shape: Shape, rounds: int) -> dict[str, timing.Timing]:
         for _ in range(4):
             empty[(1,)](x, x, x, x)
 
-    calls: dict[str, timing.Call] = {"capmoe": lambda: layer(x), FLOOR: four_launches}
+    calls: dict[str, timing.Call] = {"capmoe": lambda: layer(x), EMPTY_LAUNCHES: four_launches}
     for call in calls.values():
         call()
     return timing.interleaved(calls, rounds, torch.device("cpu"))

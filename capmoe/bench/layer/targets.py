@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from capmoe.bench.layer.cases import BOUND, DOUBLE_FACTOR, Row
+from capmoe.bench.layer.cases import BOUND, DOUBLE_FACTOR, EMPTY_LAUNCHES, Row
 from capmoe.bench.shapes import SHAPES
 
 TRAINING = "forward+backward"
@@ -94,6 +94,11 @@ def _decoding_time(cases: Sequence[Row]) -> Figure:
     return Figure(max((1 / ratio for ratio in ratios), default=None))
 
 
+def _host_time(cases: Sequence[Row]) -> Figure:
+    ratios = _ratios(_results(cases, "host", "balanced"), EMPTY_LAUNCHES)
+    return Figure(max((1 / ratio for ratio in ratios), default=None))
+
+
 _graphed_routing = partial(_over_unfused_routing, cuda_graph=True)
 _eager_routing = partial(_over_unfused_routing, cuda_graph=False)
 TARGETS = (
@@ -109,6 +114,7 @@ TARGETS = (
     Target("CPU", "small", "time over the bmm bound", "<=", 1.15, _over_bound),
     Target("CPU", "small", "routing time over unfused", "<=", 1.3, _routing_time),
     Target("CPU", "small-decode", "time over grouped_mm", "<=", 1.1, _decoding_time),
+    Target("CPU", "host", "time over four empty launches", "<=", 5, _host_time),
 )
 
 

@@ -101,7 +101,7 @@ def _cold(path: Path, ids: list[int], rounds: int) -> dict[str, Any]:
         gc.collect()  # pages that an earlier model has mapped cannot be dropped
         model = load_mapped(path, **OPTIONS[name])
         _ours(model)()(ids[:1])
-        for file in model.expert_file._catalog.files:
+        for file in model.expert_file.catalog.files:
             Span(file, 0, file.size).evict()
         model.expert_file.report(reset=True)
         began = time.perf_counter()

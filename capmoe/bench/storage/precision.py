@@ -39,7 +39,7 @@ def _layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[str, list[
         name, path = f"{routed}, shared {shared}", folder / f"{routed}-{shared}.gguf"
         export(layer, path, routed=routed, shared=shared)
         file = ExpertFile(path)
-        layers[name], stored = file.layer(0), file._catalog.layers[0]
+        layers[name], stored = file.layer(0), file.catalog.layers[0]
         sizes[name] = [size_of([expert])[0] for expert in (stored.routed[0], stored.shared)]
     return layers, sizes
 

@@ -26,7 +26,7 @@ def _steps(layer: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> list[
 def _exact(file: ExpertFile, shape: Shape) -> Any:
     """An ordinary layer with the weights that `gguf` unpacks."""
     layer: Any = gaussian_layer(shape)
-    stored = file._catalog.layers[0]
+    stored = file.catalog.layers[0]
     for number, expert in enumerate(stored.routed):
         gate, up, layer.experts.down_proj[number] = (each.load() for each in expert.values())
         layer.experts.gate_up_proj[number] = torch.cat([gate, up])
@@ -49,7 +49,7 @@ def speed_cases(shapes: Sequence[Shape], rounds: int, folder: Path) -> Iterator[
             layers: dict[str, Any] = {"capmoe": file.layer(0)}
             layers["capmoe, exact=False"] = ExpertFile(file.path, exact=False).layer(0)
             if library is not None:
-                theirs = ggml.Layer(library, file._catalog.layers[0], shape.tokens)
+                theirs = ggml.Layer(library, file.catalog.layers[0], shape.tokens)
                 layers["ggml"] = stack.enter_context(contextlib.closing(theirs))
             calls = {name: functools.partial(_steps, each, inputs) for name, each in layers.items()}
             outputs = {name: torch.cat(call()) for name, call in calls.items()}

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from capmoe.bench.shapes import Shape
-from capmoe.core.options import route_options
+from capmoe.core.config import route_options
 from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed
 from capmoe.kernels.experts.hidden_grad import hidden_grad
 from capmoe.kernels.experts.project import project
 from capmoe.kernels.experts.up import up
 from capmoe.kernels.experts.weight_grad import weight_grad
 from capmoe.kernels.tiles.matmul import Problem, Tile
-from capmoe.layers.shared import activate
 from capmoe.ops.routing import route_logits
 from capmoe.reference import grouped_linear, linear_weight_grads
+from capmoe.reference.experts import activate
 
 ACTIVATION = "swiglu"
 FORWARD_STAGES = ("up", "down")
@@ -35,9 +35,13 @@ class Stages:
             return tensor.normal_(std=std) if fill else tensor
 
         num_tokens, d, h, num_experts, top_k = self.shape = shape
-        self.options = route_options(num_experts, top_k, (num_experts, 1), 0, None, "score")
+        self.options = route_options(num_experts, top_k, None)
         self.logits = torch.randn(num_tokens, num_experts, device=device)
-        routed = self._route(self.logits) if fill else Routed.empty(self.logits, self.options)
+        routed = (
+            self._route(self.logits)
+            if fill
+            else Routed.empty(self.logits, num_experts, self.options)
+        )
         self.gates, self.plan = routed.gates, routed.plan
         self.grad_dtype = dtype  # of the weights' gradients
         self.x = new(num_tokens, d)
@@ -45,7 +49,7 @@ class Stages:
         self.weights = ExpertWeights(
             new(num_experts, 2 * h, d, std=d**-0.5), new(num_experts, d, h, std=h**-0.5), None, None
         )
-        self.problem = Problem.of(self.weights, self.plan, ACTIVATION)
+        self.problem = Problem.of(self.weights, num_tokens * top_k, ACTIVATION)
 
     def _route(self, logits: Tensor) -> Routed:
         return route_logits(logits, None, self.options, "torch")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from capmoe.core.files import write_atomically
 from capmoe.frontiers import table
-from capmoe.frontiers.criteria import LOUD_INCREASE, Frontier
+from capmoe.frontiers.gate import LOUD_INCREASE, Findings
 from capmoe.frontiers.points import Point, label
 from capmoe.frontiers.report import FILES, plots
 
@@ -51,7 +51,7 @@ LOAD_NOTE = (
 
 
 def write_report(
-    frontier: Frontier,
+    frontier: Findings,
     folder: Path,
     title: str,
     summary: str | None = None,
@@ -88,7 +88,7 @@ def write_report(
     return [folder / name for name in FILES]
 
 
-def model_sections(frontier: Frontier) -> list[str]:
+def model_sections(frontier: Findings) -> list[str]:
     """For one model at several factors."""
     loss, shown = "", representative(frontier, list(frontier.points))
     if any(point.loss is not None for point in frontier.points):
@@ -100,7 +100,7 @@ def model_sections(frontier: Frontier) -> list[str]:
     ]
 
 
-def representative(frontier: Frontier, points: list[Point]) -> Point:
+def representative(frontier: Findings, points: list[Point]) -> Point:
     """The cheapest of the points to meet the gate, or else the dearest within its cost."""
     points = sorted(points, key=lambda point: point.cost)
     affordable = [point for point in points if point.cost <= frontier.max_cost]

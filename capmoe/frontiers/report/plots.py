@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from capmoe.frontiers.criteria import Frontier, diverged
+from capmoe.frontiers.gate import Findings, diverged
 from capmoe.frontiers.points import Point, Setting, label, seeds_of
 
 WIDTH = 10.0  # inches
@@ -58,7 +58,7 @@ def render(figure: Figure, file_format: str) -> bytes:
     return image.getvalue()
 
 
-def series(frontier: Frontier) -> dict[str, list[Point]]:
+def series(frontier: Findings) -> dict[str, list[Point]]:
     """The points that each line joins."""
     found: dict[str, list[Point]] = {}
     for point in frontier.points:
@@ -67,7 +67,7 @@ def series(frontier: Frontier) -> dict[str, list[Point]]:
     return found
 
 
-def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Point]]) -> Figure:
+def frontier_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> Figure:
     figure, (axes,) = panels(1, height=3.9)
     legend = _against_cost(axes, by_variant, "drop_rate", frontier.max_cost)
     for index, (variant, settings) in enumerate(by_variant.items()):
@@ -93,7 +93,7 @@ def frontier_plot(frontier: Frontier, by_variant: Mapping[str, list[Point]]) -> 
 
 
 def loss_plot(
-    frontier: Frontier, by_variant: Mapping[str, list[Point]], ways: Mapping[str, str] = LOSS_TITLES
+    frontier: Findings, by_variant: Mapping[str, list[Point]], ways: Mapping[str, str] = LOSS_TITLES
 ) -> Figure:
     figure, row = panels(len(ways), height=3.6, share_y=True)
     for axes, (quantity, title) in zip(row, ways.items(), strict=True):

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe.core.records import Localize, Routed, RowPlan
+from capmoe import migrations
+from capmoe.core.records import ExpertWeights, Localize, Routed, RowPlan
 from capmoe.integrations.transformers.experts import (
     flops_per_row,
     fused_activation,
     run_planned,
     sizes_of,
+    weights_of,
 )
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import BIAS, ChoiceBias, Router
+from capmoe.layers.router import BIAS, Router
 
 SHARED_NAMES = ("shared_expert", "shared_experts", "shared_mlp")
 
@@ -38,6 +41,9 @@ class AdoptedExperts(Adopted):
     @property
     def activation(self) -> str:
         return fused_activation(self) or "its own"
+
+    def fused(self) -> tuple[ExpertWeights, str | None]:
+        return weights_of(self), fused_activation(self)
 
     def forward(
         self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
@@ -65,11 +71,12 @@ class ConvertedBlock(MoE):
     """Building one changes nothing; `adopt` then takes over the block's parts."""
 
     jitter_noise = 0.0
+    has_own_bias = False  # whether the model's architecture has a choice bias
 
     def __init__(self, block: Any, options: dict[str, Any]) -> None:
         super().__init__(*sizes_of(block.experts), device="meta", **options)
         self.jitter_noise = getattr(block, "jitter_noise", 0.0)
-        self._flops_per_row = flops_per_row(block.experts)
+        self.flops_per_row = flops_per_row(block.experts)
 
     @property
     def gate(self) -> Any:  # type: ignore[override]
@@ -77,25 +84,24 @@ class ConvertedBlock(MoE):
 
     def adopt(self, block: Any) -> None:
         router = getattr(block, router_name(block))
-        bias = getattr(router, BIAS, None)
         become(router, AdoptedRouter)
-        router.set_bias(None if bias is None else bias.float())
+        router.register_buffer(BIAS, getattr(router, BIAS, None))
         become(block.experts, AdoptedExperts)
         # In the block's order, which is that of a saved optimizer state.
         self._modules.clear()
         for name, child in block.named_children():
             setattr(self, name, child)
-        self._choice_bias = self._has_own_bias = bias is not None
-        self.training = block.training
+        if BIAS in block._buffers:  # it holds the bias itself, and hands it to its router
+            self.register_buffer(BIAS, None)
+        bias = getattr(block if BIAS in block._buffers else router, BIAS)
+        ChoiceBias(self).set(bias)
+        self.has_own_bias, self.training = bias is not None, block.training
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        vars(self).setdefault("_has_own_bias", self._choice_bias)  # 0.1.0 could add none
+    def compute(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Routed | None]:
+        jitters = self.training and kwargs.get("given") is None
+        return super().compute(jittered(x, self.jitter_noise) if jitters else x, *args, **kwargs)
 
-    def _call(self, x: Tensor, mask: Tensor | None, shown: bool) -> tuple[Tensor, Routed, int]:
-        return super()._call(jittered(x, self.jitter_noise) if self.training else x, mask, shown)
-
-    def _shared(self, tokens: Tensor) -> Tensor | None:
+    def shared_output(self, tokens: Tensor) -> Tensor | None:
         shared = next((self._modules[name] for name in SHARED_NAMES if name in self._modules), None)
         if shared is None:
             return None
@@ -103,26 +109,19 @@ class ConvertedBlock(MoE):
         return shared(tokens) if gate is None else shared(tokens) * gate(tokens).sigmoid()
 
 
-class BiasedBlock(ConvertedBlock, ChoiceBias):
-    """For a block that holds the choice bias itself, and hands it to its router."""
-
-    def adopt(self, block: Any) -> None:
-        super().adopt(block)
-        self.set_bias(getattr(block, BIAS).float())
-        self._choice_bias = self._has_own_bias = True
-
-    def _place_for_bias(self) -> ChoiceBias:
-        return self
-
-
 class GptOssBlock(ConvertedBlock):
     """For a block whose decoder layer expects the gates as a second output."""
+
+    shortcut = staticmethod(lambda *_: None)  # one would not give the gates
 
     def forward(  # type: ignore[override]
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> tuple[Tensor, Any]:
-        y, routed, capacity = self._call(x, mask, return_routing)
-        return y, routed.public(capacity) if return_routing else routed.gates
+        if return_routing:
+            return super().forward(x, mask, return_routing=True)
+        y, routed = self.compute(x, mask)
+        assert routed is not None
+        return y, routed.gates
 
 
 def jittered(x: Tensor, noise: float) -> Tensor:
@@ -133,5 +132,4 @@ def router_name(block: nn.Module) -> str:
     return "gate" if "gate" in block._modules else "router"
 
 
-# Models that 0.1.0 pickled name these.
-MixtralBlock = DeepseekBlock = ConvertedBlock
+__getattr__ = migrations.old_names(__name__)

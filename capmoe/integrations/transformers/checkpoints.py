@@ -25,13 +25,13 @@ from capmoe.core.files import write_atomically
 from capmoe.integrations.transformers import settings_file, twins
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import BIAS
+from capmoe.layers.router import BIAS, Router
 
 UPCYCLED_TYPE = "upcycled_by_capmoe"
 
 
 def is_sharded(model: Any) -> bool:
-    return any(not layer._dispatcher.is_local for layer in layers_in(model))
+    return any(not layer.dispatcher.is_local for layer in layers_in(model))
 
 
 def whole(tensor: Any, keep: bool = True) -> Any:
@@ -151,7 +151,7 @@ def _stoppers(model: Any) -> list[str]:
 
 def _description(model: Any) -> dict[str, Any]:
     def arguments(name: str, layer: MoE) -> dict[str, Any]:
-        if layer.gate is not layer._place_for_bias() or not hasattr(layer.experts, "weights"):
+        if type(layer.gate) is not Router or not hasattr(layer.experts, "weights"):
             raise ValueError(
                 f"a checkpoint cannot describe {name}, whose router or experts were replaced or "
                 "wrapped: merge any adapter first, or save the state dict"

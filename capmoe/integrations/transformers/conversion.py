@@ -7,14 +7,14 @@ from transformers.integrations import moe
 
 from capmoe.core.options import Backend, Priority
 from capmoe.integrations.transformers.blocks import ConvertedBlock, router_name
-from capmoe.integrations.transformers.own_router import Capacity, check_needs_no_logits
+from capmoe.integrations.transformers.own_router import OwnRouterLayer
 from capmoe.integrations.transformers.recognition import replacement_for
 from capmoe.integrations.transformers.wiring import wire
-from capmoe.layers.model import layers_in, moe_layers
+from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
 
 Model = TypeVar("Model", bound=nn.Module)
-Replacement = tuple[str, Any, ConvertedBlock | Capacity]
+Replacement = tuple[str, Any, ConvertedBlock | OwnRouterLayer]
 EXPERT_COUNTS = ("num_experts", "moe_num_experts", "num_local_experts")
 NO_INTERFACE = (
     "its experts do not go through transformers' ExpertsInterface, so "
@@ -26,7 +26,7 @@ def convert(
     model: Model,
     capacity_factor: float | None = None,
     *,
-    eval_capacity_factor: float | Literal["same"] | None = "same",
+    eval_capacity_factor: float | Literal["same"] | None = None,
     min_capacity: int = 0,
     priority: Priority = "score",
     reroute: int = 0,
@@ -38,7 +38,7 @@ def convert(
 
     The parameters and their names stay as they are. Call it again to replace all the settings.
     A block whose router capmoe does not have keeps it, and takes no option that needs the logits.
-    `generate` is dropless unless `eval_capacity_factor` is a number.
+    Eval mode is dropless by default, and `generate` unless `eval_capacity_factor` is a number.
     """
     settings: dict[str, Any] = {
         "capacity_factor": capacity_factor,
@@ -50,17 +50,15 @@ def convert(
         "z_weight": z_weight,
         "backend": backend,
     }
-    MoE(1, 1, 1, 1, device="meta", **settings)  # checks them before anything is changed
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     replacements = plan_conversion(model)
-    for layer in (*(layer for _, _, layer in replacements), *layers_in(model)):
-        for option, value in () if layer._has_logits else settings.items():
-            check_needs_no_logits(option, value)
+    layers = [*(layer for _, _, layer in replacements), *layers_in(model)]
+    configs = [layer.configured(**settings) for layer in layers]  # before anything is changed
+    configs[0].warn_if_not_causal()
     install(model, replacements)
-    for each in moe_layers(model).values():
-        for option, value in settings.items():
-            setattr(each, option, value)
+    for layer, config in zip(layers, configs, strict=True):
+        layer.routing = config
     return model
 
 
@@ -92,7 +90,7 @@ def install(model: nn.Module, replacements: list[Replacement]) -> None:
     wire(model)
 
 
-def _replacement(name: str, block: Any) -> ConvertedBlock | Capacity:
+def _replacement(name: str, block: Any) -> ConvertedBlock | OwnRouterLayer:
     if not name:
         kind = type(block).__name__
         raise ValueError(f"model must hold the MoE block, but it is the {kind} itself")
@@ -111,6 +109,6 @@ def _replacement(name: str, block: Any) -> ConvertedBlock | Capacity:
             "or they are quantized or wrapped"
         )
     try:
-        return replacement_for(block) or Capacity(block)
+        return replacement_for(block) or OwnRouterLayer(block)
     except (ValueError, TypeError) as error:
         raise type(error)(f"cannot convert {name}: {error}") from None

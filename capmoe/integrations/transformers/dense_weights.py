@@ -84,7 +84,7 @@ def _scaled(tensors: dict[str, Stored], name: str, shape: tuple[int, ...], folde
 
 def from_gguf(model: Any, file: ExpertFile, device: torch.device) -> None:
     """On a CPU, a matrix of a type that has a kernel stays quantized."""
-    path, catalog = file.path, file._catalog
+    path, catalog = file.path, file.catalog
     metadata, config = catalog.metadata or {}, model.config
     interleaves = family_of(path, metadata).interleaves_rope
     codes = {name: code for code, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -129,4 +129,4 @@ def from_gguf(model: Any, file: ExpertFile, device: torch.device) -> None:
         if isinstance(old, nn.Embedding):
             model.set_submodule(name, PackedEmbedding(matrix, rows, old.weight.dtype))
         else:
-            model.set_submodule(name, PackedLinear(matrix, rows, old.bias, file._exact))
+            model.set_submodule(name, PackedLinear(matrix, rows, old.bias, file.exact))

@@ -4,6 +4,7 @@ The usual layout with a known activation runs fused. Any other runs its matmuls 
 the module's own `_apply_gate` between them, so that no activation is ever guessed.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -21,11 +22,12 @@ from transformers.activations import (
 from transformers.integrations.moe import _default_apply_gate
 
 from capmoe.core import checks
-from capmoe.core.records import ExpertWeights, Localize, RowPlan
+from capmoe.core.records import Choices, ExpertWeights, Localize, RowPlan
 from capmoe.ops.backend import resolve
+from capmoe.ops.choices import route_all
 from capmoe.ops.experts import run_experts
-from capmoe.ops.logits import autocast_dtype
-from capmoe.ops.rows import combine, grouped_linear, plan_rows, spread
+from capmoe.ops.logits import autocast_dtype, score_dtype
+from capmoe.ops.rows import run_unfused
 
 
 def known_activation(function: Any, gated: bool) -> str | None:
@@ -95,15 +97,15 @@ def run_planned(
     weights, activation = weights_of(experts).local(localize), fused_activation(experts)
     if activation is not None:
         return run_experts(x, gates, weights, plan, activation, backend)
-    layout = (plan, experts.is_transposed, backend)
-    pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
-    hidden = _activate(experts, pre).to(x.dtype)
-    rows = grouped_linear(hidden, weights.down, weights.down_bias, *layout)
-    if getattr(experts, "has_post_expert_norm", False):
+
+    def norm(rows: Tensor) -> Tensor:
         places = torch.arange(len(rows), dtype=torch.int32, device=x.device)
         owners = torch.searchsorted(plan.offsets[1:-1], places, right=True)
-        rows = experts._apply_post_expert_norm(rows, owners).to(x.dtype)
-    return combine(rows, gates, plan, backend)
+        return experts._apply_post_expert_norm(rows, owners)
+
+    finish = norm if getattr(experts, "has_post_expert_norm", False) else None
+    activate = functools.partial(_activate, experts)
+    return run_unfused(x, gates, weights, plan, activate, backend, experts.is_transposed, finish)
 
 
 def experts_forward(
@@ -113,8 +115,10 @@ def experts_forward(
     down = weights_of(experts).down
     num_experts = checks.check_int("num_experts", down.shape[0], 1, checks.MAX_EXPERTS)
     checks.check_assignments(*top_k_index.shape)
-    autocast = None if down.dtype == torch.float64 else autocast_dtype(hidden_states.device)
+    autocast = None if down.dtype == torch.float64 else autocast_dtype(hidden_states)
     x = hidden_states.to(autocast or down.dtype)
-    gates = top_k_weights.to(torch.promote_types(x.dtype, torch.float32))
-    y = run_planned(experts, x, gates, plan_rows(top_k_index, num_experts), resolve("auto", x))
-    return y.to(hidden_states.dtype)
+    # The gates are used as they are, so every choice gets its row whatever its weight.
+    choices, backend = Choices(top_k_index, torch.ones_like(top_k_weights)), resolve("auto", x)
+    plan = route_all(choices, num_experts, backend, "position").plan
+    gates = top_k_weights.to(score_dtype(x.dtype))
+    return run_planned(experts, x, gates, plan, backend).to(hidden_states.dtype)

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import nn
 
 from capmoe.integrations.transformers import settings_file
+from capmoe.integrations.transformers.blocks import ConvertedBlock
 from capmoe.integrations.transformers.conversion import Model, install, plan_conversion
-from capmoe.integrations.transformers.own_router import check_needs_no_logits
 from capmoe.integrations.transformers.upcycling import upcycle_named
 from capmoe.layers.moe import MoE
 
@@ -35,7 +35,7 @@ def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
     stored, replacements = settings_file.read(path), plan_conversion(model)
     layers = {name: each for name, each in model.named_modules() if isinstance(each, MoE)}
     for name, _, new in replacements:
-        layers[name if new._has_logits else f"{name}.experts.capacity"] = new
+        layers[name if isinstance(new, ConvertedBlock) else f"{name}.experts.capacity"] = new
     if differing := sorted(layers.keys() ^ stored["layers"].keys()):
         raise ValueError(f"{path} is for another model: only one of them has {differing[0]}")
     for name, layer in layers.items():
@@ -45,12 +45,10 @@ def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
                 f"{path} is for another model: its {name} has {own['num_experts']} experts, "
                 f"not {layer.num_experts}"
             )
-        for option, value in () if layer._has_logits else own["options"].items():
-            check_needs_no_logits(option, value)
+        layer.configured(**own["options"])
     install(model, replacements)
     for name, layer in layers.items():
-        for option, value in stored["layers"][name]["options"].items():
-            setattr(layer, option, value)
+        layer.routing = layer.configured(**stored["layers"][name]["options"])
     settings_file.set_biases(model, stored)
     return model
 

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from capmoe.core.checks import FLOAT_DTYPES, check_option
+from capmoe.core.config import OPTIONS
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.loading import checkpoint_folder
-from capmoe.integrations.transformers.settings_file import ROUTING
 from capmoe.layers.model import layers_in
 
 if TYPE_CHECKING:  # what needs the storage extra is imported when it is called
@@ -127,17 +127,16 @@ def _from_checkpoint(
 def _from_gguf(file: "ExpertFile", dtype: Dtype, device: torch.device) -> Any:
     from capmoe.integrations.transformers import dense_weights, gguf_config, gguf_tokenizer
 
-    metadata = file._catalog.metadata
+    metadata = file.catalog.metadata
     if metadata is None:
         raise ValueError(f"{file.path} is not a GGUF file: give a checkpoint by its folder")
-    config = gguf_config.config_of(file.path, file._catalog)
+    config = gguf_config.config_of(file.path, file.catalog)
     if dtype == "auto":
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     model = _empty(config, dtype)
     for number, layer in enumerate(layers_in(model)):
-        for option, value in file._routable(number).options.items():
-            if option in ROUTING:
-                setattr(layer, option, value)
+        stated = file.routable(number).options
+        layer.routing = layer.configured(**{name: stated[name] for name in stated.keys() & OPTIONS})
     _attach(file, model, device)
     dense_weights.from_gguf(model, file, device)
     try:

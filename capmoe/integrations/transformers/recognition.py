@@ -61,8 +61,7 @@ def replacement_for(block: Any) -> ConvertedBlock | None:
             return None  # it wants more of its parts than an MoE's have
         for options in _candidates(block, router, trial.experts.top_k):
             if _agrees(trial, options, x, outputs):
-                kind = blocks.BiasedBlock if BIAS in block._buffers else ConvertedBlock
-                return (blocks.GptOssBlock if outputs[0][2] else kind)(block, options)
+                return (blocks.GptOssBlock if outputs[0][2] else ConvertedBlock)(block, options)
     return None
 
 

@@ -9,27 +9,23 @@ import torch
 from torch import nn
 from transformers.utils import cached_file
 
+from capmoe.core.config import OPTIONS, Kind
 from capmoe.core.files import write_atomically
-from capmoe.frontiers.solver import set_calibrated_bias
+from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 
 FILE = "capmoe.json"
 FORMAT_VERSION = 1
-OPTIONS = (
-    "capacity_factor", "eval_capacity_factor", "min_capacity", "priority", "reroute",
-    "balance_weight", "z_weight",
-)  # fmt: skip
-ROUTING = ("top_k", "normalize_gates", "score", "gate_scale", "num_groups", "top_groups")
 
 
 def has_added_bias(layer: MoE) -> bool:
     """A bias for which the model's own architecture has no tensor."""
-    return layer.choice_bias and not getattr(layer, "_has_own_bias", False)
+    return layer.choice_bias and not getattr(layer, "has_own_bias", False)
 
 
 def routing_of(layer: MoE) -> dict[str, Any]:
-    return {option: getattr(layer, option) for option in ROUTING if layer._has_logits}
+    return {} if layer.gate is None else layer.routing.values(Kind.MODEL)
 
 
 def find(name_or_path: str | os.PathLike[str]) -> Path | None:
@@ -46,11 +42,18 @@ def write(
 ) -> Path:
     layers = {}
     for name, layer in moe_layers(model).items():
-        options = {option: getattr(layer, option) for option in OPTIONS} | routing_of(layer)
-        bias = layer._bias() if every_bias or layer._calibrated or has_added_bias(layer) else None
+        options = layer.routing.values(Kind.CAPACITY, Kind.TRAINING) | routing_of(layer)
+        bias = (
+            ChoiceBias(layer).value
+            if every_bias or layer.bias_state.calibrated or has_added_bias(layer)
+            else None
+        )
         layers[name] = {"num_experts": layer.num_experts, "options": options}
         if bias is not None:
-            layers[name] |= {"choice_bias": bias.tolist(), "calibrated": layer._calibrated}
+            layers[name] |= {
+                "choice_bias": bias.tolist(),
+                "calibrated": layer.bias_state.calibrated,
+            }
     stored = {"format_version": FORMAT_VERSION, "layers": layers, "upcycled": upcycled}
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / FILE, json.dumps(stored, indent=1, default=float).encode() + b"\n")
@@ -68,8 +71,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                 f"{FORMAT_VERSION}"
             )
         for layer in stored["layers"].values():
-            if unknown := layer["options"].keys() - {*OPTIONS, *ROUTING}:
-                raise ValueError(f"{min(unknown)!r} is not among {', '.join(OPTIONS + ROUTING)}")
+            if unknown := layer["options"].keys() - OPTIONS.keys():
+                raise ValueError(f"{min(unknown)!r} is not among {', '.join(OPTIONS)}")
             MoE(1, 1, layer["num_experts"], device="meta", **{"top_k": 1} | layer["options"])
             if "choice_bias" in layer:
                 bias = layer["choice_bias"] = torch.tensor(
@@ -87,10 +90,8 @@ def set_biases(model: nn.Module, stored: dict[str, Any]) -> None:
     for name, layer in moe_layers(model).items():
         own = stored["layers"].get(name, {})
         if own.get("calibrated"):
-            set_calibrated_bias(layer, own["choice_bias"])
+            ChoiceBias(layer).set_calibrated(own["choice_bias"])
         elif "choice_bias" in own:
-            layer._set_bias(own["choice_bias"])
-            layer._calibrated = False
-        elif has_added_bias(layer) or layer._calibrated:
-            layer._set_bias(None if has_added_bias(layer) else layer._bias_before_calibration)
-            layer._calibrated = False
+            ChoiceBias(layer).set(own["choice_bias"])
+        elif has_added_bias(layer) or layer.bias_state.calibrated:
+            ChoiceBias(layer).set(None if has_added_bias(layer) else layer.bias_state.uncalibrated)

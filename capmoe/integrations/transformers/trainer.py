@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from capmoe.core.checks import check_weight
 from capmoe.integrations.transformers import checkpoints, settings_file
 from capmoe.layers import totals
-from capmoe.layers.choice_bias import update_choice_bias
+from capmoe.layers.balancing import update_choice_bias
 from capmoe.layers.collection import collect
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.parallel import clip_grad_norm_
@@ -31,7 +31,7 @@ def prepare_trainer(trainer: Trainer, *, bias_rate: float = 1e-3) -> Trainer:
     if not hasattr(prepared, "training_step"):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
     for name, layer in moe_layers(prepared.model).items():
-        if layer.balance_weight and not layer._has_logits:
+        if layer.balance_weight and layer.gate is None:
             raise ValueError(
                 f"balance_weight needs a router's logits, and {name} is handed only its choices: "
                 "convert with balance_weight=0"
@@ -40,18 +40,18 @@ def prepare_trainer(trainer: Trainer, *, bias_rate: float = 1e-3) -> Trainer:
         raise ValueError("Adafactor cannot step sharded experts: choose another optim")
     if prepared.args.n_gpu > 1:
         raise ValueError("MoE layers do not run under nn.DataParallel: start with torchrun")
-    prepared.bias_rate, prepared._moe_metrics = check_weight("bias_rate", bias_rate), []
+    prepared.bias_rate, prepared.moe_metrics = check_weight("bias_rate", bias_rate), []
     if not isinstance(trainer, _WithMoE):
         from transformers import TrainerCallback
 
         prepared.__class__ = type(type(trainer).__name__, (_WithMoE, type(trainer)), {})
-        step_bias = {"on_optimizer_step": lambda *_, **__: prepared._step_bias()}
+        step_bias = {"on_optimizer_step": lambda *_, **__: prepared.step_choice_bias()}
         prepared.add_callback(type("ChoiceBiasCallback", (TrainerCallback,), step_bias))
     return trainer
 
 
 class _WithMoE(Base):
-    _moe_metrics: list[dict[str, Tensor]]  # of each batch since the last log
+    moe_metrics: list[dict[str, Tensor]]  # of each batch since the last log
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Adds to the loss that goes to backward, which the trainer has scaled by then."""
@@ -59,21 +59,15 @@ class _WithMoE(Base):
 
         def with_aux_loss(loss: Tensor, **options: Any) -> None:
             # Not generation, a reference pass, or a pass that an earlier backward has trained.
-            calls = [
-                each
-                for each in step._calls()
-                if (each.call.grad_enabled or each.call.reentrant) and not each.call.finished
-            ]
-            for _, layer, call in calls:
-                if call.reentrant:
-                    totals.refuse_lost_gradient(layer)
+            calls = totals.of_the_latest_step(step.calls())
+            calls = [each for each in calls if each.call.is_for_training and not each.call.finished]
             if calls:
                 # Each layer's own would make a line of the log pages long.
                 found = totals.metrics_of(calls).items()
-                self._moe_metrics.append({key: v for key, v in found if key.count("/") == 1})
+                self.moe_metrics.append({key: v for key, v in found if key.count("/") == 1})
                 # The mean over passes, since some trainers run the model on a batch in parts.
                 passes = max(Counter(each.name for each in calls).values())
-                aux_loss = totals.weighted_loss(calls, step._layers).to(loss.device)
+                aux_loss = totals.weighted_loss(calls, step.layers).to(loss.device)
                 loss = loss + aux_loss / (passes * self.current_gradient_accumulation_steps)
             backward(loss, **options)
 
@@ -84,17 +78,17 @@ class _WithMoE(Base):
             finally:
                 del self.accelerator.backward
 
-    def _step_bias(self) -> None:
+    def step_choice_bias(self) -> None:
         if any(layer.choice_bias for layer in layers_in(self.model)) and self.bias_rate:
             update_choice_bias(self.model, self.bias_rate)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and (seen := self._moe_metrics):
+        if "loss" in logs and (seen := self.moe_metrics):
             for key in seen[-1]:
                 logs[key] = (
                     torch.stack([each[key] for each in seen if key in each]).double().mean().item()
                 )
-            self._moe_metrics = []
+            self.moe_metrics = []
         super().log(logs, *args, **kwargs)
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:

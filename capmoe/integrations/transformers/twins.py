@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from capmoe.core.config import RoutingConfig
 from capmoe.integrations.transformers.blocks import ConvertedBlock
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
@@ -21,16 +22,16 @@ def upcycled_layers(model: Any) -> dict[str, MoE]:
     return {
         name: layer
         for name, layer in layers
-        if layer._has_logits and not isinstance(layer, ConvertedBlock)
+        if layer.gate is not None and not isinstance(layer, ConvertedBlock)
     }
 
 
 def _is_plain(layer: MoE) -> bool:
-    route = layer._route_options()
+    plain = RoutingConfig(num_experts=layer.num_experts, top_k=layer.top_k, normalize_gates=True)
     return (
-        (layer.experts.activation, layer.score, layer.gate_scale) == ("swiglu", "softmax", 1)
-        and bool(route.normalize_gates)
-        and not (route.limits_groups or layer.choice_bias or layer.shared_hidden)
+        layer.activation == "swiglu"
+        and layer.routing.of_the_model() == plain.of_the_model()
+        and not (layer.choice_bias or layer.shared_hidden)
         and layer.experts.down_proj_bias is None
         and type(layer.gate) is Router
     )

@@ -11,13 +11,13 @@ from transformers.pytorch_utils import Conv1D
 
 from capmoe.core.checks import check_int
 from capmoe.core.records import Routed
-from capmoe.frontiers.state import forked_rng
+from capmoe.core.state import forked_rng
 from capmoe.integrations.transformers.checkpoints import refuse_a_dense_checkpoint
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
 from capmoe.integrations.transformers.wiring import wire
 from capmoe.layers.moe import MoE
-from capmoe.layers.shared import activate
+from capmoe.reference.experts import activate
 
 MLP_NAMES = ("mlp", "feed_forward")
 # The projections into the hidden width, gate first, and last the one out of it.
@@ -39,9 +39,9 @@ class Upcycled(MoE):
     dropout = 0.0
     has_random_router = False  # which no checkpoint holds
 
-    def _call(self, x: Tensor, mask: Tensor | None, shown: bool) -> tuple[Tensor, Routed, int]:
-        y, routed, capacity = super()._call(x, mask, shown)
-        return F.dropout(y, self.dropout, self.training), routed, capacity
+    def compute(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Routed | None]:
+        y, routed = super().compute(x, *args, **kwargs)
+        return F.dropout(y, self.dropout, self.training and kwargs.get("given") is None), routed
 
     def _save_to_state_dict(self, *args: Any) -> None:
         refuse_a_dense_checkpoint()

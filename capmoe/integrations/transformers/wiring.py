@@ -3,13 +3,13 @@ generates."""
 
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from capmoe import migrations
 from capmoe.integrations.transformers import checkpoints, interference
 from capmoe.layers.context import generating, masked
 from capmoe.layers.model import layers_in
@@ -19,16 +19,16 @@ from capmoe.layers.moe import MoE
 def wire(model: nn.Module) -> None:
     """Safe to call again, after more layers have been added."""
     for layer in layers_in(model):
-        layer._computes_padding = True  # so that a dropless model gives the original's outputs
+        layer.computes_padding = True  # so that a dropless model gives the original's outputs
     module: Any
     for module in model.modules():
         layers = layers_in(module) if hasattr(module, "config") else []
         if layers and hasattr(type(module), "generate") and "generate" not in vars(module):
             module.generate = _Generate(module)
         if layers and _is_decoder(module):
-            if not hasattr(module, "_capmoe_padding"):
-                module._capmoe_padding = module.forward = _MaskedForward(module)
-            module._capmoe_padding.layers, module._capmoe_padding.root = layers, model
+            if (forward := vars(module).get("_capmoe_padding")) is None:
+                forward = vars(module)["_capmoe_padding"] = module.forward = _MaskedForward(module)
+            forward.layers, forward.root = layers, model
         if layers and hasattr(module, "save_pretrained") and "save_pretrained" not in vars(module):
             module.save_pretrained = checkpoints.Save(module)
             module.register_load_state_dict_pre_hook(checkpoints.accept_saved_keys)
@@ -50,7 +50,7 @@ def _arguments(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def _masked_as_called(
+def masked_as_called(
     arguments: tuple[str, ...], layers: list[MoE], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> contextlib.AbstractContextManager[None]:
     """A block with a decoder call's own mask. Without one, a `padding_mask` around it applies."""
@@ -59,7 +59,7 @@ def _masked_as_called(
     tokens = given.get("inputs_embeds") if tokens is None else tokens
     cache = given.get("cache", given.get("past_key_values"))
     mask = _real_tokens(given.get("attention_mask"), tokens, cache)
-    return contextlib.nullcontext() if mask is None else masked([x._calls for x in layers], mask)
+    return contextlib.nullcontext() if mask is None else masked([x.calls for x in layers], mask)
 
 
 class _MaskedForward:
@@ -76,41 +76,16 @@ class _MaskedForward:
         return self.replaced or type(self.decoder).forward.__get__(self.decoder)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        own_mask = _masked_as_called(self.arguments, self.layers, args, kwargs)
+        own_mask = masked_as_called(self.arguments, self.layers, args, kwargs)
         if not torch.compiler.is_compiling():
             interference.check(self.root, self.layers)
-        calls = [layer._calls for layer in self.layers]
+        calls = [layer.calls for layer in self.layers]
         # Continuous batching decodes in a thread of its own, outside of `generate`.
         is_paged = "write_index" in kwargs
         with own_mask, generating(calls if is_paged else []):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
             return type(self.decoder).forward(self.decoder, *args, **kwargs)
-
-
-class _Padding:
-    """The pair of hooks on the decoder of a model that 0.1.0 pickled.
-
-    They serve its first call, and then give way to a `_MaskedForward`.
-    """
-
-    arguments: tuple[str, ...]
-    layers: list[MoE]
-
-    @torch.compiler.disable
-    def enter(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        block = vars(self)[str(threading.get_ident())] = contextlib.ExitStack()
-        block.enter_context(_masked_as_called(self.arguments, self.layers, args, kwargs))
-
-    @torch.compiler.disable
-    def exit(self, decoder: nn.Module, *_: object) -> None:
-        vars(self).pop(str(threading.get_ident())).close()
-        for hooks in (decoder._forward_pre_hooks, decoder._forward_hooks):
-            for key in [key for key in hooks if getattr(hooks[key], "__self__", None) is self]:
-                del hooks[key]
-        if vars(decoder).get("_capmoe_padding") is self:
-            del decoder._capmoe_padding
-            wire(decoder)
 
 
 def _real_tokens(mask: object, tokens: Tensor | None, cache: Any) -> Tensor | None:
@@ -143,5 +118,8 @@ class _Generate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         models = [self.model, *(each for each in kwargs.values() if isinstance(each, nn.Module))]
         # An assistant's draft is generation too.
-        with generating([layer._calls for model in models for layer in layers_in(model)]):
+        with generating([layer.calls for model in models for layer in layers_in(model)]):
             return self.__wrapped__(*args, **kwargs)
+
+
+__getattr__ = migrations.old_names(__name__)

@@ -9,6 +9,7 @@ from capmoe.core.records import RowPlan
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv
 from capmoe.kernels.experts.operands import load_gathered
+from capmoe.kernels.launch import launch
 
 
 @triton.jit
@@ -37,7 +38,8 @@ def bias_grad(source: Tensor, gates: Tensor | None, plan: RowPlan, dtype: torch.
     """[E, n], from packed rows [R, n] or, with `gates`, from tokens [T, n] times their gates."""
     num_experts, width = plan.offsets.shape[0] - 1, source.shape[1]
     out = source.new_empty(num_experts, width, dtype=dtype)
-    bias_grad_kernel[cdiv(width, tiles.BIAS_COLUMNS), num_experts](
+    launch(
+        bias_grad_kernel, (cdiv(width, tiles.BIAS_COLUMNS), num_experts),
         source, gates, out, plan.offsets, plan.assignment_of_row,
         N=width, K=plan.row_of_assignment.shape[1],
         BLOCK_R=tiles.BIAS_ROWS, BLOCK_N=tiles.BIAS_COLUMNS,

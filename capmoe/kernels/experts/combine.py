@@ -7,6 +7,7 @@ from torch import Tensor
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, next_power_of_2
 from capmoe.kernels.experts.operands import load_gathered
+from capmoe.kernels.launch import launch
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -38,7 +39,8 @@ def combine(rows: Tensor, gates: Tensor | None, row_of_assignment: Tensor) -> Te
     (num_tokens, top_k), d = row_of_assignment.shape, rows.shape[1]
     out = rows.new_empty(num_tokens, d)
     block_t, block_d = tiles.combine_block(next_power_of_2(d))
-    combine_kernel[(cdiv(num_tokens, block_t) * cdiv(d, block_d),)](
+    launch(
+        combine_kernel, (cdiv(num_tokens, block_t) * cdiv(d, block_d),),
         rows, gates, row_of_assignment, out, num_tokens,
         D=d, K=top_k, BLOCK_T=block_t, BLOCK_D=block_d,
     )  # fmt: skip

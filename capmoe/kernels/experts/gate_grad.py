@@ -8,6 +8,7 @@ from capmoe.core.records import RowPlan
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv
 from capmoe.kernels.experts.operands import load_gathered
+from capmoe.kernels.launch import launch
 
 
 @triton.jit
@@ -50,7 +51,8 @@ def gate_grad(parts: Tensor, grad: Tensor, down_bias: Tensor | None, plan: RowPl
     out = parts.new_empty(plan.row_of_assignment.shape)
     num_experts = plan.offsets.shape[0] - 1
     block = tiles.GATE_GRAD_BLOCK if down_bias is None else tiles.BIAS_ROWS
-    gate_grad_kernel[(cdiv(out.numel(), block),)](
+    launch(
+        gate_grad_kernel, (cdiv(out.numel(), block),),
         parts, grad, down_bias, plan.row_of_assignment, plan.offsets, out, out.numel(),
         PARTS=parts.shape[1], D=grad.shape[1], E=num_experts, K=out.shape[1],
         HALVINGS=(num_experts - 1).bit_length(), BLOCK_A=block, BLOCK_D=tiles.BIAS_COLUMNS,

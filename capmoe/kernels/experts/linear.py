@@ -19,7 +19,8 @@ def _in_place(rows: Tensor, offsets: Tensor) -> RowPlan:
 
 def _tiles(matrices: Tensor, plan: RowPlan) -> MatmulTiles:
     """Those of a down projection by `matrices` [E, outputs, inputs]."""
-    return default_tiles(Problem.of(ExpertWeights(matrices, matrices, None, None), plan, "relu"))
+    weights = ExpertWeights(matrices, matrices, None, None)
+    return default_tiles(Problem.of(weights, len(plan.assignment_of_row), "relu"))
 
 
 def grouped_linear(

@@ -17,6 +17,7 @@ from capmoe.kernels.experts.operands import (
     store_packed,
 )
 from capmoe.kernels.experts.schedule import find_tile, own_tiles, row_grid, tile_arguments
+from capmoe.kernels.launch import launch
 from capmoe.kernels.tiles.matmul import Tile
 
 
@@ -72,7 +73,8 @@ def project(
     out = (rows.new_zeros if zero_unused else rows.new_empty)(rows.shape[0], d)
     block = (tile.n, tile.k) if transpose else (tile.k, tile.n)
     grid, tile_map = row_grid(plan, cdiv(d, tile.n), tile)
-    project_kernel[grid](
+    launch(
+        project_kernel, grid,
         packed(rows, tile.tma_loads, tile.m, tile.k), stacked(weight, tile.tma_loads, 1, *block),
         bias, packed(out, tile.tma_stores, tile.m, tile.n // tile.pieces), plan.offsets, tile_map,
         INNER=rows.shape[1], D=d, E=weight.shape[0], TRANSPOSE=transpose,

@@ -18,7 +18,7 @@ from capmoe.kernels.tiles.matmul import Problem
 def experts_forward(
     x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    tiles = matmul_tiles(Problem.of(weights, plan, activation))
+    tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
     hidden, saved = up(x, weights, plan, activation, keep, tiles.up)
     y = project(hidden, weights.down, weights.down_bias, plan, True, tiles.down)
     del hidden
@@ -36,7 +36,7 @@ def experts_backward(
     needs: ExpertNeeds,
     weight_dtype: torch.dtype,
 ) -> list[Tensor]:
-    tiles = matmul_tiles(Problem.of(weights, plan, activation))
+    tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
     d_pre, gated_hidden, d_gate_parts = hidden_grad(
         grad, gates, saved, weights.down, plan, activation, needs, tiles.hidden_grad
     )

@@ -1,5 +1,6 @@
-"""Routing, stage 1: scores, top-k, gates, and each program's share of the loads and losses."""
+"""Routing, stage 1: scores, top-k, gates, and each program's share of the loads and sums."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routed
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, next_power_of_2
+from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.scores import (
     load_logits,
     normalized_scores,
@@ -33,17 +35,47 @@ class Partials(NamedTuple):
     tallies: Tensor  # [P, 3]: real tokens, usable tokens (both below 2^24), squared logsumexps
 
     @staticmethod
-    def empty(
-        logits: Tensor, programs: int, tokens_per_program: int, options: RouteOptions
-    ) -> "Partials":
-        counts = logits.new_empty(programs, logits.shape[1], dtype=torch.int32)
+    def empty(out: Routed, block: int, options: RouteOptions) -> "Partials":
+        """For programs that take `block` tokens at a time."""
+        num_tokens, num_experts = out.slots.shape[0], out.load.shape[0]
+        tokens_per_program = block * max(cdiv(num_tokens, block * tiles.ROUTING_PROGRAMS), 1)
+        programs = max(cdiv(num_tokens, tokens_per_program), 1)
+        counts = out.offsets.new_empty(programs, num_experts)
         return Partials(
             tokens_per_program,
             counts,
             loads=torch.empty_like(counts) if options.places_padding else None,
-            probs=logits.new_empty(programs, logits.shape[1]),
-            tallies=logits.new_empty(programs, 3),
+            probs=out.scores.new_empty(programs, num_experts),
+            tallies=out.scores.new_empty(programs, 3),
         )
+
+
+@triton.jit
+def store_choices(
+    scores, gates, asked, assignments, inside,
+    scores_ptr, gates_ptr, slots_ptr, rows_ptr, assignments_ptr, R,
+):  # fmt: skip
+    tl.store(scores_ptr + assignments, scores, inside)
+    tl.store(gates_ptr + assignments, gates, inside)
+    # Row 0 marks an assignment that asks for a slot, until the last stage places it.
+    tl.store(rows_ptr + assignments, tl.where(asked, 0, -1), inside)
+    tl.store(slots_ptr + assignments, -1, inside & ~asked)
+    tl.store(assignments_ptr + assignments, -1, inside & (assignments < R))
+
+
+@triton.jit
+def store_partials(
+    counts, loads, probs, num_real, num_usable, z_sum,
+    counts_ptr, loads_ptr, probs_ptr, tallies_ptr, E: tl.constexpr,
+):  # fmt: skip
+    program, experts = tl.program_id(0), tl.arange(0, counts.shape[1])
+    tl.store(counts_ptr + program * E + experts, tl.sum(counts, 0), experts < E)
+    if loads_ptr is not None:
+        tl.store(loads_ptr + program * E + experts, tl.sum(loads, 0), experts < E)
+    tl.store(probs_ptr + program * E + experts, probs, experts < E)
+    tl.store(tallies_ptr + program * 3, tl.sum(num_real))
+    tl.store(tallies_ptr + program * 3 + 1, tl.sum(num_usable))
+    tl.store(tallies_ptr + program * 3 + 2, z_sum)
 
 
 @triton.jit(do_not_specialize=["T", "R", "tokens_per_program"])
@@ -96,22 +128,19 @@ def choose_kernel(
         tl.store(experts_ptr + assignments, chosen, inside)
         if wishes_ptr is not None:
             tl.store(wishes_ptr + assignments, chosen, inside)
-        tl.store(scores_ptr + assignments, tl.where(usable[:, None], scores, unusable), inside)
-        tl.store(gates_ptr + assignments, tl.where(usable[:, None], gates, unusable), inside)
-        # Row 0 marks an assignment that asks for a slot, until the last stage places it.
-        tl.store(rows_ptr + assignments, tl.where(asked, 0, -1), inside)
-        tl.store(slots_ptr + assignments, -1, inside & ~asked)
-        tl.store(assignments_ptr + assignments, -1, inside & (assignments < R))
+        store_choices(
+            tl.where(usable[:, None], scores, unusable), tl.where(usable[:, None], gates, unusable),
+            asked, assignments, inside,
+            scores_ptr, gates_ptr, slots_ptr, rows_ptr, assignments_ptr, R,
+        )  # fmt: skip
 
-    tl.store(counts_ptr + program * E + experts, tl.sum(counts, 0), experts < E)
-    if loads_ptr is not None:
-        tl.store(loads_ptr + program * E + experts, tl.sum(loads, 0), experts < E)
-    tl.store(probs_ptr + program * E + experts, tl.sum(prob_sums, 0), experts < E)
-    tl.store(tallies_ptr + program * 3, tl.sum(num_real))
-    tl.store(tallies_ptr + program * 3 + 1, tl.sum(num_usable))
-    tl.store(tallies_ptr + program * 3 + 2, tl.sum(z_sum))
+    store_partials(
+        counts, loads, tl.sum(prob_sums, 0), num_real, num_usable, tl.sum(z_sum),
+        counts_ptr, loads_ptr, probs_ptr, tallies_ptr, E,
+    )  # fmt: skip
 
 
+@functools.lru_cache(maxsize=256)
 def router_constants(num_experts: int, options: RouteOptions) -> dict[str, int]:
     return {
         "E": num_experts,
@@ -130,15 +159,13 @@ def choose(
 ) -> Partials:
     num_tokens, num_experts = logits.shape
     constants = router_constants(num_experts, options)
-    block = constants["BLOCK_T"]
-    tokens_per_program = block * max(cdiv(num_tokens, block * tiles.ROUTING_PROGRAMS), 1)
-    programs = max(cdiv(num_tokens, tokens_per_program), 1)
-    partials = Partials.empty(logits, programs, tokens_per_program, options)
-    choose_kernel[(programs,)](
+    partials = Partials.empty(out, constants["BLOCK_T"], options)
+    launch(
+        choose_kernel, (len(partials.counts),),
         logits, mask, bias, out.experts, out.wishes if options.reroute else None, out.scores,
         out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
         partials.counts, partials.loads, partials.probs, partials.tallies,
-        num_tokens, out.assignment_of_row.shape[0], tokens_per_program, options.gate_scale,
-        **constants,
+        num_tokens, out.assignment_of_row.shape[0], partials.tokens_per_program,
+        options.gate_scale, **constants,
     )  # fmt: skip
     return partials

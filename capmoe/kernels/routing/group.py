@@ -1,4 +1,4 @@
-"""Routing, stage 2: the loads, the slot limit, the losses, and a sort key for each assignment.
+"""Routing, stage 2: the loads, each expert's limit, the means, and a sort key for each assignment.
 
 A key holds the inverted bits of the score above the assignment's index, so ascending keys are
 descending scores with ties to the earlier token. Keys are distinct: the integer atomics decide
@@ -10,11 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from capmoe.core.capacity import DROPLESS
 from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routed
 from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
+from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import Partials
+from capmoe.kernels.routing.scores import ordered
+
+DROPLESS_FACTOR = tl.constexpr(DROPLESS[0])
 
 
 @triton.jit
@@ -32,53 +37,64 @@ def _sum_programs(table_ptr, programs, split, E: tl.constexpr, BLOCK_P: tl.const
 
 
 @triton.jit
+def _capacity(counts, num_real, factor, E: tl.constexpr, K: tl.constexpr):
+    """C for the real tokens, whose number only the device knows."""
+    numerator, denominator, min_capacity = factor
+    share = tl.cdiv(num_real.to(tl.int64) * K * numerator, denominator.to(tl.int64) * E)
+    capacity = tl.minimum(tl.maximum(share, min_capacity), num_real).to(tl.int32)
+    # Dropless, a queue can be longer than that: with padding, or a token that repeats a choice.
+    dropless = numerator >= denominator * DROPLESS_FACTOR
+    return tl.where(dropless, tl.maximum(capacity, tl.max(counts)), capacity)
+
+
+@triton.jit
+def store_ends(ends_ptr, lengths, E: tl.constexpr):
+    """0, and then the running sum of the experts' `lengths`."""
+    experts = tl.arange(0, lengths.shape[0])
+    tl.store(ends_ptr, 0)
+    tl.store(ends_ptr + 1 + experts, tl.cumsum(lengths, 0), experts < E)
+
+
+@triton.jit
 def summarize(
-    counts, loads_ptr, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr,
-    balance_ptr, z_ptr, T, programs, numerator, denominator, min_capacity,
+    counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, out, programs, factor,
     E: tl.constexpr, K: tl.constexpr, BLOCK_P: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.arange(0, MAX_PROGRAMS)
     num_real = tl.sum(tl.load(tallies_ptr + rows * 3, rows < programs, 0.0).to(tl.int32))
     num_usable = tl.sum(tl.load(tallies_ptr + rows * 3 + 1, rows < programs, 0.0).to(tl.int32))
     z_sum = tl.sum(tl.load(tallies_ptr + rows * 3 + 2, rows < programs, 0.0))
+    capacity = _capacity(counts, num_real, factor, E, K)
+    tl.store(out.totals, num_real)
+    tl.store(out.totals + 1, num_usable)
+    tl.store(out.totals + 2, capacity)
+    store_ends(starts_ptr, counts, E)
+    store_ends(out.offsets, tl.minimum(counts, capacity), E)
 
-    share = tl.cdiv(num_real.to(tl.int64) * K * numerator, denominator.to(tl.int64) * E)
-    limit = tl.minimum(tl.maximum(share, min_capacity), num_real).to(tl.int32)
     load = counts
     if loads_ptr is not None:  # padding has slots too
         load, _ = _sum_programs(loads_ptr, programs, 0, E, BLOCK_P)
-        limit = T
-    tl.store(totals_ptr, num_real)
-    tl.store(totals_ptr + 1, num_usable)
-    tl.store(totals_ptr + 2, limit)
-
-    experts = tl.arange(0, load.shape[0])
-    tl.store(load_ptr + experts, load, experts < E)
-    tl.store(starts_ptr, 0)
-    tl.store(starts_ptr + 1 + experts, tl.cumsum(counts, 0), experts < E)
-    tl.store(offsets_ptr, 0)
-    tl.store(offsets_ptr + 1 + experts, tl.cumsum(tl.minimum(counts, limit), 0), experts < E)
-
+    experts, tokens = tl.arange(0, load.shape[0]), tl.maximum(num_real, 1).to(tl.float32)
+    tl.store(out.load + experts, load, experts < E)
+    tl.store(out.relative_load + experts, load.to(tl.float32) * (E / K) / tokens, experts < E)
+    # Dividing by NaN makes both losses show a token that is broken.
+    divisor = tl.where(num_usable == num_real, tokens, float("nan"))
     probs, _ = _sum_programs(probs_ptr, programs, 0, E, BLOCK_P)
-    divisor = tl.maximum(num_real, 1).to(tl.float32)
-    balance = tl.sum(probs / divisor * load.to(tl.float32)) / divisor * (E / K)
-    tl.store(balance_ptr, tl.where(num_usable == num_real, balance, float("nan")))
-    tl.store(z_ptr, tl.where(num_usable == num_real, z_sum / divisor, float("nan")))
+    tl.store(out.mean_probs + experts, probs / divisor, experts < E)
+    tl.store(out.z_loss, z_sum / divisor)
 
 
 @triton.jit
 def weakness(scores_ptr, assignments, inside):
-    """31 bits that rise as the assignments' scores fall."""
-    bits = tl.load(scores_ptr + assignments, inside, 0.0).to(tl.int32, bitcast=True)
-    return (bits ^ 0x7FFFFFFF).to(tl.int64)
+    """A signed 32-bit number, in 64 bits, that rises as the assignment's score falls."""
+    return (ordered(tl.load(scores_ptr + assignments, inside, 0.0)) ^ -1).to(tl.int64)
 
 
 @triton.jit(
     do_not_specialize=["T", "tokens_per_program", "numerator", "denominator", "min_capacity"]
 )
 def group_kernel(
-    experts_ptr, scores_ptr, rows_ptr, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr,
-    keys_ptr, load_ptr, totals_ptr, starts_ptr, offsets_ptr, balance_ptr, z_ptr,
+    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr, keys_ptr, starts_ptr,
     T, tokens_per_program, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_A: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
@@ -88,9 +104,8 @@ def group_kernel(
     counts, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
     if program == programs:
         summarize(
-            counts, loads_ptr, probs_ptr, tallies_ptr, load_ptr, totals_ptr, starts_ptr,
-            offsets_ptr, balance_ptr, z_ptr, T, programs, numerator, denominator, min_capacity,
-            E, K, BLOCK_P, MAX_PROGRAMS,
+            counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, out, programs,
+            (numerator, denominator, min_capacity), E, K, BLOCK_P, MAX_PROGRAMS,
         )  # fmt: skip
     else:
         experts = tl.arange(0, counts.shape[0])
@@ -101,11 +116,11 @@ def group_kernel(
         for first in range(program * tokens_per_program * K, end, BLOCK_A):
             assignments = first + tl.arange(0, BLOCK_A)
             inside = assignments < end
-            asked = tl.load(rows_ptr + assignments, inside, -1) == 0
-            chosen = tl.load(experts_ptr + assignments, inside, 0)
+            asked = tl.load(out.row_of_assignment + assignments, inside, -1) == 0
+            chosen = tl.load(out.experts + assignments, asked, 0)
             keys = assignments.to(tl.int64)
             if not BY_POSITION:
-                keys |= weakness(scores_ptr, assignments, inside) << 32
+                keys |= weakness(out.scores, assignments, inside) << 32
             places = tl.atomic_add(cursors_ptr + chosen, 1, asked, sem="relaxed")
             tl.store(keys_ptr + places, keys, asked)
 
@@ -115,10 +130,10 @@ def group(partials: Partials, options: RouteOptions, out: Routed) -> tuple[Tenso
     programs, num_experts = partials.counts.shape
     keys = out.slots.new_empty(out.slots.numel())
     starts, cursors = torch.empty_like(out.offsets), torch.empty_like(partials.counts)
-    group_kernel[(programs + 1,)](
-        out.experts, out.scores, out.row_of_assignment, partials.counts, partials.loads,
-        partials.probs, partials.tallies, cursors, keys, out.load, out.totals, starts, out.offsets,
-        out.balance_loss, out.z_loss, out.slots.shape[0], partials.tokens_per_program,
+    launch(
+        group_kernel, (programs + 1,),
+        out, partials.counts, partials.loads, partials.probs, partials.tallies, cursors, keys,
+        starts, out.slots.shape[0], partials.tokens_per_program,
         options.factor_numerator, options.factor_denominator, options.min_capacity,
         E=num_experts, K=options.top_k, BY_POSITION=bool(options.by_position),
         BLOCK_P=tiles.program_block(next_power_of_2(num_experts)), BLOCK_A=tiles.GROUP_BLOCK,

@@ -1,4 +1,4 @@
-"""Routing, backward: the gradients of the gates, the scores and both losses in one pass."""
+"""Routing, backward: the gradients of the gates, the scores, their means and the z-loss."""
 
 import torch
 import triton
@@ -9,6 +9,7 @@ from capmoe.core.options import RouteOptions
 from capmoe.core.records import RoutedGrads, RoutedSaved
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, next_power_of_2
+from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.scores import (
     load_logits,
     normalized_scores,
@@ -21,8 +22,8 @@ from capmoe.kernels.routing.scores import (
 
 @triton.jit(do_not_specialize=["T"])
 def logit_grad_kernel(
-    d_logits_ptr, d_scores_ptr, d_gates_ptr, d_balance_ptr, d_z_ptr,
-    logits_ptr, mask_ptr, experts_ptr, wishes_ptr, rows_ptr, load_ptr, totals_ptr, T, scale,
+    d_logits_ptr, d_scores_ptr, d_gates_ptr, d_means_ptr, d_z_ptr,
+    logits_ptr, mask_ptr, experts_ptr, wishes_ptr, rows_ptr, totals_ptr, T, scale,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     PLACES_PADDING: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
@@ -73,10 +74,9 @@ def logit_grad_kernel(
         d_strengths += d_scores * sigmoid(logits)
     else:
         d_probs += d_scores
-    if d_balance_ptr is not None:
-        load = tl.load(load_ptr + experts, experts < E, 0).to(tl.float32)
-        d_balance = tl.load(d_balance_ptr) * (E / K) / divisor * load / divisor
-        d_probs += tl.where(real[:, None], d_balance, 0.0) if PLACES_PADDING else d_balance
+    if d_means_ptr is not None:
+        d_means = tl.load(d_means_ptr + experts, experts < E, 0.0) / divisor
+        d_probs += tl.where(real[:, None], d_means, 0.0) if PLACES_PADDING else d_means
     d_strengths += probs * (d_probs - tl.sum(probs * d_probs, 1)[:, None])
 
     d_logits = d_strengths * sigmoid(-logits) if SIGMOID else d_strengths
@@ -98,9 +98,10 @@ def logit_grad(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) ->
     d_logits = torch.empty_like(saved.logits)
     # Half of the forward pass's tile, as more values of its size are live.
     block = tiles.token_block(2 * next_power_of_2(num_experts), 1)
-    logit_grad_kernel[(cdiv(num_tokens, block),)](
+    launch(
+        logit_grad_kernel, (cdiv(num_tokens, block),),
         d_logits, *grads, saved.logits, saved.mask, saved.experts,
-        saved.wishes if options.reroute else None, saved.row_of_assignment, saved.load,
+        saved.wishes if options.reroute else None, saved.row_of_assignment,
         saved.totals, num_tokens, options.gate_scale,
         E=num_experts, K=options.top_k, NORMALIZE=bool(options.normalize_gates),
         SIGMOID=bool(options.sigmoid), PLACES_PADDING=bool(options.places_padding),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from capmoe.core.records import Routed
 from capmoe.kernels import tiles
+from capmoe.kernels.launch import launch
 from capmoe.kernels.segments import count_blocks, find_block, most_blocks
 
 LAST_KEY = tl.constexpr(2**63 - 1)
@@ -18,9 +19,10 @@ LAST_KEY = tl.constexpr(2**63 - 1)
 
 @triton.jit
 def place(assignments, ranks, live, expert, plan):
-    totals_ptr, offsets_ptr, slots_ptr, gates_ptr, rows_ptr, assignments_ptr = plan
-    kept = ranks < tl.load(totals_ptr + 2)
+    """An expert's limit is the number of rows that the offsets leave it."""
+    offsets_ptr, slots_ptr, gates_ptr, rows_ptr, assignments_ptr = plan
     rows = tl.load(offsets_ptr + expert) + ranks
+    kept = rows < tl.load(offsets_ptr + expert + 1)
     tl.store(slots_ptr + assignments, tl.where(kept, ranks, -1), live)
     tl.store(rows_ptr + assignments, tl.where(kept, rows, -1), live)
     tl.store(gates_ptr + assignments, 0.0, live & ~kept)
@@ -80,20 +82,23 @@ def merge_kernel(
         tl.store(merged_ptr + start + ranks, keys, live)
 
 
-def rank(keys: Tensor, starts: Tensor, out: Routed) -> None:
-    """Fill in the slots and the row plan, and zero the gates of the dropped. Overwrites `keys`."""
+def rank(keys: Tensor, starts: Tensor, longest: int, out: Routed) -> None:
+    """Fill in the slots and the row plan, and zero the gates of the dropped. Overwrites `keys`.
+
+    No expert has more keys than `longest`.
+    """
     (num_tokens, top_k), num_experts = out.slots.shape, out.load.shape[0]
-    plan = (
-        out.totals, out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
+    plan = out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
+    run, spare = tiles.sort_chunk(longest), torch.empty_like(keys)
+    launch(
+        sort_kernel, (most_blocks(num_tokens * top_k, num_experts, run),),
+        keys, spare, starts, plan, E=num_experts, CHUNK=run, num_warps=tiles.sort_warps(run),
     )  # fmt: skip
-    run, spare = tiles.sort_chunk(num_tokens), torch.empty_like(keys)
-    sort_kernel[(most_blocks(num_tokens * top_k, num_experts, run),)](
-        keys, spare, starts, plan, E=num_experts, CHUNK=run, num_warps=tiles.sort_warps(run)
-    )
     block = min(run, tiles.MERGE_BLOCK)
-    while run < num_tokens:
+    while run < longest:
         keys, spare = spare, keys
-        merge_kernel[(most_blocks(num_tokens * top_k, num_experts, block),)](
+        launch(
+            merge_kernel, (most_blocks(num_tokens * top_k, num_experts, block),),
             keys, spare, starts, plan, run.bit_length() - 1,
             E=num_experts, WAYS=tiles.MERGE_WAYS, BLOCK=block, num_warps=tiles.MERGE_WARPS,
         )  # fmt: skip

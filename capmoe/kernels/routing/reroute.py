@@ -13,6 +13,7 @@ from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routed
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv
+from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import Partials, router_constants
 from capmoe.kernels.routing.scores import (
     EXCLUDED,
@@ -140,8 +141,9 @@ def bid(
     partials: Partials,
 ) -> Routed:
     """The bids, as `choose` would leave its choices. Overwrites the partial counts with theirs."""
-    bids = Routed.empty(logits, options._replace(reroute=0))
-    bid_kernel[(len(partials.counts),)](
+    bids = Routed.empty(logits, logits.shape[1], options._replace(reroute=0))
+    launch(
+        bid_kernel, (len(partials.counts),),
         logits, mask, bias, asked, out.totals, out.wishes, out.experts, out.slots,
         bids.experts, bids.scores, bids.gates, bids.row_of_assignment, partials.counts,
         len(logits), partials.tokens_per_program, options.gate_scale,
@@ -153,7 +155,8 @@ def bid(
 def admit(bids: Routed, asked: Tensor, out: Routed) -> Tensor:
     """Give the free slots to the first of the ranked bids, and return the new `asked`."""
     now_asked, assignments = torch.empty_like(asked), out.slots.numel()
-    admit_kernel[(max(cdiv(assignments, tiles.GROUP_BLOCK), 1),)](
+    launch(
+        admit_kernel, (max(cdiv(assignments, tiles.GROUP_BLOCK), 1),),
         bids.experts, bids.scores, bids.gates, bids.slots, bids.row_of_assignment, bids.load,
         asked, now_asked, out.totals, out.offsets, out.experts, out.scores, out.gates, out.slots,
         out.row_of_assignment, out.assignment_of_row, assignments,

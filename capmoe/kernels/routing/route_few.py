@@ -4,18 +4,22 @@ One program runs the usual stages, with a barrier where they would start a new l
 experts' keys at once: a key holds the expert, then the inverted score, then the assignment's index.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Routed
+from capmoe.core.records import Choices, Routed
 from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
-from capmoe.kernels.routing.choose import Partials, choose_kernel, router_constants
+from capmoe.kernels.launch import launch
+from capmoe.kernels.routing.choose import choose_kernel, router_constants
 from capmoe.kernels.routing.group import summarize, weakness
 from capmoe.kernels.routing.rank import LAST_KEY, place
 from capmoe.kernels.routing.reroute import admit_kernel, bid_kernel
+from capmoe.kernels.routing.take import take_kernel
 
 INDEX_BITS = tl.constexpr(16)
 EXPERT_SHIFT = tl.constexpr(48)
@@ -23,53 +27,59 @@ EXPERT_SHIFT = tl.constexpr(48)
 
 @triton.jit
 def _queue(
-    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr,
-    T, numerator, denominator, min_capacity,
+    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, factor,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The work of `group` and `rank`, on the choices in `out`."""
     tl.debug_barrier()
     experts = tl.arange(0, triton.next_power_of_2(E))
-    summarize(
-        tl.load(counts_ptr + experts, experts < E, 0), loads_ptr, probs_ptr, tallies_ptr, out.load,
-        out.totals, starts_ptr, out.offsets, out.balance_loss, out.z_loss,
-        T, 1, numerator, denominator, min_capacity, E, K, 1, 1,
-    )  # fmt: skip
+    counts = tl.load(counts_ptr + experts, experts < E, 0)
+    summarize(counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, out, 1, factor, E, K, 1, 1)
     places = tl.arange(0, KEYS)
     inside = places < T * K
     asked = tl.load(out.row_of_assignment + places, inside, -1) == 0
     keys = tl.load(out.experts + places, inside, 0) << EXPERT_SHIFT | places
     if not BY_POSITION:
-        keys |= weakness(out.scores, places, inside) << INDEX_BITS
+        keys |= (weakness(out.scores, places, inside) + 2**31) << INDEX_BITS
     keys = tl.sort(tl.where(asked, keys, LAST_KEY))
 
     tl.debug_barrier()
     live = keys != LAST_KEY
     expert = tl.where(live, keys >> EXPERT_SHIFT, 0).to(tl.int32)
     assignments = keys.to(tl.int32) & (2**INDEX_BITS - 1)
-    plan = (
-        out.totals, out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
-    )  # fmt: skip
+    plan = out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
     place(assignments, places - tl.load(starts_ptr + expert), live, expert, plan)
 
 
 @triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
 def route_few_kernel(
-    logits_ptr, mask_ptr, bias_ptr, out, wishes_ptr, bids, asked_ptr,
-    counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr,
+    logits_ptr, given, mask_ptr, bias_ptr, out, bids, asked_ptr, counts_ptr, probs_ptr,
     T, R, scale, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
-    REROUTE: tl.constexpr, BLOCK_T: tl.constexpr, KEYS: tl.constexpr,
+    REROUTE: tl.constexpr, PLACES_PADDING: tl.constexpr, BLOCK_T: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    choose_kernel(
-        logits_ptr, mask_ptr, bias_ptr, out.experts, wishes_ptr, out.scores, out.gates, out.slots,
-        out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr, probs_ptr, tallies_ptr,
-        T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
-    )  # fmt: skip
+    # The stages' scratch lies in two tensors, since each allocation costs the host's time.
+    starts_ptr, tallies_ptr = counts_ptr + 2 * E, probs_ptr + E
+    loads_ptr = counts_ptr + E if PLACES_PADDING else None
+    wishes_ptr = out.wishes if REROUTE > 0 else None
+    factor = numerator, denominator, min_capacity
+    if logits_ptr is None:
+        take_kernel(
+            given.experts, given.weights, mask_ptr, out.experts, out.scores, out.gates, out.slots,
+            out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr, probs_ptr,
+            tallies_ptr, T, R, T, E, K, BLOCK_T,
+        )  # fmt: skip
+    else:
+        choose_kernel(
+            logits_ptr, mask_ptr, bias_ptr, out.experts, wishes_ptr, out.scores, out.gates,
+            out.slots, out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr,
+            probs_ptr, tallies_ptr, T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS,
+            BLOCK_T,
+        )  # fmt: skip
     _queue(
-        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, numerator, denominator,
-        min_capacity, E, K, BY_POSITION, KEYS,
+        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, factor,
+        E, K, BY_POSITION, KEYS,
     )  # fmt: skip
     if REROUTE > 0:
         asked = out.load
@@ -81,8 +91,8 @@ def route_few_kernel(
                 counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
             )  # fmt: skip
             _queue(
-                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, T, numerator,
-                denominator, min_capacity, E, K, BY_POSITION, KEYS,
+                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, T, factor,
+                E, K, BY_POSITION, KEYS,
             )  # fmt: skip
             tl.debug_barrier()
             admit_kernel(
@@ -94,25 +104,40 @@ def route_few_kernel(
             asked = asked_ptr + turn * E
 
 
-def route_few(
-    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions, out: Routed
-) -> None:
-    num_tokens, num_experts = logits.shape
+@functools.lru_cache(maxsize=256)
+def _constants(num_tokens: int, num_experts: int, options: RouteOptions) -> dict[str, int]:
     most_tokens = next(most for most in tiles.FEW_TOKENS if most >= num_tokens)
     constants = router_constants(num_experts, options)
     block, warps = tiles.few_tokens_block(most_tokens, constants["BLOCK_T"])
-    partials = Partials.empty(logits, 1, num_tokens, options)
-    wishes = bids = asked = None
+    return constants | {
+        "BY_POSITION": bool(options.by_position),
+        "REROUTE": options.reroute,
+        "PLACES_PADDING": bool(options.places_padding),
+        "KEYS": most_tokens * next_power_of_2(options.top_k),
+        "BLOCK_T": block,
+        "num_warps": warps,
+    }
+
+
+def route_few(
+    logits: Tensor | None,
+    given: Choices | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    options: RouteOptions,
+    out: Routed,
+) -> None:
+    """Of `logits` and `given`, one is None."""
+    num_tokens, num_experts = out.slots.shape[0], out.load.shape[0]
+    bids = asked = None
     if options.reroute:
-        wishes, bids = out.wishes, Routed.empty(logits, options._replace(reroute=0))
+        bids = Routed.empty(out.scores, num_experts, options._replace(reroute=0))
         asked = out.load.new_empty(options.reroute, num_experts)
-    route_few_kernel[(1,)](
-        logits, mask, bias, out, wishes, bids, asked,
-        partials.counts, partials.loads, partials.probs, partials.tallies,
-        out.offsets.new_empty(num_experts + 1),
+    launch(
+        route_few_kernel, (1,),
+        logits, given, mask, bias, out, bids, asked,
+        out.offsets.new_empty(3 * num_experts + 1), out.scores.new_empty(num_experts + 3),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,
-        BY_POSITION=bool(options.by_position), REROUTE=options.reroute,
-        KEYS=most_tokens * next_power_of_2(options.top_k),
-        **constants | {"BLOCK_T": block, "num_warps": warps},
+        **_constants(num_tokens, num_experts, options),
     )  # fmt: skip

@@ -78,7 +78,7 @@ def shares(logits, wished, SIGMOID: tl.constexpr):
 
 
 @triton.jit
-def _ordered(values):
+def ordered(values):
     """Integers in the order of the floats."""
     bits = tl.where(values == 0.0, 0, values.to(tl.int32, bitcast=True))
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
@@ -103,7 +103,7 @@ def _in_best_groups(merits, E: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: t
         best, expert = first_largest(members)
         second = tl.max(tl.where(experts == expert, -float("inf"), members), 1)[:, None]
         total = best + tl.where(second > -float("inf"), second, 0.0)
-        keys = tl.where(groups == group, _ordered(total), keys)
+        keys = tl.where(groups == group, ordered(total), keys)
     for _ in range(TOP_GROUPS):
         keys = tl.where(groups == first_largest(keys)[1] // (E // GROUPS), EXCLUDED, keys)
     return keys == EXCLUDED
@@ -125,7 +125,7 @@ def preferences(
         merits = values
     if TOP_GROUPS < GROUPS:
         allowed = allowed & _in_best_groups(merits, E, GROUPS, TOP_GROUPS)
-    return tl.where(allowed, _ordered(values), EXCLUDED)
+    return tl.where(allowed, ordered(values), EXCLUDED)
 
 
 @triton.jit

@@ -3,31 +3,48 @@
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Routed
+from capmoe.core.records import Choices, Routed
 from capmoe.kernels import tiles
-from capmoe.kernels.routing.choose import choose
+from capmoe.kernels.routing.choose import Partials, choose
 from capmoe.kernels.routing.group import group
 from capmoe.kernels.routing.logit_grad import logit_grad
 from capmoe.kernels.routing.rank import rank
 from capmoe.kernels.routing.reroute import admit, bid
 from capmoe.kernels.routing.route_few import route_few
+from capmoe.kernels.routing.take import take
 
 route_backward = logit_grad
+
+
+def _assign(partials: Partials, longest: int, options: RouteOptions, out: Routed) -> None:
+    """Slots for the choices in `out`, of which no expert has more than `longest`."""
+    rank(*group(partials, options, out), longest, out)
+
+
+def assign_choices(
+    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions
+) -> Routed:
+    out = Routed.empty(choices.weights, num_experts, options)
+    if out.slots.shape[0] <= tiles.FEW_TOKENS[-1]:
+        route_few(None, choices, mask, None, options, out)
+    else:  # a token may name one expert in all its choices
+        _assign(take(choices, mask, options, out), out.slots.numel(), options, out)
+    return out
 
 
 def route_forward(
     logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
 ) -> Routed:
-    out = Routed.empty(logits, options)
-    if len(logits) <= tiles.FEW_TOKENS[-1]:
-        route_few(logits, mask, bias, options, out)
+    out = Routed.empty(logits, logits.shape[1], options)
+    if (num_tokens := logits.shape[0]) <= tiles.FEW_TOKENS[-1]:
+        route_few(logits, None, mask, bias, options, out)
         return out
     partials = choose(logits, mask, bias, options, out)
-    rank(*group(partials, options, out), out)
+    _assign(partials, num_tokens, options, out)
     asked = out.load
     for _ in range(options.reroute):
         # A round routes the bids of those who wait, with the same two stages.
         bids = bid(logits, mask, bias, asked, options, out, partials)
-        rank(*group(partials, options, bids), bids)
+        _assign(partials, num_tokens, options, bids)
         asked = admit(bids, asked, out)
     return out

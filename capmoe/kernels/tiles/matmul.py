@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from capmoe.core.records import ExpertWeights, RowPlan
+from capmoe.core.records import ExpertWeights
 from capmoe.kernels.device import cdiv, current_gpu, next_power_of_2
 
 MOST_ROWS = 1024
@@ -57,9 +57,9 @@ class Problem(NamedTuple):
     rows: int  # an expert's mean, rounded up to a power of two between 16 and MOST_ROWS
 
     @staticmethod
-    def of(weights: ExpertWeights, plan: RowPlan, activation: str) -> "Problem":
+    def of(weights: ExpertWeights, num_rows: int, activation: str) -> "Problem":
         num_experts, d_model, d_hidden = weights.down.shape
-        rows = next_power_of_2(cdiv(plan.assignment_of_row.shape[0], num_experts))
+        rows = next_power_of_2(cdiv(num_rows, num_experts))
         return Problem(
             current_gpu().arch,
             weights.down.element_size(),

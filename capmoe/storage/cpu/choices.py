@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from capmoe.storage.cpu.products import call, jit
+from capmoe.storage.cpu.products import jit
 
 
 @jit
@@ -39,16 +39,3 @@ def dropless_plan(logits: Any, top_k: int, sigmoid: bool, normalize: bool, scale
 @jit
 def all_finite(values: Any) -> Any:
     return np.isfinite(values).all()
-
-
-@jit
-def all_resident(mincore: int, pages: Any, page: int) -> bool:
-    """`pages` has the address and the size of each run of pages."""
-    flags = np.zeros(pages[:, 1].max() // page + 1, np.uint8)
-    for address, size in pages:
-        call(mincore, (address, size, np.int64(flags.ctypes.data)))
-        for at in range(-(-size // page)):
-            if not flags[at] & 1:
-                return False
-            flags[at] = 0
-    return True

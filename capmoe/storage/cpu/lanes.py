@@ -25,7 +25,7 @@ _engines: list[Any] = []  # they own the code
 def _operator(on_ints: str, on_floats: str = "") -> Callable[["Value", Any], "Value"]:
     def apply(self: "Value", other: Any) -> "Value":
         name = on_floats if self.element == F32 else on_ints
-        return self._new(getattr(self.builder, name)(self.ir, self._like(other).ir))
+        return self._new(getattr(self.builder, name)(self.ir, self.like(other).ir))
 
     return apply
 
@@ -47,7 +47,7 @@ class Value:
     def _new(self, value: Any) -> "Value":
         return Value(self.builder, value)
 
-    def _like(self, other: Any) -> "Value":
+    def like(self, other: Any) -> "Value":
         if isinstance(other, Value):
             return other if other.lanes == self.lanes else other.repeated(self.lanes)
         return self._new(self.ir.type(other))
@@ -89,16 +89,16 @@ class Value:
 
     def if_any(self, value: Any) -> "Value":
         """`value` where this is not zero, and zero elsewhere."""
-        condition = self.builder.icmp_unsigned("!=", self.ir, self._like(0).ir)
-        return self._new(self.builder.select(condition, self._like(value).ir, self._like(0).ir))
+        condition = self.builder.icmp_unsigned("!=", self.ir, self.like(0).ir)
+        return self._new(self.builder.select(condition, self.like(value).ir, self.like(0).ir))
 
     def at_most(self, other: "Value") -> "Value":
         less = self.builder.icmp_signed("<", self.ir, other.ir)
         return self._new(self.builder.select(less, self.ir, other.ir))
 
     def times_plus(self, factor: "Value | float", term: "Value") -> "Value":
-        product = self.builder.fmul(self.ir, self._like(factor).ir, flags=("contract",))
-        return self._new(self.builder.fadd(product, self._like(term).ir, flags=("contract",)))
+        product = self.builder.fmul(self.ir, self.like(factor).ir, flags=("contract",))
+        return self._new(self.builder.fadd(product, self.like(term).ir, flags=("contract",)))
 
     def now(self) -> "Value":
         """This register, computed here. LLVM would put off a chain of sums, and spill its terms."""
@@ -108,7 +108,7 @@ class Value:
         return self._new(self.builder.asm(kind, "", "=v,0", [self.ir], True))
 
     def at_least(self, other: Any) -> "Value":
-        more = self.builder.icmp_signed(">", self.ir, bound := self._like(other).ir)
+        more = self.builder.icmp_signed(">", self.ir, bound := self.like(other).ir)
         return self._new(self.builder.select(more, self.ir, bound))
 
     def total(self, combine: Callable[["Value", "Value"], "Value"] = __add__) -> "Value":
@@ -119,10 +119,10 @@ class Value:
 
     def dots_of_four(self, signed: "Value") -> "Value":
         """32 unsigned bytes of up to 7 bits times 32 signed ones, in eight sums. It needs AVX2."""
-        pairs = self._call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), signed.ir)
-        return pairs._call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs._like(1).ir)
+        pairs = self.intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), signed.ir)
+        return pairs.intrinsic("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs.like(1).ir)
 
-    def _call(self, name: str, result: Any, *more: Any) -> "Value":
+    def intrinsic(self, name: str, result: Any, *more: Any) -> "Value":
         kind = ir.FunctionType(result, [each.type for each in (self.ir, *more)])
         function = self.builder.module.declare_intrinsic(name, fnty=kind)
         return self._new(self.builder.call(function, [self.ir, *more]))
@@ -172,7 +172,7 @@ class Value:
     def prefetch(self) -> None:
         """The address need not exist."""
         to_read_into_l2 = I32(0), I32(2), I32(1)
-        self._new(self._pointer(I8))._call("llvm.prefetch.p0", ir.VoidType(), *to_read_into_l2)
+        self._new(self._pointer(I8)).intrinsic("llvm.prefetch.p0", ir.VoidType(), *to_read_into_l2)
 
 
 def zeros(near: Value, lanes: int, count: int) -> list[Value]:

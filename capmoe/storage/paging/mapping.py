@@ -115,14 +115,14 @@ class Span(NamedTuple):
         first, end = self.start + -self.start % HUGE_PAGE, self.start + self.size
         last = end - end % HUGE_PAGE
         if last <= first:
-            self._hint_small()
+            self.hint_small()
             return
-        Span(self.file, self.start, first - self.start)._hint_small()
-        Span(self.file, last, end - last)._hint_small()
+        Span(self.file, self.start, first - self.start).hint_small()
+        Span(self.file, last, end - last).hint_small()
         if not self.file.read_huge_pages(first, last - first):
-            Span(self.file, first, last - first)._hint_small()
+            Span(self.file, first, last - first).hint_small()
 
-    def _hint_small(self) -> None:
+    def hint_small(self) -> None:
         address, size = self.pages()
         for done in range(0, size if self.size else 0, HINT_BYTES):
             _libc.madvise(address + done, min(HINT_BYTES, size - done), mmap.MADV_WILLNEED)

@@ -2,12 +2,26 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from capmoe.storage.cpu.choices import all_resident
+from capmoe.storage.cpu.products import call, jit
 from capmoe.storage.paging.mapping import MINCORE, PAGE, Span
 from capmoe.storage.paging.pager import Pager
+
+
+@jit
+def all_resident(mincore: int, pages: Any, page: int) -> bool:
+    """`pages` has the address and the size of each run of pages."""
+    flags = np.zeros(pages[:, 1].max() // page + 1, np.uint8)
+    for address, size in pages:
+        call(mincore, (address, size, np.int64(flags.ctypes.data)))
+        for at in range(-(-size // page)):
+            if not flags[at] & 1:
+                return False
+            flags[at] = 0
+    return True
 
 
 class Pool:

@@ -1,12 +1,14 @@
 """A Triton driver whose launches are compiled for a GPU and then run here, on CPU tensors."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import struct
 from unittest import mock
 
 import numpy as np
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
@@ -40,6 +42,7 @@ def emulate(arch, multiprocessors=3):
             values = {param.name: param.default for param in kernel.params}
             values |= dict(zip(kernel.arg_names, args, strict=False)) | kwargs
             gpu.launch(compiled, grid(values) if callable(grid) else grid, values)
+            return _Loaded(gpu, compiled, {name: values[name] for name in kernel.arg_names})
         return compiled
 
     with (
@@ -51,6 +54,34 @@ def emulate(arch, multiprocessors=3):
             yield gpu
         finally:
             device._describe.cache_clear()
+
+
+class _Loaded:
+    """A kernel that can be launched again with addresses for its tensors, as a real one can."""
+
+    function = "loaded"
+
+    def __init__(self, gpu, compiled, values):
+        self.gpu, self.compiled, self.values = gpu, compiled, values
+
+    def __getitem__(self, grid):
+        def run(*args, stream):
+            pairs = zip(self.values.items(), args, strict=True)
+            self.gpu.launch(self.compiled, grid, {k: _at(like, arg) for (k, like), arg in pairs})
+
+        return run
+
+
+def _at(like, address):
+    if isinstance(like, tuple):
+        return tuple(_at(*pair) for pair in zip(like, address, strict=True))
+    if not isinstance(like, torch.Tensor):
+        return address
+    if not like.numel():
+        return like
+    assert (address - like.data_ptr()) % 16 == 0, "it was compiled for another alignment"
+    memory = (ctypes.c_char * like.nbytes).from_address(address)
+    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
 
 
 def _compile(kernel, args, kwargs):

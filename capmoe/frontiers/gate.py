@@ -1,31 +1,16 @@
-"""The gate, and the frontier of points that it judges."""
+"""The gate, and its verdict on measured points."""
 
 import math
-import os
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 
 from capmoe.core.checks import check_weight
 from capmoe.frontiers.points import Point, label, seeds_of, worst_drop_rate
-from capmoe.frontiers.table import layer_text_table, text_table
 
 MAX_DROP_RATE = 0.02
 MAX_COST = 1.2
 # The verdict warns of a loss that is this much higher: 1% in perplexity.
 LOUD_INCREASE = math.log(1.01)
-
-
-def check_gate(max_drop_rate: float, max_cost: float, max_loss_increase: float | None) -> None:
-    if max_loss_increase is not None:
-        check_weight("max_loss_increase", max_loss_increase)
-    for name, value in (("max_drop_rate", max_drop_rate), ("max_cost", max_cost)):
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 <= max_drop_rate <= 1:
-        raise ValueError(f"max_drop_rate must be from 0 to 1 (0.02 is 2%), got {max_drop_rate}")
-    if not 0 < max_cost < math.inf:
-        raise ValueError(f"max_cost must be finite and above 0, got {max_cost}")
 
 
 def diverged(point: Point) -> bool:
@@ -61,23 +46,57 @@ def quality(point: Point) -> str:
     return f" WARNING: it harms the model: i{cost}" if increase > LOUD_INCREASE else f" I{cost}"
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Frontier:
-    """Measured points and the gate. Printing it gives a table and the verdict."""
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    """The limits that a setting must keep."""
 
-    points: tuple[Point, ...]
     max_drop_rate: float = MAX_DROP_RATE
     max_cost: float = MAX_COST
     max_loss_increase: float | None = None
-    perplexity: bool = False  # whether the loss is a cross-entropy, and the tables show its exp
 
     def __post_init__(self) -> None:
-        if self.max_loss_increase is not None and any(p.loss is None for p in self.points):
-            raise ValueError("max_loss_increase needs a loss, and the forward pass returns none")
+        if self.max_loss_increase is not None:
+            check_weight("max_loss_increase", self.max_loss_increase)
+        for name in ("max_drop_rate", "max_cost"):
+            if isinstance(value := getattr(self, name), bool) or not isinstance(value, Real):
+                raise TypeError(f"{name} must be a number, got {value!r}")
+        if not 0 <= self.max_drop_rate <= 1:
+            raise ValueError(
+                f"max_drop_rate must be from 0 to 1 (0.02 is 2%), got {self.max_drop_rate}"
+            )
+        if not 0 < self.max_cost < math.inf:
+            raise ValueError(f"max_cost must be finite and above 0, got {self.max_cost}")
 
     def meets_gate(self, point: Point) -> bool:
         """Whether the point is within every limit; in a sweep, with every one of its seeds."""
-        return self._drops_little(point) and self._affordable(point) and self._harmless(point)
+        return self.is_good(point) and self._affordable(point)
+
+    def is_good(self, point: Point) -> bool:
+        """Whether it is within the limits other than that on cost."""
+        limit = self.max_loss_increase
+        if limit is not None and point.loss is None:
+            raise ValueError("max_loss_increase needs a loss, and the forward pass returns none")
+        harmless = limit is None or all((s.loss_increase or 0) <= limit for s in seeds_of(point))
+        return harmless and self._drops_little(point)
+
+    def _drops_little(self, point: Point) -> bool:
+        return not diverged(point) and worst_drop_rate(point) <= self.max_drop_rate
+
+    def _affordable(self, point: Point) -> bool:
+        return all(seed.cost <= self.max_cost for seed in seeds_of(point))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings(Gate):
+    """Measured points before the gate."""
+
+    points: tuple[Point, ...]
+    perplexity: bool = False  # whether the loss is a cross-entropy, and the tables show its exp
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for point in self.points:
+            self.is_good(point)  # raises now if it cannot be judged
 
     @property
     def best(self) -> Point | None:
@@ -106,22 +125,3 @@ class Frontier:
         elif nearest is None and dearer is None:
             sentences.append(f"The cheapest is {_summary(min(self.points, key=_thrift))}.")
         return " ".join(sentences)
-
-    def write(self, folder: str | os.PathLike[str], title: str = "Capacity frontier") -> list[Path]:
-        """Write frontier.csv, layers.csv, frontier.png and report.html, and return their paths."""
-        from capmoe.frontiers.report.page import write_report  # matplotlib is slow to load
-
-        return write_report(self, Path(folder), title)
-
-    def __repr__(self) -> str:
-        return "\n\n".join(filter(None, [text_table(self), layer_text_table(self), self.verdict]))
-
-    def _harmless(self, point: Point) -> bool:
-        limit = self.max_loss_increase
-        return limit is None or all((seed.loss_increase or 0) <= limit for seed in seeds_of(point))
-
-    def _drops_little(self, point: Point) -> bool:
-        return not diverged(point) and worst_drop_rate(point) <= self.max_drop_rate
-
-    def _affordable(self, point: Point) -> bool:
-        return all(seed.cost <= self.max_cost for seed in seeds_of(point))
