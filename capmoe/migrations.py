@@ -134,3 +134,17 @@ class PaddingHooks:
 def sweep_run(stored: dict[str, Any]) -> dict[str, Any]:
     """A run of results.json. Version 1 has neither of these."""
     return {"untouched_loss": stored["dropless_loss"], "history": []} | stored
+
+
+def settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """A capmoe.json of version 1 has every option, and names a model only if it has no twin."""
+    if stored["format_version"] != 1:
+        return stored
+    record = {key: value for key, value in stored.items() if key != "upcycled"}
+    if upcycled := stored.get("upcycled"):
+        record |= {"type": upcycled["model_type"], "class": upcycled["class"]}
+        record["upcycled"] = {
+            name: {"num_experts": arguments["num_experts"]}
+            for name, arguments in upcycled["layers"].items()
+        }
+    return record

@@ -1,4 +1,4 @@
-"""`python -m train.study`: the longer runs behind docs/capacity.md."""
+"""`python -m train.study`: the longer runs behind docs/figures.md."""
 
 import argparse
 import json

@@ -61,10 +61,10 @@ def run(args: argparse.Namespace) -> None:
     gate = flags.gate_of(args)
     _check(args)
     need_extra("transformers", "transformers")
-    from capmoe.integrations.transformers import apply_settings, settings_file
+    from capmoe.integrations.transformers import apply_settings, settings
 
     args.out.mkdir(parents=True, exist_ok=True)
-    measured, others, highest_id = _batches(args, ignore=(*FILES, settings_file.FILE))
+    measured, others, highest_id = _batches(args, ignore=(*FILES, settings.FILE))
     model = _model(args)
     if highest_id >= (vocabulary := model.get_input_embeddings().num_embeddings):
         raise ValueError(f"--text has the token id {highest_id}, and the model has {vocabulary}")
@@ -145,19 +145,14 @@ def _batches(
 
 
 def _model(args: argparse.Namespace) -> Any:
-    from transformers import AutoModelForCausalLM
+    from capmoe.integrations.transformers import load_mapped, load_pretrained
+    from capmoe.integrations.transformers.adapters import base_of
 
-    from capmoe.integrations import transformers as ours
-    from capmoe.integrations.transformers import settings_file
-
-    (device, dtype), saved = flags.loading_of(args), settings_file.find(args.model)
+    device, dtype = flags.loading_of(args)
     if args.mapped or args.experts or Path(args.model).is_file():
         flags.need_storage()
-        model = ours.load_mapped(args.model, args.experts, dtype=dtype, device=device)
-        return ours.apply_settings(model, saved) if saved else model
-    if saved:
-        return ours.load_pretrained(args.model, dtype=dtype).to(device)
-    return ours.convert(AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device))
+        return load_mapped(args.model, args.experts, dtype=dtype, device=device)
+    return base_of(load_pretrained(args.model, dtype=dtype).to(device))
 
 
 class _Progress:
@@ -183,9 +178,9 @@ class _Progress:
 
 
 def _save_choice(model: Any, found: Frontier, args: argparse.Namespace) -> None:
-    from capmoe.integrations.transformers import settings_file
+    from capmoe.integrations.transformers import settings
 
-    chosen, path = found.best, args.out / settings_file.FILE
+    chosen, path = found.best, args.out / settings.FILE
     if chosen is None:
         earlier = f" {path} is from an earlier run." if path.exists() else ""
         print(f"No settings were saved: try --reroute 2, or a higher --max-cost.{earlier}")
@@ -193,8 +188,5 @@ def _save_choice(model: Any, found: Frontier, args: argparse.Namespace) -> None:
     if args.lowest_loss:
         chosen = min(filter(found.meets_gate, found.points), key=lambda point: point.loss or 0)
     chosen.apply(model)
-    saved = settings_file.find(args.model)  # the new file may take its place
-    settings_file.write(
-        model, args.out, settings_file.read(saved).get("upcycled") if saved else None
-    )
+    settings.write_file(model, args.out)
     print(f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {path}")

@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--temperature must be at least 0, got {args.temperature}")
     need_extra("transformers", "transformers")
     flags.need_storage()
-    from transformers import TextStreamer
+    from transformers import GenerationConfig
 
-    from capmoe.integrations.transformers import apply_settings, load_mapped, settings_file
+    from capmoe.integrations.transformers import load_mapped
     from capmoe.integrations.transformers.mapped import load_tokenizer
 
     model = load_mapped(
@@ -48,8 +48,6 @@ def run(args: argparse.Namespace) -> None:
         predict=args.predict,
         exact=not args.inexact,
     )
-    if saved := settings_file.find(args.model):
-        apply_settings(model, saved)
     tokenizer = getattr(model, "tokenizer", None) or load_tokenizer(args.model)
     ids = _prompt(tokenizer, args).to(model.device)
     room = model.config.max_position_embeddings - ids.shape[1]
@@ -61,10 +59,14 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--prompt has the token id {ids.max()}, and the model has {known}")
 
     torch.manual_seed(args.seed)
-    # Some checkpoints ask for spaces before punctuation to be removed, which would corrupt code.
-    decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    streamer = _Timed(TextStreamer(tokenizer, skip_prompt=True, **decoding))
-    sampling = {"temperature": args.temperature} if args.temperature > 1e-6 else {}
+    # Of the checkpoint's settings only these stay: its penalties and cut-offs would change which
+    # token is the likeliest.
+    kept = ("bos_token_id", "eos_token_id", "pad_token_id")
+    model.generation_config = GenerationConfig(
+        **{name: getattr(model.generation_config, name) for name in kept}
+    )
+    streamer = _Printer(tokenizer.backend_tokenizer, model.generation_config.eos_token_id)
+    sampling = {"temperature": args.temperature, "top_k": 0} if args.temperature > 1e-6 else {}
     with torch.inference_mode():
         model(ids[:, :1])  # compiles the kernels, which is no part of the speed
         model.expert_file.report(reset=True)
@@ -97,15 +99,26 @@ def _prompt(tokenizer: Any, args: argparse.Namespace) -> torch.Tensor:
     return torch.tensor([ids], dtype=torch.int64)
 
 
-class _Timed:
-    """A streamer is handed the prompt, and then each new token."""
+class _Printer:
+    """A streamer, which is handed the prompt and then each new token, and times them."""
 
-    def __init__(self, streamer: Any) -> None:
-        self.streamer, self.end, self.times = streamer, streamer.end, list[float]()
+    def __init__(self, tokenizer: Any, stop_tokens: int | list[int] | None) -> None:
+        self.tokenizer, self.times, self.unprinted = tokenizer, list[float](), list[int]()
+        self.stop_tokens = stop_tokens if isinstance(stop_tokens, list) else [stop_tokens]
 
     def put(self, ids: torch.Tensor) -> None:
+        from tokenizers.decoders import DecodeStream
+
         self.times.append(time.perf_counter())
-        self.streamer.put(ids)
+        if len(self.times) == 1:  # a token's text, such as its first space, depends on the last
+            self.stream = DecodeStream(ids.flatten().tolist(), skip_special_tokens=True)
+        elif ids.item() not in self.stop_tokens:
+            text = self.stream.step(self.tokenizer, ids.item())
+            self.unprinted = [] if text else [*self.unprinted, int(ids)]
+            print(text or "", end="", flush=True)
+
+    def end(self) -> None:
+        print(self.tokenizer.decode(self.unprinted))  # the bytes of a character that was cut off
 
     def summary(self, prompt_tokens: int) -> str:
         start, first, *later = self.times

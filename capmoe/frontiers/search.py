@@ -87,8 +87,11 @@ def frontier(
 
 
 def as_it_is(model: nn.Module, batches: list[Any], forward: Forward | None, gate: Gate) -> Frontier:
-    """One point, at the factors that the layers have."""
-    factors: Any = {name: layer.capacity_factor for name, layer in moe_layers(model).items()}
+    """One point, at the factors that the layers have in eval mode."""
+    factors: Any = {
+        name: layer.capacity_factor if (own := layer.eval_capacity_factor) == "same" else own
+        for name, layer in moe_layers(model).items()
+    }
     if len(distinct := set(factors.values())) == 1:
         (factors,) = distinct
     return Frontier(points=(_Passes(model, batches, forward).run(factors)[0],), **vars(gate))

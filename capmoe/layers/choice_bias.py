@@ -74,6 +74,11 @@ class ChoiceBias:
         self.was_changed()
         self.clear_demand()
 
+    def load(self, stored: Tensor) -> None:
+        """Put a file's values in the place of a bias that may be on the meta device."""
+        setattr(self._home(), BIAS, stored)
+        self.clear_demand()
+
     def was_changed(self) -> None:
         self.state.calibrated, self.state.uncalibrated, self.state.last = False, None, None
 

@@ -24,9 +24,14 @@ class Dispatcher:
     is_local = True
 
     def dispatch(
-        self, tokens: Tensor, routed: Routed, capacity: int, options: RouteOptions, backend: str
+        self,
+        tokens: Tensor,
+        routed: Routed,
+        capacity: int | None,
+        options: RouteOptions,
+        backend: str,
     ) -> Dispatched:
-        """`options` are the layer's, which a routing that was made elsewhere need not follow."""
+        """`options` are the layer's. A routing that was made elsewhere has its own `capacity`."""
         return Dispatched(tokens, routed.gates, routed.plan)
 
     def combine(self, outputs: Tensor, sent: Dispatched, backend: str) -> Tensor:

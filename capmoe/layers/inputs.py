@@ -8,6 +8,7 @@ from torch import Tensor
 
 from capmoe.core import checks
 from capmoe.core.capacity import fair_drop_rate
+from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routing
 from capmoe.layers.experts import are_offloaded, unwrapped
 from capmoe.ops.logits import as_dtype, autocast_dtype, score_dtype
@@ -66,7 +67,8 @@ def check_routing(routing: Routing, layer: "MoE", tokens: Tensor) -> None:
         raise ValueError(f"routing must be for {text(*wanted)}, got {text(*found)}")
 
 
-def warn_if_tiny(layer: "MoE", num_tokens: int, capacity: int) -> None:
+def warn_if_tiny(layer: "MoE", num_tokens: int, options: RouteOptions) -> None:
+    capacity = options.capacity(num_tokens, layer.num_experts)
     if layer.calls.warned_of_tiny_buffers or capacity >= TINY_CAPACITY:
         return
     if layer.reroute and layer.num_experts * capacity >= num_tokens * layer.top_k:

@@ -207,11 +207,10 @@ class MoE(HoldsBias):
         backend = resolve(self.routing.backend, x)
         tokens = (x if x.dim() == 2 else x.reshape(-1, self.d_model)).contiguous()
         checks.check_assignments(tokens.shape[0], options.top_k)
-        capacity = options.capacity(tokens.shape[0], self.num_experts)
-        is_a_call, skipped = not isinstance(given, Routing), None
+        is_a_call, skipped, capacity = not isinstance(given, Routing), None, None
         if is_a_call:
             if not (self.training or options.dropless or torch.compiler.is_compiling()):
-                inputs.warn_if_tiny(self, tokens.shape[0], capacity)
+                inputs.warn_if_tiny(self, len(tokens), options)
             mask, options = self._mask_of_call(x, mask, options)
             if mask is not None and not options.places_padding:
                 # Selected, not multiplied: NaN in padding must not reach the router's gradient.

@@ -82,7 +82,7 @@ def metrics_of(calls: list[NamedCall]) -> dict[str, Tensor]:
         own = [each for each in calls if each.name == name]
         stats = summed_stats(own)
         by_layer[name] = {
-            **_rates(stats),
+            **rates(stats),
             "max_load_ratio": stats.load.max() * len(stats.load) / stats.assignments.clamp(min=1),
             "idle_experts": (stats.load == 0).sum(),
             **_mean_losses(own),
@@ -92,7 +92,7 @@ def metrics_of(calls: list[NamedCall]) -> dict[str, Tensor]:
         return torch.stack([found[key].to(total.load.device) for found in by_layer.values()])
 
     overall = {
-        **_rates(total),
+        **rates(total),
         "max_load_ratio": of_layers("max_load_ratio").max(),
         "idle_experts": of_layers("idle_experts").sum(),
         **_mean_losses(calls),
@@ -104,7 +104,7 @@ def metrics_of(calls: list[NamedCall]) -> dict[str, Tensor]:
     return flat
 
 
-def _rates(stats: Stats) -> dict[str, Tensor]:
+def rates(stats: Stats) -> dict[str, Tensor]:
     return {"drop_rate": stats.drop_rate, "reroute_rate": stats.reroute_rate}
 
 

@@ -34,7 +34,12 @@ class Exchange(Dispatcher):
         self.may_have_other_copies = mesh.size() < dist.get_world_size()
 
     def dispatch(
-        self, tokens: Tensor, routed: Routed, capacity: int, options: RouteOptions, backend: str
+        self,
+        tokens: Tensor,
+        routed: Routed,
+        capacity: int | None,
+        options: RouteOptions,
+        backend: str,
     ) -> Dispatched:
         plan = routed.plan
         if self.max_tokens is None:
@@ -64,14 +69,15 @@ class Exchange(Dispatcher):
         return combine(all_to_all(outputs, (self.mesh, self.dim)), gates, places, backend)
 
     def _fixed_rows(
-        self, max_tokens: int, routed: Routed, capacity: int, options: RouteOptions
+        self, max_tokens: int, routed: Routed, capacity: int | None, options: RouteOptions
     ) -> int:
         (num_tokens, top_k), most = (
             routed.slots.shape,
             options.capacity(max_tokens, len(routed.load)),
         )
         # Too many tokens are refused later, by all ranks together.
-        if top_k > options.top_k or (num_tokens <= max_tokens and capacity > most):
+        too_deep = capacity is not None and num_tokens <= max_tokens and capacity > most
+        if top_k > options.top_k or too_deep:
             raise ValueError(
                 f"with max_tokens, this layer's messages hold {options.top_k} choices and a "
                 f"capacity of {most}, but routing has {top_k} and {capacity}"

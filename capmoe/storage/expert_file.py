@@ -14,6 +14,7 @@ from capmoe.core.checks import check_option
 from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.moe import MoE
+from capmoe.layers.router import BIAS
 from capmoe.ops.backend import resolve
 from capmoe.storage.formats.catalog import StoredLayer, read_catalog
 from capmoe.storage.formats.names import match_layers
@@ -214,8 +215,10 @@ class ExpertFile:
             owner, _, attribute = name.rpartition(".")
             value = small[name].to(device, tensor.dtype).view(tensor.shape)
             value = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
-            setattr(layer.get_submodule(owner), attribute, value)
-        ChoiceBias(layer).clear_demand()
+            if attribute == BIAS:
+                ChoiceBias(layer).load(value)
+            else:
+                setattr(getattr(layer, owner), attribute, value)
 
         self._tell_of_slow_types(resolve(layer.backend, like))
 

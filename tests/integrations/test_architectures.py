@@ -13,7 +13,8 @@ from tests.support.marks import exhaustive
 from tests.support.tiny_models import transformers
 
 # isort: split
-from capmoe.integrations.transformers import convert
+from capmoe.integrations.transformers import convert, load_mapped
+from capmoe.layers.model import layers_in
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text("utf-8")
 FUSED, OWN, REFUSED = (
@@ -45,7 +46,9 @@ def test_dropless_is_the_original_and_a_capacity_drops(name):
         asked = inputs_of(model) | {"output_router_logits": True, "attention_mask": None}
         theirs, own = (getattr(each(**asked), "router_logits", None) for each in (model, ours))
         torch.testing.assert_close(own, theirs, rtol=1e-3, atol=1e-3)
-    assert all(tensor.isfinite().all() for tensor in run(convert(ours, 0.5)).values())
+    assert all(
+        tensor.isfinite().all() for tensor in run(convert(ours, eval_capacity_factor=0.5)).values()
+    )
     assert capmoe.stats(ours).drop_rate > 0.3
 
 
@@ -56,3 +59,26 @@ def test_a_refusal_does_not_advise_the_hook(name):
     with pytest.raises(ValueError, match="experts_implementation='capmoe' does nothing for it"):
         convert(model)
     assert repr(model) == before
+
+
+STORAGE = (Path(__file__).parents[2] / "docs" / "storage.md").read_text("utf-8")
+NOT_PLAIN = re.search(r"own activation or layout are refused: (.*?)\.", STORAGE, re.DOTALL)[1]
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in FUSED])
+def test_load_mapped_gives_the_original(name, tmp_path):
+    pytest.importorskip("capmoe.storage")
+    model = built(name)
+    model.save_pretrained(tmp_path)
+    layers = layers_in(convert(copy.deepcopy(model)))
+    if any(layer.gate is None or layer.activation == "its own" for layer in layers):
+        assert name in re.findall(r"\w+", NOT_PLAIN) or not transformers.__version__.startswith(
+            "5.27."
+        )
+        with pytest.raises(ValueError, match="of its own"):
+            load_mapped(tmp_path)
+        return
+    loaded = load_mapped(tmp_path), type(model).from_pretrained(tmp_path)
+    with torch.no_grad():
+        ours, theirs = (each(**inputs_of(model))[0] for each in loaded)
+    assert gap({"output": ours}, {"output": theirs})[0] < 1e-3

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,7 +156,10 @@ def test_a_masked_dropless_pass_routes_once(family):
     model = convert(tiny_model(family))
     with torch.profiler.profile() as profile:
         model(**text_batch(padded=True))
-    assert sum(event.name == "capmoe::route" for event in profile.events()) == 2
+    assert (
+        sum(event.name in ("capmoe::route", "capmoe::route_torch") for event in profile.events())
+        == 2
+    )
 
 
 @pytest.mark.parametrize("family", ["DeepseekV3", "GptOss"])
@@ -164,7 +168,7 @@ def test_lora_on_the_experts_and_the_router(family):
     router = "router" if family == "GptOss" else "gate"
     targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", f"mlp.{router}.weight"]
     found = []
-    for model in (tiny_model(family), convert(tiny_model(family))):
+    for model in (tiny_model(family), convert(tiny_model(family), balance_weight=0.01)):
         torch.manual_seed(0)
         config = peft.LoraConfig(
             r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
@@ -216,7 +220,7 @@ def test_generation_is_dropless_unless_asked(family):
         return model.generate(*prompt, attention_mask=mask, max_new_tokens=6, **options)
 
     expected = generate()
-    convert(model, 0.25)
+    convert(model, 0.25, eval_capacity_factor="same")
     assert torch.equal(generate(), expected)
     model.eval()
     assert torch.equal(generate(use_cache=False), expected)
@@ -245,7 +249,7 @@ def test_converting_again_replaces_the_settings():
 
 @each_family
 def test_aux_loss_and_frontier(family):
-    model, batch = convert(tiny_model(family), 1.0), text_batch(padded=True)
+    model, batch = convert(tiny_model(family), 1.0, balance_weight=0.01), text_batch(padded=True)
     model(**batch)
     capmoe.aux_loss(model).backward()
     assert all(layer.gate.weight.grad.any() for layer in layers_of(model))
@@ -395,3 +399,22 @@ def test_a_refusal_names_its_cause_and_changes_nothing(change, options, message)
 def test_a_dense_model_is_refused():
     with pytest.raises(ValueError, match="LlamaForCausalLM has no MoE layer"):
         convert(tiny_model("Llama"))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    "path",
+    [{}, {"cache_implementation": "static"}, {"use_cache": False}, {"prefill_chunk_size": 4}],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen2Moe"])
+def test_padding_takes_no_slot_however_it_generates(family, path, attention):
+    window = {"use_sliding_window": True, "sliding_window": 5} if family == "Qwen2Moe" else {}
+    model = convert(tiny_model(family, **window).eval(), eval_capacity_factor=0.5, min_capacity=1)
+    model.set_attn_implementation(attention)
+    ids, mask = text_batch()["input_ids"], torch.ones(2, 12, dtype=torch.int64)
+    mask[0, :7] = 0
+    with capmoe.collect(model) as calls, warnings.catch_warnings(action="ignore"):
+        model.generate(ids, attention_mask=mask, max_new_tokens=2, **path)
+    real = 2 * 17 + 2 if "use_cache" in path else 17 + 2
+    assert calls.stats.tokens == real * len(model.model.layers)

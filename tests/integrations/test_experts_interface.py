@@ -20,7 +20,7 @@ def test_a_model_gives_its_eager_results(family):
     with torch.profiler.profile() as trace:
         ours = results(model, batch)
     expected = "capmoe::grouped_linear" if family == "GptOss" else "capmoe::experts"
-    assert expected in {event.name for event in trace.events()}
+    assert expected in {event.name.removesuffix("_torch") for event in trace.events()}
     assert_near(ours, results(tiny_model(family), batch), 1e-4)
 
 

@@ -207,3 +207,47 @@ def test_frontier_takes_the_file(path, capsys):
     flags = ["--text", path.with_name("text"), "--out", path.with_name("out"), "--factors", 0.5]
     assert main(list(map(str, ["frontier", path, *flags, "--tokens-per-batch", 64]))) == 0
     assert "perplexity" in capsys.readouterr().out
+
+
+def test_a_batch_of_prompts_generates_what_each_does_alone(path):
+    written("qwen3moe", path)
+    model, prompts = load_mapped(path), ["hi", "def something long here", "import os"]
+
+    def new_tokens(text):
+        inputs = model.tokenizer(text, return_tensors="pt", padding=True)
+        return model.generate(**inputs, max_new_tokens=6, min_new_tokens=6)[:, -6:].tolist()
+
+    assert new_tokens(prompts) == [new_tokens(prompt)[0] for prompt in prompts]
+
+
+@pytest.mark.parametrize("flags", [[], ["--temperature", "50"]], ids=["greedy", "sampling"])
+def test_a_checkpoints_own_penalties_and_cut_offs_do_not_apply(path, capsys, flags):
+    model, tokenizer = written("qwen2moe", path), load_mapped(path).tokenizer
+    ids, temperature = tokenizer("import", return_tensors="pt").input_ids, {"temperature": 50.0}
+    torch.manual_seed(0)
+    plain = {"do_sample": True, "top_k": 0, **temperature} if flags else {}
+    new = model.generate(ids, max_new_tokens=12, **plain)[0, ids.shape[1] :]
+    model.generation_config.update(repetition_penalty=9.0, top_p=0.1, do_sample=True)
+    for part in (model, tokenizer):
+        part.save_pretrained(path.parent)
+    argv = ["generate", str(path.parent), "--prompt", "import", "--raw", "--max-new-tokens", "12"]
+    assert main([*argv, "--device", "cpu", *flags]) == 0
+    assert capsys.readouterr().out == tokenizer.decode(new, skip_special_tokens=True) + "\n"
+
+
+def test_first_spaces_are_printed_and_a_stop_token_is_not(path, capsys):
+    tokens = ["<unk>", "<s>", "</s>", "a", *(f"\u2581{chr(0x4E00 + n)}" for n in range(296))]
+    keys = {"model": "llama", "tokens": tokens, "scores": [0.0] * 300, "bos_token_id": 1}
+    keys |= {"token_type": [2, 3, 3] + [1] * 297, "eos_token_id": 2}
+
+    def write(**more):
+        named = {f"tokenizer.ggml.{key}": value for key, value in (keys | more).items()}
+        return written("llama", path, keys=named)
+
+    model, ids = write(), load_mapped(path).tokenizer("a", return_tensors="pt").input_ids
+    new = model.generate(ids, max_new_tokens=8, eos_token_id=None)[0, ids.shape[1] :].tolist()
+    stop = next(token for token in new if token != new[0])
+    write(eot_token_id=stop)
+    assert main(["generate", str(path), "--prompt", "a", "--raw", "--device", "cpu"]) == 0
+    expected = "".join(tokens[token] for token in new[: new.index(stop)])
+    assert capsys.readouterr().out == expected.replace("\u2581", " ") + "\n"

@@ -105,7 +105,7 @@ def test_shards_of_experts_are_neither_needed_nor_downloaded(tmp_path, monkeypat
         asked.update(allow_patterns)
         return str(tmp_path)
 
-    for module in ("loading", "dense_weights"):
+    for module in ("folders", "dense_weights"):
         monkeypatch.setattr(
             f"capmoe.integrations.transformers.{module}.snapshot_download", download
         )

@@ -35,7 +35,9 @@ def test_each_expert_keeps_its_heaviest_choices(model):
         own = weights.where(choices == expert, 0).flatten().topk(math.ceil(0.55 * 30 * 2 / 6))
         kept.view(-1)[own.indices] += own.values
     expected = model.model.layers[0].mlp.experts(x, choices, kept)
-    ours = convert(model, 0.55).model.layers[0].mlp.experts(x, choices, weights)
+    ours = (
+        convert(model, eval_capacity_factor=0.55).model.layers[0].mlp.experts(x, choices, weights)
+    )
     assert_near([ours], [expected], 1e-5)
 
 
@@ -49,7 +51,10 @@ def test_dropless_keeps_an_expert_that_every_token_chooses_twice(model):
 
 def test_padding_takes_no_slot(model):
     ids = text_batch()["input_ids"][:1]
-    alone, dropped = convert(model, 0.5)(ids[:, :8]).logits, capmoe.stats(model).dropped
+    alone, dropped = (
+        convert(model, eval_capacity_factor=0.5)(ids[:, :8]).logits,
+        capmoe.stats(model).dropped,
+    )
     padded = model(ids, (torch.arange(12) < 8)[None]).logits
     assert capmoe.stats(model).dropped == dropped > 0
     assert_near([padded[:, :8]], [alone], 1e-4)
@@ -86,6 +91,7 @@ def test_an_option_that_needs_the_logits_is_refused_by_name(model, option):
 
 
 def test_so_are_the_losses_and_calibrating(model):
+    model.config.router_aux_loss_coef = 0.01
     convert(model, 1.0).train()(**text_batch())
     with pytest.raises(ValueError, match="logits"):
         capmoe.aux_loss(model)

@@ -1,9 +1,12 @@
 """`save_pretrained`, `load_pretrained` and capmoe.json."""
 
 import json
+import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +18,13 @@ from tests.support.tiny_models import text_batch, tiny_model, transformers
 # isort: split
 from safetensors.torch import load_file
 
-from capmoe.integrations.transformers import apply_settings, convert, load_pretrained, upcycle
+from capmoe.integrations.transformers import (
+    apply_settings,
+    convert,
+    load_pretrained,
+    settings,
+    upcycle,
+)
 
 # A loaded tensor may lie unaligned in its file, which changes the order of a matmul's sums.
 TOLERANCE = 1e-5
@@ -28,15 +37,15 @@ def logits(model):
     return [model.eval()(**text_batch()).logits]
 
 
-def trained(family, settings=None, **options):
-    model = upcycle(tiny_model(family, **settings or {}), 4, **options)
+def trained(family, config=None, **options):
+    model = upcycle(tiny_model(family, **config or {}), 4, **options)
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     return model
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "options", "twin"),
+    ("family", "config", "options", "twin"),
     [
         (
             "Llama",
@@ -49,9 +58,11 @@ def trained(family, settings=None, **options):
         ("Qwen3", {"head_dim": 4}, {"top_k": 1}, "Qwen3Moe"),
     ],
 )
-def test_an_upcycled_model_is_saved_as_its_native_twin(family, settings, options, twin, tmp_path):
-    model = trained(family, settings, **options, capacity_factor=0.5)
-    model.save_pretrained(tmp_path)
+def test_an_upcycled_model_is_saved_as_its_native_twin(family, config, options, twin, tmp_path):
+    model = trained(family, config, **options, capacity_factor=0.5, eval_capacity_factor="same")
+    warns = pytest.warns(UserWarning, match="llama.cpp's converter drops norm_topk_prob")
+    with warns if family == "Qwen2" else warnings.catch_warnings(action="error"):
+        model.save_pretrained(tmp_path)
     assert_near(logits(load_pretrained(tmp_path)), logits(model), TOLERANCE)
     plain = load_plainly(tmp_path)
     assert type(plain).__name__ == f"{twin}ForCausalLM"
@@ -73,7 +84,7 @@ def test_a_twin_loads_without_capmoe(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "options"),
+    ("family", "config", "options"),
     [
         ("Llama", {}, {"layers": [0]}),
         ("Llama", {"attention_bias": True}, {}),
@@ -85,8 +96,8 @@ def test_a_twin_loads_without_capmoe(tmp_path):
     ],
     ids=str,
 )
-def test_any_other_loads_in_one_call_and_is_never_misread(family, settings, options, tmp_path):
-    model = trained(family, settings, **options, capacity_factor=0.75)
+def test_any_other_loads_in_one_call_and_is_never_misread(family, config, options, tmp_path):
+    model = trained(family, config, **options, capacity_factor=0.75, eval_capacity_factor="same")
     if "choice_bias" in options:
         model(**text_batch())
         capmoe.update_choice_bias(model, 0.1)
@@ -105,16 +116,23 @@ def test_a_converted_model_comes_back_with_its_settings(family, tmp_path):
         capmoe.calibrate(model, [text_batch()])
     model.save_pretrained(tmp_path)
     plain, report = load_plainly(tmp_path, output_loading_info=True)
-    assert not any(report.values())
+    added = report.pop("unexpected_keys")
+    assert not any(report.values()) and all(key.endswith("correction_bias") for key in added)
     for again in (load_pretrained(tmp_path), apply_settings(plain, tmp_path)):
         assert_near(logits(again), logits(model), TOLERANCE)
 
 
-def test_a_model_of_which_a_part_was_upcycled_is_not_saved_as_dense(tmp_path):
+def test_a_model_of_which_a_part_was_upcycled_is_never_loaded_as_dense(tmp_path):
     model = tiny_model("Llama")
     upcycle(model.model, 4)
-    with pytest.raises(RuntimeError, match="call convert on the whole of it first"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        load_plainly(tmp_path)
+    with pytest.raises(ValueError, match="only a part of the model"):
+        load_pretrained(tmp_path)
+    again = upcycle(tiny_model("Llama"), 4, seed=1, within="model")
+    again.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_near(logits(again), logits(model), TOLERANCE)
     convert(model).save_pretrained(tmp_path)
     assert_near(logits(load_plainly(tmp_path)), logits(model), TOLERANCE)
 
@@ -186,13 +204,15 @@ def test_format_1(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format version 2"),
+        ('"format_version": 1', '"format_version": 3', "format version 3"),
         ("layers.1.", "layers.7.", "for another model: only one of them has model.layers.1"),
         ('"num_experts": 6\n', '"num_experts": 8\n', "has 8 experts, not 6"),
         ("1.125", "-1", "capacity_factor must be positive"),
         ('"reroute": 2', '"rerout": 2', "'rerout' is not among"),
         ("-0.25", "NaN", "a finite number for each expert"),
-        ('"layers"', '"layer"', "it lacks 'layers'"),
+        ('"layers"', '"layer"', "'layer' is not among"),
+        ('"calibrated"', '"calibrate"', "'calibrate' is not among"),
+        ('"reroute": 2', '"top_k": 3', "for another model: its .* has top_k=3, not 2"),
         ("}", "", "cannot use the settings in .*capmoe.json"),
     ],
 )
@@ -206,3 +226,86 @@ def test_settings_that_do_not_fit_change_nothing(old, new, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         apply_settings(model, tmp_path)
     assert repr(model) == before
+
+
+def calibrated(family):
+    model = convert(tiny_model(family), 1.0, eval_capacity_factor="same")
+    capmoe.calibrate(model, [text_batch()])
+    return model
+
+
+def test_only_what_was_changed_is_stored_and_the_caller_wins(tmp_path):
+    model = convert(tiny_model("Olmoe"), 0.5, eval_capacity_factor="same")
+    model.model.layers[1].mlp.top_k = 3
+    model.save_pretrained(tmp_path)
+    layers = json.loads((tmp_path / "config.json").read_text())["capmoe"]["layers"]
+    assert layers["model.layers.0.mlp"]["options"].keys() == {
+        "capacity_factor",
+        "eval_capacity_factor",
+    }
+    assert [x.mlp.top_k for x in load_pretrained(tmp_path).model.layers] == [2, 3]
+    asked = load_pretrained(tmp_path, num_experts_per_tok=4, capacity_factor=None)
+    assert_near(logits(asked), logits(tiny_model("Olmoe", num_experts_per_tok=4)), TOLERANCE)
+    with pytest.raises(ValueError, match="capacity_factor must be positive"):
+        load_pretrained(tmp_path, capacity_factor=-1)
+
+
+def test_the_settings_of_another_model_are_refused(tmp_path):
+    calibrated("Mixtral").save_pretrained(tmp_path / "checkpoint")
+    settings.write_file(calibrated("Mixtral"), tmp_path)
+    other_weights = tiny_model("Mixtral")
+    other_weights.model.layers[1].mlp.gate.weight.data.normal_()
+    for model, path, message in (
+        (tiny_model("Olmoe"), tmp_path / "checkpoint", "its type is mixtral, not olmoe"),
+        (tiny_model("Olmoe"), tmp_path, "its type is mixtral, not olmoe"),
+        (other_weights, tmp_path, r"the router of model\.layers\.1\.mlp has other weights"),
+    ):
+        with pytest.raises(ValueError, match=f"for another model: {message}"):
+            apply_settings(model, path)
+    assert (
+        apply_settings(tiny_model("Mixtral").bfloat16(), tmp_path).model.layers[0].mlp.choice_bias
+    )
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3"])
+def test_what_an_earlier_save_left_changes_no_newer_weights(family, tmp_path):
+    calibrated(family).save_pretrained(tmp_path)
+    tiny_model(family).save_pretrained(tmp_path)
+    assert_near(logits(load_pretrained(tmp_path)), logits(tiny_model(family)), TOLERANCE)
+    settings.write_file(calibrated(family), tmp_path)
+    convert(tiny_model(family)).save_pretrained(tmp_path)
+    assert_near(logits(load_pretrained(tmp_path)), logits(tiny_model(family)), TOLERANCE)
+
+
+def test_a_model_that_plain_transformers_saved_without_its_bias_is_refused(tmp_path):
+    calibrated("Mixtral").save_pretrained(tmp_path / "ours")
+    load_plainly(tmp_path / "ours").save_pretrained(tmp_path / "theirs")
+    with pytest.raises(ValueError, match="a choice bias that the weights lack"):
+        load_pretrained(tmp_path / "theirs")
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3", "MiniMaxM2"])
+def test_the_harm_of_a_calibration_is_still_measured_after_loading(family, tmp_path):
+    sizes = {"num_local_experts": 6, "num_experts_per_tok": 2} if family == "MiniMaxM2" else {}
+    capmoe.calibrate(model := convert(tiny_model(family, **sizes)), [text_batch()])
+    model.save_pretrained(tmp_path)
+    before, after = (
+        capmoe.frontier(each, [text_batch()], factors=[None]).points[0].loss_increase
+        for each in (model, load_pretrained(tmp_path))
+    )
+    assert after == pytest.approx(before, abs=1e-5) and abs(before) > 1e-3
+
+
+def test_what_is_pushed_is_the_whole_model(tmp_path):
+    model, hub = calibrated("Mixtral"), "transformers.modeling_utils"
+
+    def upload(_, source, *args, **kwargs):
+        shutil.copytree(source, tmp_path / "hub")
+
+    with (
+        mock.patch(f"{hub}.hf_api"),
+        mock.patch(f"{hub}.create_and_tag_model_card"),
+        mock.patch.object(type(model), "_upload_modified_files", upload),
+    ):
+        model.save_pretrained(tmp_path / "local", push_to_hub=True, repo_id="someone/model")
+    assert_near(logits(load_pretrained(tmp_path / "hub")), logits(model), TOLERANCE)

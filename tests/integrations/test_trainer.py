@@ -7,9 +7,8 @@ import torch
 
 import capmoe
 from tests.support.compare import assert_near, assert_same_bits
-from tests.support.texts import saved_tokenizer
-from tests.support.tiny_models import tiny_model, transformers
-from tests.support.trainers import arguments, rows, trainer_of
+from tests.support.tiny_models import text_batch, tiny_model, transformers
+from tests.support.trainers import rows, trainer_of
 
 # isort: split
 from capmoe.integrations.transformers import convert, load_pretrained, prepare_trainer, upcycle
@@ -26,7 +25,7 @@ MODELS = {
     "Mixtral": lambda: convert(tiny_model("Mixtral"), 1.0),
     "DeepseekV3": lambda: convert(tiny_model("DeepseekV3"), 1.0),
     "GptOss": lambda: convert(tiny_model("GptOss"), 1.0),
-    "own router": lambda: convert(tiny_model("HunYuanMoEV1"), 1.0, balance_weight=0),
+    "own router": lambda: convert(tiny_model("HunYuanMoEV1"), 1.0),
     "twin": lambda: upcycle(tiny_model("Qwen2"), 4),
     "no twin": lambda: upcycle(tiny_model("Llama"), 4, layers=[1], choice_bias=True),
     "LoRA": lambda: with_lora(convert(tiny_model("DeepseekV3"), 1.0)),
@@ -41,10 +40,6 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, tmp_path):
     trainer = prepare_trainer(trainer_of(resumed, tmp_path / "again", **options))
     trainer.train(str(tmp_path / "checkpoint-2"))
     assert_same_bits(resumed.state_dict().values(), whole.state_dict().values())
-    if name != "LoRA":
-        shipped = load_pretrained(tmp_path / "checkpoint-4").cpu()
-        ids = rows(1)[0]["input_ids"][None]
-        assert_near([shipped(ids).logits], [whole.eval()(ids).logits], 1e-5)
 
 
 @pytest.mark.filterwarnings("error:.*upcycled")
@@ -54,9 +49,7 @@ def test_the_manuals_lora_on_an_upcycled_model_resumes_and_loads_with_any_seed(t
     recipe = re.search(r"LoraConfig\(.*?\n\)", manual, re.DOTALL)[0]
 
     def upcycled(seed):
-        model = tiny_model("Llama")
-        torch.manual_seed(seed)
-        return upcycle(model, 4)
+        return upcycle(tiny_model("Llama"), 4, seed=seed)
 
     whole, resumed = (peft.get_peft_model(upcycled(n), eval(recipe, vars(peft))) for n in (1, 2))
     prepare_trainer(trainer_of(whole, tmp_path)).train()
@@ -105,27 +98,60 @@ def test_it_steps_the_bias_once_a_step_and_logs(rate, tmp_path):
     assert trainer.evaluate()["eval_loss"] > 0
 
 
-def test_trls_sft_trainer_trains_saves_and_resumes(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    file = saved_tokenizer(tmp_path / "tokenizer") / "tokenizer.json"
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(file), eos_token="!", pad_token="#"
-    )
-    data = datasets.Dataset.from_dict({"text": [f"import {'os ' * n}" for n in range(2, 10)]})
-
-    def trained(start, **options):
-        model = convert(tiny_model("Qwen3Moe", vocab_size=300), 1.0, **options)
-        config = arguments(tmp_path, trl.SFTConfig, per_device_train_batch_size=2)
-        trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
-        prepare_trainer(trainer).train(start)
-        assert 0 < trainer.state.log_history[-2]["moe/drop_rate"] < 1
-        return model
-
-    unbalanced, whole = trained(None, balance_weight=0), trained(None)
-    assert_same_bits(trained(str(tmp_path / "checkpoint-2")).parameters(), whole.parameters())
-    assert not torch.equal(*(m.model.layers[0].mlp.gate.weight for m in (unbalanced, whole)))
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
+@pytest.mark.filterwarnings("ignore:llama.cpp")
+def test_an_upcycled_run_resumes_from_its_loaded_twin(family, tmp_path):
+    whole, checkpoint = upcycle(tiny_model(family), 4), str(tmp_path / "checkpoint-2")
+    prepare_trainer(trainer_of(whole, tmp_path, adam_epsilon=1e-3)).train()
+    resumed = load_pretrained(checkpoint)
+    prepare_trainer(trainer_of(resumed, tmp_path / "again", adam_epsilon=1e-3)).train(checkpoint)
+    trained = [[p for p in each.parameters() if p.requires_grad] for each in (resumed, whole)]
+    assert_near(*trained, 1e-5)
+    if family == "Qwen3":
+        plain = convert(transformers.AutoModelForCausalLM.from_pretrained(checkpoint))
+        with pytest.raises(ValueError, match="parameters in another order"):
+            prepare_trainer(trainer_of(plain, tmp_path / "plain")).train(checkpoint)
 
 
-def test_a_balance_loss_that_cannot_be_had_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="convert with balance_weight=0"):
-        prepare_trainer(trainer_of(convert(tiny_model("Phimoe")), tmp_path))
+@pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3", "GptOss"])
+def test_a_plain_trainer_resumes_with_a_calibrated_bias(family, tmp_path):
+    whole, resumed = (convert(tiny_model(family)) for _ in range(2))
+    capmoe.calibrate(whole, [text_batch()])
+    trainer_of(whole, tmp_path).train()
+    trainer_of(resumed, tmp_path / "again").train(str(tmp_path / "checkpoint-2"))
+    assert_same_bits(resumed.state_dict().values(), whole.state_dict().values())
+
+
+@pytest.mark.parametrize("rate", [None, 0.01])
+def test_a_frozen_routers_bias_moves_only_if_asked(rate, tmp_path):
+    model = with_lora(convert(tiny_model("DeepseekV3")))
+    before = [buffer.clone() for buffer in model.buffers()]
+    prepare_trainer(trainer_of(model, tmp_path), bias_rate=rate).train()
+    assert all(map(torch.equal, model.cpu().buffers(), before)) == (rate is None)
+    resumed = with_lora(convert(tiny_model("DeepseekV3")))
+    trainer = prepare_trainer(trainer_of(resumed, tmp_path / "again"), bias_rate=rate)
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert_same_bits(resumed.buffers(), model.buffers())
+
+
+ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+
+
+@pytest.mark.parametrize("family", ["Olmoe", "Phimoe"])
+@pytest.mark.parametrize("coefficient", [0.0, 0.5])
+@pytest.mark.parametrize("in_config", [False, True])
+def test_the_balance_loss_is_the_checkpoints_once(family, coefficient, in_config, tmp_path):
+    # With one layer, transformers' loss over all the layers is the same function as ours.
+    asked = {"router_aux_loss_coef": coefficient, "num_hidden_layers": 1}
+    original = tiny_model(family, **asked, output_router_logits=True)
+    model = convert(tiny_model(family, **asked, output_router_logits=in_config))
+    trainer_of(original, tmp_path, **ONE_STEP).train()
+    trainer = prepare_trainer(trainer_of(model, tmp_path, **ONE_STEP))
+    trainer.train()
+    assert_near(model.parameters(), original.parameters(), 1e-5)
+    assert model.config.output_router_logits == in_config
+    line = trainer.state.log_history[0]
+    if family == "Olmoe":
+        assert line["moe/aux_loss"] == pytest.approx(2 * coefficient * line["moe/balance_loss"])
+    else:
+        assert ("moe/balance_loss" in line) == (coefficient > 0)

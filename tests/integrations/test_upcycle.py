@@ -89,7 +89,7 @@ def test_lora_reaches_the_experts_or_says_that_it_does_not():
     peft = pytest.importorskip("peft")
     usual = {"r": 2, "target_modules": ["q_proj", "up_proj", "down_proj"]}
     model = peft.get_peft_model(upcycle(tiny_model("Llama"), 4), peft.LoraConfig(**usual))
-    with pytest.warns(UserWarning, match="down_proj, up_proj do not reach.*target_parameters"):
+    with pytest.warns(UserWarning, match="none of its upcycled experts.*target_parameters"):
         model(**text_batch())
     config = peft.LoraConfig(
         **usual, target_parameters=["experts.gate_up_proj", "experts.down_proj"]
@@ -115,11 +115,10 @@ def test_within_chooses_a_stack():
     assert found == ["text.model.layers.0.mlp"]
 
 
-@pytest.mark.parametrize("message", ["do not reach upcycled experts", "routers are random"])
-def test_lora_on_all_linear_modules_is_told_what_it_misses(message):
+def test_lora_on_all_linear_modules_is_told_what_it_misses():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules="all-linear")
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(UserWarning, match="none of its upcycled experts"):
         peft.get_peft_model(upcycle(tiny_model("Llama"), 4), config)(**text_batch())
 
 
@@ -132,3 +131,14 @@ def test_an_mlp_that_does_more_than_its_parts_show_is_refused():
     with pytest.raises(ValueError, match=r"layers\.1\.mlp.*computes more"):
         upcycle(model, 4)
     assert not isinstance(model.model.layers[0].mlp, capmoe.MoE)
+
+
+def test_the_routers_depend_on_the_seed_alone():
+    def routers(**options):
+        model = tiny_model("Llama")
+        torch.seed()
+        return [layer.mlp.gate.weight for layer in upcycle(model, 4, **options).model.layers]
+
+    first, again, other = routers(), routers(), routers(seed=1)
+    assert all(map(torch.equal, first, again))
+    assert not torch.equal(*first) and not any(map(torch.equal, first, other))

@@ -131,7 +131,7 @@ def test_offsets_past_int32(kernels, tma):
 
     hidden, _ = up(x, weights, plan, "relu", False, tile)
     y = project(hidden, weights.down, None, plan, True, tile)
-    d_up = weight_grad(x, hidden, plan, False, tile)
+    d_up = weight_grad(x, hidden, plan, False, tile, BF16)
     expected = (weights.up[0].float() @ x[row].float()).relu()
     assert_near(
         [hidden[row], combine(y, None, plan.row_of_assignment)[0], d_up[0]],

@@ -252,6 +252,6 @@ def test_spare_rows_are_not_computed():
     with Calls() as seen:
         layer(mine(batches()))
     (arguments,) = seen.named("capmoe::experts")
-    computed, stats = arguments[6][-1].long(), capmoe.parallel.sum_stats(layer.stats)
+    computed, stats = arguments[8][-1].long(), capmoe.parallel.sum_stats(layer.stats)
     dist.all_reduce(computed)
     assert computed == stats.assignments - stats.dropped < len(arguments[0])

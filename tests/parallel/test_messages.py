@@ -5,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capmoe.core.capacity import as_ratio
 from capmoe.core.config import route_options
 from capmoe.core.records import RowPlan
 from capmoe.ops.routing import route_logits
@@ -25,7 +24,7 @@ def test_each_expert_is_given_its_tokens_and_nothing_else(
 ):
     torch.manual_seed(0)
     ranks, num_experts = len(sizes), len(sizes) * local_experts
-    options = route_options(num_experts, min(top_k, num_experts), as_ratio(factor))
+    options = route_options(num_experts, min(top_k, num_experts), factor)
     routes = [route_logits(torch.randn(n, num_experts), None, options, "torch") for n in sizes]
     xs = [torch.randn(size, width) for size in sizes]
     most = max(int(routed.offsets[::local_experts].diff().max()) for routed in routes)

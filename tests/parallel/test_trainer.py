@@ -1,13 +1,17 @@
 """Sharded experts under the Trainer, `save_pretrained` and PEFT."""
 
 import sys
+import time
+from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from capmoe.parallel import expert_parallel
+import capmoe
+from capmoe.parallel import expert_parallel, sum_stats
 from tests.parallel.ranks import on_ranks, torchrun
 from tests.parallel.twins import line
 from tests.support.compare import assert_near, assert_same_bits
@@ -15,7 +19,7 @@ from tests.support.tiny_models import tiny_model, transformers
 from tests.support.trainers import trainer_of
 
 # isort: split
-from capmoe.integrations.transformers import convert, prepare_trainer
+from capmoe.integrations.transformers import checkpoints, convert, prepare_trainer
 
 
 def saved(folder):
@@ -31,7 +35,11 @@ def train_on_this_rank(folder):
             expert_parallel(model, line())
         return trainer_of(model, f"{folder}/{name}", 8, ddp_backend="gloo", adam_epsilon=1e-3)
 
-    prepare_trainer(trainer("replicated", sharded=False)).train()
+    replicated = prepare_trainer(trainer("replicated", sharded=False))
+    replicated.train()
+    whole = sum_stats(capmoe.stats(replicated.model)).drop_rate
+    assert replicated.state.log_history[-2]["moe/drop_rate"] == whole
+    assert whole != capmoe.stats(replicated.model).drop_rate
     prepare_trainer(trainer("whole")).train()
     resumed, load, experts = trainer("resumed"), torch.optim.Optimizer.load_state_dict, []
 
@@ -45,9 +53,16 @@ def train_on_this_rank(folder):
     assert set(experts) == {3}  # of 6
     unprepared = trainer("unprepared")
     if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match=r"prepare_trainer\(trainer\)"):
+        with (
+            mock.patch.object(checkpoints, "PATIENCE", timedelta(seconds=1)),
+            pytest.raises(RuntimeError, match=r"prepare_trainer\(trainer\)"),
+        ):
             unprepared.save_model()
-    dist.barrier()
+        Path(folder, "refused").touch()
+    else:
+        while not Path(folder, "refused").exists():
+            time.sleep(0.1)
+        dist.barrier()  # the one that rank 0 gave up on
     dist.destroy_process_group()
 
 

@@ -24,6 +24,7 @@ from tests.parallel.twins import (
     gradients,
     line,
     mine,
+    moe,
     pair,
     square,
     whole,

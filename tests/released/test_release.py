@@ -26,7 +26,11 @@ from capmoe.integrations.transformers import load_pretrained
 STORED = Path(__file__).parent
 RELEASES = ("0.1.0", "0.2.0")
 # The changelog has the upgrade step for each.
-CHANGED_DEFAULTS = {"eval_capacity_factor KEYWORD_ONLY 'same'"}
+CHANGED_DEFAULTS = {
+    "eval_capacity_factor KEYWORD_ONLY 'same'",
+    "balance_weight KEYWORD_ONLY 0.01",
+    "bias_rate KEYWORD_ONLY 0.001",
+}
 pytestmark = pytest.mark.filterwarnings("ignore:.*for decoding")
 
 

@@ -296,7 +296,7 @@ def test_a_part_of_the_model_does_not_get_another_parts_experts(path):
     [
         (b'"top_k"', b'"top_j"', "routing options that cannot be used.*top_j"),
         (b'"top_k": 2', b'"top_k": 9', "routing options that cannot be used: top_k"),
-        (b'{"top_k"', b'["top_k"', r"capmoe\.blk\.0\.options is missing or damaged"),
+        (b'{"activation"', b'["activation"', r"capmoe\.blk\.0\.options is missing or damaged"),
         ((49152).to_bytes(8, "little"), (49153).to_bytes(8, "little"), "is at 49153, not 49152"),
     ],
 )

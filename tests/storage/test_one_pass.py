@@ -73,7 +73,7 @@ def test_ties_padding_a_capacity_and_nan(tmp_path):
         assert_near([mapped(x)], [layer(x, mask)], F32)
     x[7, 0] = torch.nan
     torch.testing.assert_close(mapped(x), layer(x), equal_nan=True)
-    layer.capacity_factor = mapped.capacity_factor = 0.75
+    layer.eval_capacity_factor = mapped.eval_capacity_factor = 0.75
     torch.testing.assert_close(mapped(x), layer(x), equal_nan=True)
     assert mapped.stats.dropped == layer.stats.dropped > 0
 

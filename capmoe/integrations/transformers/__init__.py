@@ -2,6 +2,7 @@
 
 from transformers.integrations.moe import ExpertsInterface
 
+from capmoe.integrations.transformers.adapters import save_adapter
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.experts import experts_forward as _experts_forward
 from capmoe.integrations.transformers.loading import apply_settings, load_pretrained
@@ -17,5 +18,6 @@ __all__ = [
     "load_mapped",
     "load_pretrained",
     "prepare_trainer",
+    "save_adapter",
     "upcycle",
 ]

@@ -72,6 +72,8 @@ class ConvertedBlock(MoE):
 
     jitter_noise = 0.0
     has_own_bias = False  # whether the model's architecture has a choice bias
+    is_twin = False  # whether it was saved as an upcycled layer
+    stated: dict[str, Any]  # the options that the model's config asks for
 
     def __init__(self, block: Any, options: dict[str, Any]) -> None:
         super().__init__(*sizes_of(block.experts), device="meta", **options)

@@ -4,15 +4,15 @@ import copy
 import inspect
 import json
 import os
-import traceback
+import warnings
 from collections import defaultdict
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -22,12 +22,12 @@ from transformers.core_model_loading import (
 )
 
 from capmoe.core.files import write_atomically
-from capmoe.integrations.transformers import settings_file, twins
+from capmoe.integrations.transformers import adapters, folders, settings, twins
+from capmoe.integrations.transformers.blocks import router_name
 from capmoe.layers.model import layers_in, moe_layers
-from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS, Router
 
-UPCYCLED_TYPE = "upcycled_by_capmoe"
+PATIENCE = timedelta(minutes=5)
 
 
 def is_sharded(model: Any) -> bool:
@@ -70,7 +70,7 @@ class Save:
         given = call.arguments
         state = given.get("state_dict")
         if state is None and is_sharded(model):
-            _refuse_inside_trainer()
+            _wait_for_every_rank()
             writes = dist.get_rank() == 0
             state = {key: whole(each, writes) for key, each in model.state_dict().items()}
             if writes:
@@ -78,67 +78,74 @@ class Save:
                 self(*call.args, **call.kwargs)
             dist.barrier()
             return
-        folder, twin, upcycled = Path(given["save_directory"]), None, None
-        if not getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
-            state = dict(model.state_dict() if state is None else state)
-            for key in _added_biases(model):
-                state.pop(key, None)
-            if (twin := twins.twin_of(model)) is not None:
-                if any(tensor.is_meta for tensor in state.values()):  # its twin has no hooks
-                    from accelerate.utils.modeling import get_state_dict_offloaded_model
-
-                    fetched = get_state_dict_offloaded_model(model)
-                    state = {key: fetched[key] for key in state}
-                    state |= {key: state[own] for key, own in model.all_tied_weights_keys.items()}
-                state |= twins.shared_zeros(twin)
-            elif twins.upcycled_layers(model):
-                state |= {key: torch.zeros(1) for key in _stoppers(model)}
-                upcycled, given["save_original_format"] = _description(model), False
-            given["state_dict"] = state
-        if upcycled is not None and given.get("push_to_hub"):
-            raise ValueError("save this upcycled model first, and then upload its folder")
-        (self.__wrapped__ if twin is None else twin.save_pretrained)(*call.args, **call.kwargs)
-        if given.get("is_main_process", True) and _is_first_on_its_node():
-            settings_file.write(model, folder, upcycled)
-            if upcycled is not None:
-                config = json.loads((folder / "config.json").read_bytes())
-                config |= {"model_type": UPCYCLED_TYPE, "architectures": ["UpcycledByCapmoe"]}
-                write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())
+        folder = Path(given["save_directory"])
+        writes = given.get("is_main_process", True) and _is_first_on_its_node()
+        if getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
+            _refuse_to_push(given, "adapter")
+            self.__wrapped__(*call.args, **call.kwargs)
+            if writes:
+                adapters.add_record(model, folder, settings.describe(model))
+            return
+        record, twin = settings.describe(model, beside_weights=True), twins.twin_of(model)
+        state = dict(model.state_dict() if state is None else state)
+        if twin is not None:
+            state = _fetched(model, state) | twins.shared_zeros(twin)
+            record["is_twin"] = True
+            del record["upcycled"]
+            if twin.config.model_type == "qwen2_moe":
+                warnings.warn(
+                    "llama.cpp's converter drops norm_topk_prob for a Qwen2-MoE, so a GGUF file "
+                    "that it makes of this checkpoint would give other outputs",
+                    stacklevel=2,
+                )
+        elif "upcycled" in record:
+            _check_describable(model)
+            _refuse_to_push(given, "upcycled model")
+            state |= {key: torch.zeros(1) for key in _stoppers(model)}
+            given["save_original_format"] = False
+        given["state_dict"], config = state, (twin or model).config
+        if writes:  # it was written for the weights that these replace
+            (folder / settings.FILE).unlink(missing_ok=True)
+        setattr(config, settings.KEY, record)
+        try:
+            (self.__wrapped__ if twin is None else twin.save_pretrained)(*call.args, **call.kwargs)
+        finally:
+            delattr(config, settings.KEY)
+        if writes and "upcycled" in record:
+            renamed = {"model_type": folders.UPCYCLED_TYPE, "architectures": ["UpcycledByCapmoe"]}
+            text = json.dumps(folders.read_config(folder) | renamed, indent=2)
+            write_atomically(folder / "config.json", text.encode())
 
 
 def _is_first_on_its_node() -> bool:
     return not dist.is_initialized() or int(os.environ.get("LOCAL_RANK", dist.get_rank())) == 0
 
 
-def _refuse_inside_trainer() -> None:
-    """It saves on one rank, which would wait for the others for ever."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    if "transformers.trainer" in modules:
+def _wait_for_every_rank() -> None:
+    try:
+        dist.barrier(async_op=True).wait(PATIENCE)
+    except RuntimeError as error:
         raise RuntimeError(
-            "a Trainer saves on one rank, and this model's experts are on all of them: call "
-            "capmoe.integrations.transformers.prepare_trainer(trainer) before training"
-        )
+            "this model's experts are on all ranks, and not every rank has called save_pretrained: "
+            "a Trainer calls it on one, so use prepare_trainer(trainer)"
+        ) from error
 
 
-def refuse_a_dense_checkpoint() -> None:
-    """If only a part of a model was upcycled, the whole has its own `save_pretrained` still."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is PreTrainedModel.save_pretrained.__code__:
-            if "save_pretrained" not in vars(saver := frame.f_locals["self"]):
-                raise RuntimeError(
-                    f"only a part of this {type(saver).__name__} was given to upcycle, so it would "
-                    "be saved as a dense model: call convert on the whole of it first, or give "
-                    "upcycle the whole and `within`"
-                )
-            return
+def _refuse_to_push(given: dict[str, Any], what: str) -> None:
+    """Such a folder is finished only after transformers has written it, and uploaded it."""
+    if given.get("push_to_hub"):
+        raise ValueError(f"upload this {what} with model.push_to_hub, or save it first")
 
 
-def _added_biases(model: Any) -> list[str]:
-    """Those that would stop plain transformers from loading a converted model."""
-    layers = [name for name, x in moe_layers(model).items() if settings_file.has_added_bias(x)]
-    layers = [name for name in layers if name not in twins.upcycled_layers(model)]
-    prefixes = tuple(f"{name}." for name in layers)
-    return [key for key, _ in model.named_buffers() if key.startswith(prefixes) and BIAS in key]
+def _fetched(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A twin has no hooks with which to fetch offloaded tensors."""
+    if not any(tensor.is_meta for tensor in state.values()):
+        return state
+    from accelerate.utils.modeling import get_state_dict_offloaded_model
+
+    fetched = get_state_dict_offloaded_model(model)
+    state = {key: fetched[key] for key in state}
+    return state | {key: state[own] for key, own in model.all_tied_weights_keys.items()}
 
 
 def _stoppers(model: Any) -> list[str]:
@@ -149,36 +156,37 @@ def _stoppers(model: Any) -> list[str]:
     ]
 
 
-def _description(model: Any) -> dict[str, Any]:
-    def arguments(name: str, layer: MoE) -> dict[str, Any]:
+def _check_describable(model: Any) -> None:
+    for name, layer in twins.upcycled_layers(model).items():
         if type(layer.gate) is not Router or not hasattr(layer.experts, "weights"):
             raise ValueError(
                 f"a checkpoint cannot describe {name}, whose router or experts were replaced or "
                 "wrapped: merge any adapter first, or save the state dict"
             )
-        return {"num_experts": layer.num_experts, **settings_file.routing_of(layer)}
-
-    layers = {name: arguments(name, layer) for name, layer in twins.upcycled_layers(model).items()}
-    return {"model_type": model.config.model_type, "class": type(model).__name__, "layers": layers}
 
 
 def accept_saved_keys(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A checkpoint has a tensor for each expert, under other names. The Trainer loads it raw."""
     own = model.state_dict()
+    for name, layer in moe_layers(model).items():  # a layer takes a bias that it does not yet have
+        if layer.gate is not None and not layer.choice_bias:
+            own[f"{name}.{router_name(layer)}.{BIAS}"] = torch.empty(0)
     strange = [key for key in state if key.startswith(prefix) and key[len(prefix) :] not in own]
     if strange:
         twin = twins.twin_of(model)
         unused = _stoppers(model) if twin is None else twins.shared_zeros(twin)
         given = {key[len(prefix) :]: state.pop(key) for key in strange}
         given = {key: tensor for key, tensor in given.items() if key not in unused}
-        converted = _converted(model if twin is None else twin, own, given)
+        converted = renamed_as_loaded(model if twin is None else twin, own, given)
         state.update({prefix + key: tensor for key, tensor in converted.items()})
     if is_sharded(model):
         for key in own.keys() & {key.removeprefix(prefix) for key in state}:
             state[prefix + key] = sharded_like(own[key], state[prefix + key])
 
 
-def _converted(saver: Any, own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Tensor]:
+def renamed_as_loaded(
+    saver: Any, own: dict[str, Tensor], given: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """By transformers' own rules. What they do not turn into one of `own` stays as it is."""
     rules = get_model_conversion_mapping(saver)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

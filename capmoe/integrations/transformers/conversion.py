@@ -3,12 +3,12 @@
 from typing import Any, Literal, TypeVar
 
 from torch import nn
-from transformers.integrations import moe
 
+from capmoe.core.config import Kind
 from capmoe.core.options import Backend, Priority
 from capmoe.integrations.transformers.blocks import ConvertedBlock, router_name
 from capmoe.integrations.transformers.own_router import OwnRouterLayer
-from capmoe.integrations.transformers.recognition import replacement_for
+from capmoe.integrations.transformers.recognition import goes_through_the_interface, replacement_for
 from capmoe.integrations.transformers.wiring import wire
 from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
@@ -30,7 +30,7 @@ def convert(
     min_capacity: int = 0,
     priority: Priority = "score",
     reroute: int = 0,
-    balance_weight: float = 0.01,
+    balance_weight: float | None = None,
     z_weight: float = 0.0,
     backend: Backend = "auto",
 ) -> Model:
@@ -39,6 +39,7 @@ def convert(
     The parameters and their names stay as they are. Call it again to replace all the settings.
     A block whose router capmoe does not have keeps it, and takes no option that needs the logits.
     Eval mode is dropless by default, and `generate` unless `eval_capacity_factor` is a number.
+    `balance_weight=None` gives the balance loss the strength that the model's config asks for.
     """
     settings: dict[str, Any] = {
         "capacity_factor": capacity_factor,
@@ -46,7 +47,6 @@ def convert(
         "min_capacity": min_capacity,
         "priority": priority,
         "reroute": reroute,
-        "balance_weight": balance_weight,
         "z_weight": z_weight,
         "backend": backend,
     }
@@ -54,12 +54,32 @@ def convert(
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     replacements = plan_conversion(model)
     layers = [*(layer for _, _, layer in replacements), *layers_in(model)]
-    configs = [layer.configured(**settings) for layer in layers]  # before anything is changed
+    configs = [  # before anything is changed
+        layer.configured(**settings, balance_weight=_chosen(balance_weight, layer))
+        for layer in layers
+    ]
     configs[0].warn_if_not_causal()
     install(model, replacements)
     for layer, config in zip(layers, configs, strict=True):
         layer.routing = config
     return model
+
+
+def _chosen(balance_weight: float | None, layer: MoE) -> float:
+    """An upcycled layer's config asks for nothing, so that layer keeps its weight."""
+    default = getattr(layer, "stated", {}).get("balance_weight", layer.balance_weight)
+    return default if balance_weight is None else balance_weight
+
+
+def balance_weight_for(coefficient: float, top_k: int, num_layers: int) -> float:
+    """transformers' loss is a mean over the layers, and is `top_k` where ours is 1."""
+    return coefficient * top_k / num_layers
+
+
+def _stated_coefficient(model: Any) -> float:
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0.0)) or 0.0
 
 
 def plan_conversion(model: nn.Module) -> list[Replacement]:
@@ -71,6 +91,13 @@ def plan_conversion(model: nn.Module) -> list[Replacement]:
         and not isinstance(block, MoE)
         and not layers_in(experts)
     ]
+    for _, block, layer in replacements:
+        coefficient = _stated_coefficient(model if hasattr(model, "config") else block.experts)
+        if isinstance(layer, ConvertedBlock):
+            weight = balance_weight_for(coefficient, layer.top_k, len(replacements))
+            layer.stated = layer.routing.values(Kind.MODEL) | {"balance_weight": weight}
+        else:  # without logits, a weight says only that the model's own loss is wanted
+            layer.stated = {"balance_weight": layer.balance_weight if coefficient else 0.0}
     if replacements or layers_in(model):
         return replacements
     kind = type(model).__name__
@@ -102,8 +129,7 @@ def _replacement(name: str, block: Any) -> ConvertedBlock | OwnRouterLayer:
                 f"cannot convert {name}: its {type(part).__name__} is offloaded, or another "
                 "library has replaced its forward; convert first"
             )
-    # The decorator's forward. A subclass with another may compute something else.
-    if type(block.experts).forward.__code__.co_filename != moe.__file__:
+    if not goes_through_the_interface(block.experts):
         raise ValueError(
             f"cannot convert {name}, which has a {type(block.experts).__name__}: {NO_INTERFACE}, "
             "or they are quantized or wrapped"

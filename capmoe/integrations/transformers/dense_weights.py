@@ -8,7 +8,9 @@ import gguf
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
+from capmoe.integrations.transformers.checkpoints import renamed_as_loaded
 from capmoe.integrations.transformers.gguf_config import family_of
 from capmoe.storage.dense import PackedEmbedding, PackedLinear
 from capmoe.storage.expert_file import ExpertFile
@@ -40,17 +42,27 @@ def dtype_of(folder: Path, hub_name: str | None) -> torch.dtype:
 
 
 def from_checkpoint(model: Any, folder: Path, hub_name: str | None, device: torch.device) -> None:
-    lacking, state = _lacking(model), {}
-    tensors = _tensors(folder, hub_name, {name + end for name in lacking for end in ("", *SCALES)})
-    for name, empty in lacking.items():
-        if name in tensors:
-            if tensors[name].type_name in FP8:
-                values = _scaled(tensors, name, tuple(empty.shape), folder)
-            else:
-                values = tensors[name].checked(*empty.shape).load()
-            state[name] = values.to(device, empty.dtype)
-        elif name not in model.all_tied_weights_keys:
-            raise ValueError(f"{folder}: {name} is missing")
+    lacking = _lacking(model)
+    # Some families store a tensor under another name, or in pieces.
+    as_stored = revert_weight_conversion(model, dict(lacking))
+    shapes = {name: tuple(empty.shape) for name, empty in (as_stored | lacking).items()}
+    tensors = _tensors(folder, hub_name, {name + end for name in shapes for end in ("", *SCALES)})
+
+    def read(name: str) -> Tensor:
+        if tensors[name].type_name in FP8:
+            return _scaled(tensors, name, shapes[name], folder)
+        return tensors[name].checked(*shapes[name]).load()
+
+    def placed(name: str, values: Tensor) -> Tensor:
+        return values.to(device, lacking[name].dtype)
+
+    state = {name: placed(name, read(name)) for name in lacking if name in tensors}
+    others = {name: read(name) for name in as_stored if name in tensors and name not in lacking}
+    for name, values in renamed_as_loaded(model, lacking, others).items():
+        if name in lacking and values.shape == lacking[name].shape:
+            state[name] = placed(name, values)
+    if missing := [n for n in lacking if n not in state and n not in model.all_tied_weights_keys]:
+        raise ValueError(f"{folder}: {missing[0]} is missing")
     model.load_state_dict(state, strict=False, assign=True)
     for target, source in model.all_tied_weights_keys.items():
         if target not in state:

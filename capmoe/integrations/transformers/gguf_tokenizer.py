@@ -63,6 +63,8 @@ def _build(keys: dict[str, Any]) -> Any:
         for name, key in SPECIAL.items()
         if f"{key}_token_id" in keys
     }
+    if "eos" in named:
+        named.setdefault("pad", named["eos"])
     if keys["model"] not in ("llama", "gpt2"):
         raise ValueError(f"its model is {keys['model']}, not llama or gpt2")
     is_sentencepiece = keys["model"] == "llama"
@@ -88,6 +90,7 @@ def _build(keys: dict[str, Any]) -> Any:
         tokenizer_object=tokenizer,
         chat_template=keys.get("tokenizer.chat_template"),
         clean_up_tokenization_spaces=False,
+        padding_side="left",  # generation goes on from each row's last token
         **{f"{name}_token": token for name, token in named.items()},
     )
 

@@ -1,133 +1,185 @@
-"""A model with the settings that `capmoe frontier` or `save_pretrained` wrote."""
+"""A model as it was saved: the one way from a folder to a model with its settings."""
 
+import contextlib
 import json
 import os
-import posixpath
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
-from torch import nn
 
-from capmoe.integrations.transformers import settings_file
+from capmoe.core.config import OPTIONS
+from capmoe.integrations.transformers import adapters, folders, settings, twins
 from capmoe.integrations.transformers.blocks import ConvertedBlock
-from capmoe.integrations.transformers.conversion import Model, install, plan_conversion
+from capmoe.integrations.transformers.conversion import Model, convert, install, plan_conversion
 from capmoe.integrations.transformers.upcycling import upcycle_named
+from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
+from capmoe.layers.router import BIAS
 
 PLACE_OPTIONS = (
-    "subfolder",
-    "revision",
-    "token",
-    "cache_dir",
-    "local_files_only",
-    "force_download",
-)
+    "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download",
+)  # fmt: skip
 
 
 def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Convert the model if need be, give it the settings of a capmoe.json, and return it.
+    """Convert the model if need be, give it saved settings, and return it.
 
-    `path` is the file or its folder. If the settings do not fit, the model is left as it was.
+    `path` is a capmoe.json, or the folder of one, of a checkpoint or of an adapter. If the settings
+    do not fit, the model is left as it was.
     """
-    stored, replacements = settings_file.read(path), plan_conversion(model)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, MoE)}
-    for name, _, new in replacements:
-        layers[name if isinstance(new, ConvertedBlock) else f"{name}.experts.capacity"] = new
-    if differing := sorted(layers.keys() ^ stored["layers"].keys()):
-        raise ValueError(f"{path} is for another model: only one of them has {differing[0]}")
-    for name, layer in layers.items():
-        own = stored["layers"][name]
-        if own["num_experts"] != layer.num_experts:
-            raise ValueError(
-                f"{path} is for another model: its {name} has {own['num_experts']} experts, "
-                f"not {layer.num_experts}"
-            )
-        layer.configured(**own["options"])
+    if not (records := folders.records_of(Path(path))):
+        raise ValueError(f"{path} holds no settings of capmoe's")
+    apply_record(adapters.base_of(model), records[-1])
+    return model
+
+
+def apply_record(model: Any, record: settings.Record) -> None:
+    replacements = plan_conversion(model)
+    layers = settings.named_layers(model) if layers_in(model) else {}
+    blocks = {}
+    for name, block, new in replacements:
+        name = name if isinstance(new, ConvertedBlock) else f"{name}.experts.capacity"
+        layers[name], blocks[name] = new, block
+    configs = settings.configs_for(model, layers, blocks, record)
     install(model, replacements)
     for name, layer in layers.items():
-        layer.routing = layer.configured(**stored["layers"][name]["options"])
-    settings_file.set_biases(model, stored)
-    return model
+        layer.routing = configs[name]
+        if record.get("is_twin") and isinstance(layer, ConvertedBlock):
+            twins.as_upcycled(layer)
+    settings.set_biases(model, record)
 
 
 def load_pretrained(
     name_or_path: str | os.PathLike[str], *, model_class: Any = None, **options: Any
 ) -> Any:
-    """What a converted or upcycled model's `save_pretrained` wrote, with its settings.
+    """A checkpoint or an adapter, on capmoe, with the settings that it was saved with.
 
-    `model_class` is needed if the class is not transformers'. `options` are `from_pretrained`'s.
+    `model_class` is needed if the class is not transformers'. `options` are `from_pretrained`'s,
+    and any of `convert`'s, which replace the saved ones.
     """
     place = {key: options.pop(key) for key in PLACE_OPTIONS if key in options}
-    folder = checkpoint_folder(name_or_path, "model*.safetensors", **place)
-    upcycled = settings_file.read(folder).get("upcycled")
-    config = json.loads((folder / "config.json").read_bytes())
-    if upcycled is not None:
-        config |= {"model_type": upcycled["model_type"], "architectures": [upcycled["class"]]}
-    name = config["architectures"][0]
+    # `top_k` is also a setting for generation, and the layers' is stated in the model's config.
+    asked = {key: options.pop(key) for key in OPTIONS if key in options and key != "top_k"}
+    folder = folders.find_folder(name_or_path, "model*.safetensors", adapters.WEIGHTS, **place)
+    if (folder / adapters.CONFIG).is_file() and not (folder / "config.json").is_file():
+        model = _adapted(folder, model_class, options)
+    else:
+        model = _from_folder(folder, model_class, options)
+        model.name_or_path = model.config.name_or_path = str(name_or_path)
+        if not layers_in(model):
+            convert(model)
+    for layer in layers_in(model):
+        layer.routing = layer.configured(**asked)
+    return model
+
+
+def config_in(folder: Path, records: list[settings.Record]) -> tuple[dict[str, Any], bool]:
+    """A config that transformers can build, and whether that model must then be upcycled."""
+    config = folders.read_config(folder)
+    config.pop(settings.KEY, None)  # from here on the layers hold the settings
+    if config.get("model_type") != folders.UPCYCLED_TYPE:
+        return config, False
+    if not records or "upcycled" not in records[0]:
+        raise ValueError(f"{folder} holds an upcycled model, but not the settings that describe it")
+    return config | {
+        "model_type": records[0]["type"],
+        "architectures": [records[0]["class"]],
+    }, True
+
+
+def upcycle_as(model: Any, record: settings.Record) -> None:
+    """Upcycle the MLPs that the record names, unless they already are."""
+    modules = dict(model.named_modules())
+    if absent := sorted(record.get("upcycled", {}).keys() - modules.keys()):
+        raise ValueError(f"{record['source']} is for another model: this one has no {absent[0]}")
+    wanted = {
+        name: arguments | {"top_k": 1}  # until the record is applied
+        for name, arguments in record.get("upcycled", {}).items()
+        if not isinstance(modules[name], MoE)
+    }
+    upcycle_named(model, wanted, was_checked=True)
+
+
+def _class_named(name: str, model_class: Any, folder: Path) -> Any:
     if (kind := model_class or getattr(transformers, name, None)) is None:
         raise ValueError(f"{folder} holds a {name}, which transformers lacks: pass model_class")
-    if upcycled is None:
-        return apply_settings(kind.from_pretrained(folder, **options), folder)
-    return apply_settings(_upcycled(kind, folder, config, upcycled, options), folder)
+    return kind
 
 
-def checkpoint_folder(
-    name_or_path: str | os.PathLike[str], *patterns: str, subfolder: str = "", **hub: Any
-) -> Path:
-    """A local folder, or the JSON files and `patterns` of a name on the hub."""
-    folder = Path(name_or_path)
-    if not folder.exists():
-        wanted = [posixpath.join(subfolder, pattern) for pattern in ("*.json", *patterns)]
-        folder = Path(snapshot_download(str(name_or_path), allow_patterns=wanted, **hub))
-    if not (folder / subfolder / "config.json").is_file():
-        raise ValueError(f"{folder} must be a checkpoint's folder, but it has no config.json")
-    return folder / subfolder
+def _from_folder(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
+    records = folders.records_of(folder)
+    config, is_dense = config_in(folder, records)
+    folders.check_tensors(folder, records, options.get("variant"))
+    kind = _class_named(config["architectures"][0], model_class, folder)
+    if not records:
+        return kind.from_pretrained(folder, **options)
+    if is_dense:
+        dtype = options.pop("dtype", "auto")
+        built, options = kind.config_class.from_dict(config, return_unused_kwargs=True, **options)
+        options |= {"config": built, "dtype": dtype, "ignore_mismatched_sizes": True}
+    with _without_its_report():
+        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    vars(model.config).pop(settings.KEY, None)
+    replaced = tuple(f"{name}." for name in records[0]["upcycled"]) if is_dense else ()
+    lacking = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    lacking = [key for key in lacking if not key.startswith(replaced)]
+    if is_dense:
+        upcycle_as(model, records[0])
+        lacking += _load_upcycled(model, folder, replaced, options.get("variant"))
+    if lacking and (is_dense or model_class is None):  # another class may bring a new head
+        raise ValueError(f"{folder}: {min(lacking)} is missing, or has another shape")
+    apply_record(model, records[-1])
+    return model
 
 
-def _weight_files(folder: Path, variant: str | None) -> set[Path]:
-    """Those that `from_pretrained` reads."""
-    infix = f".{variant}" if variant else ""
-    if (whole := folder / f"model{infix}.safetensors").exists():
-        return {whole}
-    index = json.loads((folder / f"model.safetensors.index{infix}.json").read_bytes())
-    return {folder / name for name in index["weight_map"].values()}
-
-
-def _upcycled(
-    kind: Any,
-    folder: Path,
-    config: dict[str, Any],
-    upcycled: dict[str, Any],
-    options: dict[str, Any],
-) -> nn.Module:
-    dtype = options.pop("dtype", "auto")
-    built, options = kind.config_class.from_dict(config, return_unused_kwargs=True, **options)
+@contextlib.contextmanager
+def _without_its_report() -> Iterator[None]:
+    """It would list as unexpected the tensors that capmoe goes on to load."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its report would list the MLPs, which are replaced
+    transformers.logging.set_verbosity_error()
     try:
-        model, report = kind.from_pretrained(
-            folder,
-            config=built,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
-        )
+        yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-    upcycle_named(model, upcycled["layers"])
-    prefixes = tuple(f"{name}." for name in upcycled["layers"])
-    state: dict[str, Any] = {}
-    for path in _weight_files(folder, options.get("variant")):
-        with safe_open(path, "pt") as file:
-            state |= {k: file.get_tensor(k) for k in file.keys() if k.startswith(prefixes)}  # noqa: SIM118
-    not_loaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    missing = [key for key in not_loaded if not key.startswith(prefixes)]
-    missing += [key for key in model.state_dict() if key.startswith(prefixes) and key not in state]
-    if missing:
-        raise ValueError(f"{folder}: {min(missing)} is missing, or has another shape")
+
+
+def _load_upcycled(
+    model: Any, folder: Path, prefixes: tuple[str, ...], variant: str | None
+) -> list[str]:
+    """Returns the names that the folder lacks."""
+    state = {}
+    for key, path in folders.weight_files(folder, variant).items():
+        if key.startswith(prefixes) and not key.endswith(BIAS):
+            with safe_open(path, "pt") as file:
+                state[key] = file.get_tensor(key)
     model.load_state_dict(state, strict=False)
-    return model
+    return [key for key in model.state_dict() if key.startswith(prefixes) and key not in state]
+
+
+def _adapted(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
+    import peft
+
+    if not (records := folders.records_of(folder)):
+        raise ValueError(
+            f"the adapter in {folder} does not say what capmoe did to the model beneath it: save "
+            "it with save_adapter or a prepared trainer, or convert or upcycle that model as "
+            "before, and give it to PeftModel.from_pretrained"
+        )
+    record = records[-1]
+    name = json.loads((folder / adapters.CONFIG).read_bytes()).get("base_model_name_or_path")
+    if not name:
+        raise ValueError(
+            f"the adapter in {folder} names no base model: build that as before, call "
+            "apply_settings on it with this folder, and give it to PeftModel.from_pretrained"
+        )
+    if "class" in record:
+        model_class = _class_named(record["class"], model_class, folder)
+    is_trainable = options.pop("is_trainable", False)
+    base = _from_folder(folders.find_folder(name, "model*.safetensors"), model_class, options)
+    base.name_or_path = base.config.name_or_path = name
+    upcycle_as(base, record)
+    apply_record(base, record)
+    return peft.PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)

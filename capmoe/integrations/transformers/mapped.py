@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from capmoe.core.checks import FLOAT_DTYPES, check_option
 from capmoe.core.config import OPTIONS
+from capmoe.core.state import forked_rng
+from capmoe.integrations.transformers import folders, loading, settings
 from capmoe.integrations.transformers.conversion import convert
-from capmoe.integrations.transformers.loading import checkpoint_folder
-from capmoe.layers.model import layers_in
+from capmoe.layers.choice_bias import ChoiceBias
+from capmoe.layers.model import layers_in, moe_layers
+from capmoe.layers.router import BIAS
 
 if TYPE_CHECKING:  # what needs the storage extra is imported when it is called
     from capmoe.storage import ExpertFile
@@ -47,15 +51,10 @@ def load_mapped(
             )
         model = _from_gguf(ExpertFile(name_or_path, **options), dtype, device)
     else:
-        folder = checkpoint_folder(name_or_path, *([] if experts else ["model*.safetensors"]))
-        config = AutoConfig.from_pretrained(folder)
-        _check_quantization(config, folder, experts is not None)
+        folder = folders.find_folder(name_or_path, *([] if experts else ["model*.safetensors"]))
         hub_name = str(name_or_path) if experts and not Path(name_or_path).exists() else None
-        file = ExpertFile(experts or folder, **options)
-        model = _from_checkpoint(folder, hub_name, config, file, dtype, device)
-    # Its frequencies are computed, not saved.
-    rotary = model.model.rotary_emb
-    model.model.rotary_emb = type(rotary)(model.config).to(device)
+        model = _from_checkpoint(folder, hub_name, experts, options, dtype, device)
+        model.name_or_path = model.config.name_or_path = str(name_or_path)
     return model.requires_grad_(False).eval()
 
 
@@ -79,10 +78,22 @@ def _is_one_file(name_or_path: str | os.PathLike[str]) -> bool:
     return path.is_file() or (path.suffix == ".gguf" and not path.is_dir())
 
 
-def _empty(config: Any, dtype: torch.dtype) -> Any:
+def _empty(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """On the meta device, but for buffers that are computed and not saved, as rotary ones are."""
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    convert(model).eval()
+        build = AutoModelForCausalLM.from_config if kind is None else kind._from_config
+        model = build(config, dtype=dtype).eval()
+    saved = model.state_dict().keys()
+    computed = [(name, buffer) for name, buffer in model.named_buffers() if name not in saved]
+    for name, buffer in computed:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.empty_like(buffer, device=device))
+    if computed:
+        for module in model.modules():
+            vars(module).pop("_is_hf_initialized", None)
+        with forked_rng(0):
+            model.initialize_weights()
     for name, parameter in model.named_parameters():
         if any(kept in name for kept in model._keep_in_fp32_modules_strict or ()):
             parameter.data = parameter.data.float()
@@ -107,21 +118,52 @@ def _check_quantization(config: Any, folder: Path, has_other_experts: bool) -> N
 def _from_checkpoint(
     folder: Path,
     hub_name: str | None,
-    config: Any,
-    file: "ExpertFile",
+    experts: str | os.PathLike[str] | None,
+    options: dict[str, bool],
     dtype: Dtype,
     device: torch.device,
 ) -> Any:
     from capmoe.integrations.transformers import dense_weights
+    from capmoe.storage import ExpertFile
 
+    records = folders.records_of(folder)
+    stored, is_dense = loading.config_in(folder, records)
+    config = AutoConfig.for_model(**stored) if is_dense else AutoConfig.from_pretrained(folder)
+    vars(config).pop(settings.KEY, None)
+    _check_quantization(config, folder, experts is not None)
+    file = ExpertFile(experts or folder, **options)
+    folders.check_tensors(folder, records)
     if dtype == "auto":
         dtype = config.dtype or dense_weights.dtype_of(folder, hub_name)
-    model = _empty(config, dtype)
+    model = _empty(config, dtype, device)
+    if is_dense:
+        loading.upcycle_as(model, records[0])
+    convert(model)
+    if records:  # its biases, and any check of which weights it is for, wait until they are there
+        layers = {
+            name: {key: layer[key] for key in layer.keys() - {"router", *settings.BIAS_KEYS}}
+            for name, layer in records[0]["layers"].items()
+        }
+        loading.apply_record(model, records[0] | {"layers": layers})
+    _fit_to(file, model, records[0]["layers"] if records else {})
     _attach(file, model, device)
     dense_weights.from_checkpoint(model, folder, hub_name, device)
+    if records:
+        loading.apply_record(model, records[-1])
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
+
+
+def _fit_to(file: "ExpertFile", model: Any, described: dict[str, settings.Record]) -> None:
+    """A file may hold a bias that the settings add, or lack a twin's shared expert of zeros."""
+    stored = file.catalog.layers.values()
+    has_biases = any(f"gate.{BIAS}" in each.small for each in stored)
+    for name, layer in moe_layers(model).items():
+        if has_biases and not layer.choice_bias and "choice_bias" in described.get(name, {}):
+            ChoiceBias(layer).set(described[name]["choice_bias"])
+        if getattr(layer, "is_twin", False) and not any(each.shared for each in stored):
+            layer.shared_expert = layer.shared_expert_gate = None
 
 
 def _from_gguf(file: "ExpertFile", dtype: Dtype, device: torch.device) -> Any:
@@ -133,7 +175,7 @@ def _from_gguf(file: "ExpertFile", dtype: Dtype, device: torch.device) -> Any:
     config = gguf_config.config_of(file.path, file.catalog)
     if dtype == "auto":
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    model = _empty(config, dtype)
+    model = convert(_empty(config, dtype, device))
     for number, layer in enumerate(layers_in(model)):
         stated = file.routable(number).options
         layer.routing = layer.configured(**{name: stated[name] for name in stated.keys() & OPTIONS})

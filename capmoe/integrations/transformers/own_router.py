@@ -28,6 +28,7 @@ class OwnRouterLayer(MoE):
     """The options and the counts of `LimitedExperts`. It is their child, and has no parameters."""
 
     warned_of_mask = False
+    stated: dict[str, Any]  # the options that the model's config asks for
 
     def __init__(self, block: Any) -> None:
         d_model, d_hidden, num_experts = sizes_of(block.experts)

@@ -6,10 +6,12 @@ device, or zeros that would hide a difference.
 
 import inspect
 import itertools
+import types
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from capmoe.integrations.transformers import blocks
 from capmoe.integrations.transformers.blocks import SHARED_NAMES, ConvertedBlock
@@ -19,6 +21,7 @@ from capmoe.ops.routing import route
 
 # Of the logits. The last would meet a clamp, and is left out where a sigmoid would saturate.
 SCALES, TOKENS = (0.3, 1.0, 2.5, 30.0), 16
+PROBE = "capmoe_probe"
 
 
 class _Experts(nn.Module):
@@ -38,6 +41,21 @@ class _Shared(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x[..., : self.width].sin()
+
+
+def goes_through_the_interface(experts: nn.Module) -> bool:
+    """Whether its class hands a call, as it came, to whichever implementation the config names."""
+    trial, inputs, output = _stand_in(experts, tensors=False), [*torch.empty(3, 1)], torch.empty(1)
+    trial.config = types.SimpleNamespace(_experts_implementation=PROBE)
+    ALL_EXPERTS_FUNCTIONS[PROBE] = lambda _, *given: (
+        output if list(map(id, given)) == list(map(id, inputs)) else None
+    )
+    try:
+        return type(experts).forward(trial, *inputs) is output
+    except (TypeError, AttributeError, LookupError, RuntimeError, ValueError):
+        return False
+    finally:
+        del ALL_EXPERTS_FUNCTIONS[PROBE]
 
 
 def replacement_for(block: Any) -> ConvertedBlock | None:
@@ -84,14 +102,14 @@ def _has_plain_parts(block: nn.Module, router: nn.Module, shape: tuple[int, int]
     )
 
 
-def _stand_in(module: nn.Module) -> Any:
+def _stand_in(module: nn.Module, tensors: bool = True) -> Any:
     """Of the module's class and settings, with random tensors, and with no hooks or children."""
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)
     hooked = {"forward", "_hf_hook", "_old_forward", *vars(copy)}
     vars(copy).update({name: value for name, value in vars(module).items() if name not in hooked})
     vars(copy).update(dict.fromkeys([*module._parameters, *module._buffers]))
-    for name, tensor in _tensors(module).items():
+    for name, tensor in _tensors(module).items() if tensors else ():
         shape = tensor.shape
         vars(copy)[name] = (
             torch.randn(shape) / shape[-1] ** 0.5 if name != BIAS else torch.rand(shape) / 8

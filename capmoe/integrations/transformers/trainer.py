@@ -1,46 +1,46 @@
 """What a transformers `Trainer`, or one of TRL's, needs for a model with MoE layers."""
 
-import copy
-import math
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
 from capmoe.core.checks import check_weight
-from capmoe.integrations.transformers import checkpoints, settings_file
+from capmoe.core.stats import Stats
+from capmoe.integrations.transformers import adapters, checkpoints, folders, objectives, settings
+from capmoe.integrations.transformers.sharded_trainer import WithShardedExperts
 from capmoe.layers import totals
-from capmoe.layers.balancing import update_choice_bias
+from capmoe.layers.balancing import DEFAULT_RATE, step_biases
 from capmoe.layers.collection import collect
 from capmoe.layers.model import layers_in, moe_layers
-from capmoe.parallel import clip_grad_norm_
+from capmoe.parallel import sum_stats
 
 Trainer = TypeVar("Trainer")
-Base: Any = object  # whichever trainer `_WithMoE` is mixed into
 
 
-def prepare_trainer(trainer: Trainer, *, bias_rate: float = 1e-3) -> Trainer:
+def prepare_trainer(trainer: Trainer, *, bias_rate: float | None = None) -> Trainer:
     """Make the trainer add the auxiliary loss, step the choice bias and log `metrics`; return it.
 
     It then also trains, saves and resumes a model whose experts are sharded. `bias_rate` is the
-    rate of `update_choice_bias`; at 0 a bias stays as it is.
+    rate of `update_choice_bias`, for every layer. By default a frozen router's bias stays as it is,
+    and any other moves at 0.001.
     """
     prepared: Any = trainer
     if not hasattr(prepared, "training_step"):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
-    for name, layer in moe_layers(prepared.model).items():
-        if layer.balance_weight and layer.gate is None:
-            raise ValueError(
-                f"balance_weight needs a router's logits, and {name} is handed only its choices: "
-                "convert with balance_weight=0"
-            )
+    moe_layers(prepared.model)
     if checkpoints.is_sharded(prepared.model) and "adafactor" in prepared.args.optim:
         raise ValueError("Adafactor cannot step sharded experts: choose another optim")
     if prepared.args.n_gpu > 1:
         raise ValueError("MoE layers do not run under nn.DataParallel: start with torchrun")
-    prepared.bias_rate, prepared.moe_metrics = check_weight("bias_rate", bias_rate), []
+    prepared.bias_rate = None if bias_rate is None else check_weight("bias_rate", bias_rate)
+    if hasattr(prepared, "ref_model") and objectives.align_reference(prepared, bool(bias_rate)):
+        prepared.reference_is_a_copy = True
+    objectives.take_over_balancing(prepared)
+    prepared.moe_log = _Log()
     if not isinstance(trainer, _WithMoE):
         from transformers import TrainerCallback
 
@@ -50,8 +50,37 @@ def prepare_trainer(trainer: Trainer, *, bias_rate: float = 1e-3) -> Trainer:
     return trainer
 
 
-class _WithMoE(Base):
-    moe_metrics: list[dict[str, Tensor]]  # of each batch since the last log
+class _Log:
+    """The batches since the last line of the log."""
+
+    def __init__(self) -> None:
+        self.stats: Stats | None = None
+        self.values: dict[str, list[Tensor]] = {}
+
+    def add(self, values: dict[str, Tensor], stats: Stats | None = None) -> None:
+        for key, value in values.items():
+            self.values.setdefault(key, []).append(value.detach())
+        if stats is not None:
+            self.stats = stats if self.stats is None else self.stats + stats
+
+    def line(self) -> dict[str, float]:
+        """Over all ranks, each of which calls this: rates of the summed counts, and else means."""
+        if (stats := self.stats) is None:
+            return {}
+        device = stats.load.device
+        means = torch.stack(
+            [torch.stack(v).double().mean().to(device) for v in self.values.values()]
+        )
+        if dist.is_initialized():
+            dist.all_reduce(means)
+            means, stats = means / dist.get_world_size(), sum_stats(stats)
+        rates = {f"moe/{key}": rate.item() for key, rate in totals.rates(stats).items()}
+        return dict(zip(self.values, means.tolist(), strict=True)) | rates
+
+
+class _WithMoE(WithShardedExperts):
+    moe_log: _Log
+    reference_is_a_copy = False
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Adds to the loss that goes to backward, which the trainer has scaled by then."""
@@ -63,15 +92,25 @@ class _WithMoE(Base):
             calls = [each for each in calls if each.call.is_for_training and not each.call.finished]
             if calls:
                 # Each layer's own would make a line of the log pages long.
-                found = totals.metrics_of(calls).items()
-                self.moe_metrics.append({key: v for key, v in found if key.count("/") == 1})
-                # The mean over passes, since some trainers run the model on a batch in parts.
-                passes = max(Counter(each.name for each in calls).values())
-                aux_loss = totals.weighted_loss(calls, step.layers).to(loss.device)
-                loss = loss + aux_loss / (passes * self.current_gradient_accumulation_steps)
+                found = {k: v for k, v in totals.metrics_of(calls).items() if k.count("/") == 1}
+                if ours := [each for each in calls if each.layer.gate is not None]:
+                    # The mean over passes, since some trainers run the model on a batch in parts.
+                    passes = max(Counter(each.name for each in ours).values())
+                    aux_loss = totals.weighted_loss(ours, step.layers).to(loss.device) / passes
+                    loss = loss + aux_loss / self.current_gradient_accumulation_steps
+                    found["moe/aux_loss"] = aux_loss
+                self.moe_log.add(found, totals.summed_stats(calls))
             backward(loss, **options)
 
-        with collect(self.model) as step:
+        def note_its_own_loss(_model: Any, _inputs: Any, outputs: Any) -> None:
+            if isinstance(own := getattr(outputs, "aux_loss", None), Tensor):
+                self.moe_log.add({"moe/balance_loss": own})
+
+        with (
+            collect(self.model) as step,
+            objectives.with_one_balance_loss(self),
+            self.model.register_forward_hook(note_its_own_loss),
+        ):
             self.accelerator.backward = with_aux_loss
             try:
                 return super().training_step(*args, **kwargs)
@@ -79,19 +118,31 @@ class _WithMoE(Base):
                 del self.accelerator.backward
 
     def step_choice_bias(self) -> None:
-        if any(layer.choice_bias for layer in layers_in(self.model)) and self.bias_rate:
-            update_choice_bias(self.model, self.bias_rate)
+        layers, rate = [x for x in layers_in(self.model) if x.choice_bias], self.bias_rate
+        if rate is None:
+            layers, rate = list(filter(objectives.trains_its_router, layers)), DEFAULT_RATE
+        if layers and rate:
+            step_biases(layers, rate, None)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and (seen := self.moe_metrics):
-            for key in seen[-1]:
-                logs[key] = (
-                    torch.stack([each[key] for each in seen if key in each]).double().mean().item()
-                )
-            self.moe_metrics = []
+        if "loss" in logs:
+            logs |= self.moe_log.line()
+            self.moe_log = _Log()
         super().log(logs, *args, **kwargs)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save and (base := adapters.base_of(self.model)) is not self.model:
+            folder = Path(output_dir or self.args.output_dir)
+            adapters.add_record(self.model, folder, settings.describe(base))
+
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
+        loaded_from = getattr(getattr(self.model, "config", None), "name_or_path", "")
+        if self.reference_is_a_copy and Path(loaded_from).resolve() == Path(folder).resolve():
+            raise ValueError(
+                f"the policy was loaded from {folder}, so its reference would be that and not the "
+                "policy at step 0: build the policy as at first, and resume from the checkpoint"
+            )
         super()._load_from_checkpoint(folder, *args, **kwargs)
         self._load_biases(folder)
 
@@ -100,83 +151,15 @@ class _WithMoE(Base):
         self._load_biases(self.state.best_model_checkpoint)
 
     def _load_biases(self, folder: str) -> None:
-        if (Path(folder) / settings_file.FILE).exists():
-            settings_file.set_biases(self._base_model(), settings_file.read(folder))
-
-    def _base_model(self) -> nn.Module:
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        self._whole_state = None
-        if checkpoints.is_sharded(self.model):
-            state = self.model.state_dict().items()
-            self._whole_state = {k: checkpoints.whole(t, self.args.should_save) for k, t in state}
-        super().save_model(output_dir, *args, **kwargs)
-        self._whole_state = None
-        if self.args.should_save and self._base_model() is not self.model:
-            # An adapter's checkpoint has no buffers, so it would lose the steps of the bias.
-            folder = Path(output_dir or self.args.output_dir)
-            settings_file.write(self._base_model(), folder, every_bias=True)
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, getattr(self, "_whole_state", None) or state_dict)
-
-    # The rest is for sharded experts.
-
-    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        if model is not self.model or not checkpoints.is_sharded(model):
-            return super()._wrap_model(model, *args, **kwargs)
-        # accelerate would refuse DDP for a model with DTensors. This gives it mixed precision.
-        self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-        if not kwargs.get("training", True):
-            return model
-        unused = bool(self.args.ddp_find_unused_parameters)
-        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = super().create_optimizer(*args, **kwargs)
-        for group in list(optimizer.param_groups) if checkpoints.is_sharded(self.model) else ():
-            sharded = [each for each in group["params"] if hasattr(each, "device_mesh")]
-            if 0 < len(sharded) < len(group["params"]):  # a fused step cannot mix the two kinds
-                group["params"] = [p for p in group["params"] if not hasattr(p, "device_mesh")]
-                optimizer.add_param_group(group | {"params": sharded})
-        return optimizer
-
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
-        if not checkpoints.is_sharded(model):
-            return super()._clip_grad_norm(model)
-        self.accelerator.unscale_gradients()
-        return clip_grad_norm_(model.parameters(), self.args.max_grad_norm or math.inf)
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        if grad_norm is None and checkpoints.is_sharded(model):
-            grad_norm = self._clip_grad_norm(model)
-        return super()._get_grad_norm(model, grad_norm=grad_norm)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if not checkpoints.is_sharded(self.model):
-            super()._save_optimizer_and_scheduler(output_dir)
-            return
-        saved, keep = self.optimizer.state_dict(), self.args.should_save
-        saved["state"] = {
-            number: {name: checkpoints.whole(value, keep) for name, value in state.items()}
-            for number, state in saved["state"].items()
-        }
-        if keep:
-            torch.save(saved, Path(output_dir, "optimizer.pt"))
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+        """An adapter's weights have none, and no weights say whether one is calibrated."""
+        if records := folders.records_of(Path(folder)):
+            settings.set_biases(adapters.base_of(self.model), records[0])
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        path = Path(checkpoint or "", "optimizer.pt")
-        if checkpoint is None or not checkpoints.is_sharded(self.model) or not path.exists():
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        # The Trainer would load all of it onto each GPU. Mapped, a rank reads only its own share.
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        for number, state in saved["state"].items():
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == weights[number].shape:
-                    state[name] = checkpoints.sharded_like(weights[number], value)
-        self.optimizer.load_state_dict(copy.deepcopy(saved))  # a copy lets go of the file
-        self.lr_scheduler.load_state_dict(torch.load(path.with_name("scheduler.pt")))
+        super()._load_optimizer_and_scheduler(checkpoint)
+        for weight, state in self.optimizer.state.items() if checkpoint else ():
+            if getattr(state.get("exp_avg"), "shape", weight.shape) != weight.shape:
+                raise ValueError(  # a fused step would write out of bounds
+                    f"the optimizer in {checkpoint} is for parameters in another order: build the "
+                    "model as it was first built, and resume from the checkpoint"
+                )

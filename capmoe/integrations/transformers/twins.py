@@ -58,6 +58,7 @@ def twin_of(model: Any) -> Any:
         return None
     ((num_experts, top_k, d_hidden),) = sizes
     options = config.to_dict() | {"num_experts_per_tok": top_k}
+    options["router_aux_loss_coef"] = sum(each.balance_weight for each in layers.values()) / top_k
     for name in ("model_type", "architectures", "transformers_version"):
         options.pop(name, None)
     if twin == "Mixtral":
@@ -79,3 +80,15 @@ def twin_of(model: Any) -> Any:
 def shared_zeros(twin: Any) -> dict[str, Tensor]:
     state = twin.state_dict().items()
     return {key: torch.zeros_like(t, device="cpu") for key, t in state if ".shared_expert" in key}
+
+
+def as_upcycled(layer: ConvertedBlock) -> None:
+    """Give a twin's layer the trained parameters of the one that was saved, in the same order.
+
+    An optimizer's saved state finds its parameters by their places.
+    """
+    layer.is_twin = True
+    for name in sorted(layer._modules, key=lambda name: name != "gate"):
+        layer._modules[name] = layer._modules.pop(name)
+        if name.startswith("shared_expert") and layer._modules[name] is not None:
+            layer.get_submodule(name).requires_grad_(False)

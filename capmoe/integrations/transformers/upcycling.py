@@ -1,6 +1,7 @@
 """`upcycle`: a dense model's MLPs as MoE layers whose experts start as copies."""
 
 import re
+import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from capmoe.core.checks import check_int
 from capmoe.core.records import Routed
 from capmoe.core.state import forked_rng
-from capmoe.integrations.transformers.checkpoints import refuse_a_dense_checkpoint
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
+from capmoe.integrations.transformers.folders import PART_MARKER
 from capmoe.integrations.transformers.wiring import wire
 from capmoe.layers.moe import MoE
 from capmoe.reference.experts import activate
@@ -37,19 +38,28 @@ class Upcycled(MoE):
 
     dense_projections: tuple[str, ...] = ()
     dropout = 0.0
-    has_random_router = False  # which no checkpoint holds
+    seed = 0  # of its router's first weights
+    # Its name in the model that was upcycled, if that may be a part of another.
+    name_in_part: str | None = None
 
     def compute(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Routed | None]:
         y, routed = super().compute(x, *args, **kwargs)
         return F.dropout(y, self.dropout, self.training and kwargs.get("given") is None), routed
 
-    def _save_to_state_dict(self, *args: Any) -> None:
-        refuse_a_dense_checkpoint()
-        super()._save_to_state_dict(*args)
+    def _save_to_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A whole that knows nothing of this layer saves a dense config. These stop its loading."""
+        super()._save_to_state_dict(state_dict, prefix, *args)
+        if self.name_in_part is not None and prefix != f"{self.name_in_part}.":
+            state_dict |= {prefix + key: torch.zeros(1) for key in self._stoppers()}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self.has_random_router &= f"{prefix}gate.weight" not in state_dict
+        if prefix + PART_MARKER in state_dict:
+            for key in self._stoppers():
+                del state_dict[prefix + key]
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _stoppers(self) -> tuple[str, str]:
+        return f"{self.dense_projections[-1]}.weight", PART_MARKER
 
 
 class _Dense(NamedTuple):
@@ -69,13 +79,15 @@ def upcycle(
     layers: Iterable[int] | None = None,
     within: str = "",
     capacity_factor: float | None = None,
+    seed: int = 0,
     **options: Any,
 ) -> Model:
     """Replace the model's MLPs, or those numbered in `layers`, with MoE layers; return the model.
 
     Every expert is a copy of the MLP and the gates sum to 1, so until something is dropped the
     outputs are the same. `within` names the part of the model to look in, such as its language
-    model. `options` go to each `MoE`.
+    model. The routers depend on `seed` alone, so the same call gives the same model in any process.
+    `options` go to each `MoE`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -103,21 +115,28 @@ def upcycle(
         if not names:
             raise ValueError("layers must hold at least one layer number, got none")
     arguments = {"num_experts": num_experts, "top_k": top_k, "capacity_factor": capacity_factor}
-    upcycle_named(model, dict.fromkeys(names, arguments | options))
+    upcycle_named(
+        model, dict.fromkeys(names, arguments | options | {"seed": check_int("seed", seed, 0)})
+    )
     return model
 
 
-def upcycle_named(model: nn.Module, options: dict[str, dict[str, Any]]) -> None:
-    """`options` has the arguments of `MoE` for each MLP's name."""
-    found = {name: _describe(name, model.get_submodule(name)) for name in options}
+def upcycle_named(
+    model: nn.Module, options: dict[str, dict[str, Any]], was_checked: bool = False
+) -> None:
+    """`options` has a seed and the arguments of `MoE` for each MLP's name.
+
+    MLPs that were checked when they were first upcycled may be on the meta device.
+    """
+    found = {name: _describe(name, model.get_submodule(name), was_checked) for name in options}
     # Only the first can fail on options that all share, so an error leaves the model as it was.
     for name in list(found):
-        layer = _copies(found.pop(name), options[name])
+        layer = _copies(name, found.pop(name), **options[name])
         model.set_submodule(name, layer.train(model.get_submodule(name).training))
     wire(model)
 
 
-def _describe(name: str, mlp: nn.Module) -> _Dense:
+def _describe(name: str, mlp: nn.Module, was_checked: bool) -> _Dense:
     refusal = f"cannot upcycle {name}, a {type(mlp).__name__}"
     linears: dict[str, Any] = {
         key: part for key, part in mlp.named_children() if type(part) in (nn.Linear, Conv1D)
@@ -127,7 +146,7 @@ def _describe(name: str, mlp: nn.Module) -> _Dense:
         allowed = "; or ".join(", ".join(names) for names in LAYOUTS)
         raise ValueError(f"{refusal}: its nn.Linear modules must be {allowed}")
     parts = [linears[key] for key in layout]
-    if parts[-1].weight.is_meta:
+    if parts[-1].weight.is_meta and not was_checked:
         raise ValueError(f"{refusal}: its weights are on the meta device, so none can be copied")
     functions = (getattr(mlp, key, None) for key in ("act_fn", "activation_fn", "act"))
     function = next(filter(None, functions), None)
@@ -138,7 +157,8 @@ def _describe(name: str, mlp: nn.Module) -> _Dense:
             f"ReLU, got {function!r}"
         )
     dropout = next((part.p for part in mlp.children() if isinstance(part, nn.Dropout)), 0.0)
-    if not _computes(mlp, parts, function, layout[0] == "gate_up_proj", dropout):
+    joined = layout[0] == "gate_up_proj"
+    if not (was_checked or _computes(mlp, parts, function, joined, dropout)):
         raise ValueError(f"{refusal}: it computes more than its projections and its activation")
     weights = [part.weight.T if type(part) is Conv1D else part.weight for part in parts]
     return _Dense(
@@ -175,7 +195,7 @@ def _computes(
     )
 
 
-def _copies(dense: _Dense, options: dict[str, Any]) -> MoE:
+def _copies(name: str, dense: _Dense, seed: int = 0, **options: Any) -> MoE:
     *ups, down = dense.weights
     options = {"normalize_gates": True} | options
     layer = Upcycled(
@@ -183,11 +203,15 @@ def _copies(dense: _Dense, options: dict[str, Any]) -> MoE:
         bias=any(bias is not None for bias in dense.biases), device=down.device, dtype=down.dtype,
         **options,
     )  # fmt: skip
-    layer.dense_projections, layer.dropout = dense.layout, dense.dropout
-    layer.has_random_router = True
+    layer.dense_projections, layer.dropout, layer.seed = dense.layout, dense.dropout, seed
+    generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    draws = torch.rand(
+        layer.gate.weight.shape, generator=generator, dtype=torch.float32, device="cpu"
+    )
     pairs = zip(dense.weights, dense.biases, strict=True)
     *up_biases, down_bias = (w.new_zeros(len(w)) if bias is None else bias for w, bias in pairs)
     with torch.no_grad():
+        layer.gate.weight.copy_((2 * draws - 1) * layer.d_model**-0.5)
         sources = (torch.cat(ups), down, torch.cat(up_biases), down_bias)
         for target, source in zip(layer.experts.weights, sources, strict=True):
             if target is not None:

@@ -18,8 +18,12 @@ from capmoe.layers.moe import MoE
 
 def wire(model: nn.Module) -> None:
     """Safe to call again, after more layers have been added."""
-    for layer in layers_in(model):
-        layer.computes_padding = True  # so that a dropless model gives the original's outputs
+    has_no_head = getattr(model, "base_model", None) is model
+    for name, layer in model.named_modules():
+        if isinstance(layer, MoE):
+            layer.computes_padding = True  # so that a dropless model gives the original's outputs
+            if hasattr(layer, "name_in_part"):
+                vars(layer)["name_in_part"] = name if has_no_head else None
     module: Any
     for module in model.modules():
         layers = layers_in(module) if hasattr(module, "config") else []
@@ -28,7 +32,7 @@ def wire(model: nn.Module) -> None:
         if layers and _is_decoder(module):
             if (forward := vars(module).get("_capmoe_padding")) is None:
                 forward = vars(module)["_capmoe_padding"] = module.forward = _MaskedForward(module)
-            forward.layers, forward.root = layers, model
+            forward.layers = layers
         if layers and hasattr(module, "save_pretrained") and "save_pretrained" not in vars(module):
             module.save_pretrained = checkpoints.Save(module)
             module.register_load_state_dict_pre_hook(checkpoints.accept_saved_keys)
@@ -69,7 +73,6 @@ class _MaskedForward:
         self.decoder, self.arguments = decoder, _arguments(decoder)
         self.replaced: Callable[..., Any] | None = vars(decoder).get("forward")  # by a device map
         self.layers: list[MoE] = []
-        self.root = decoder  # the model that was converted
 
     @property
     def __wrapped__(self) -> Any:
@@ -78,7 +81,7 @@ class _MaskedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         own_mask = masked_as_called(self.arguments, self.layers, args, kwargs)
         if not torch.compiler.is_compiling():
-            interference.check(self.root, self.layers)
+            interference.check(self.decoder, self.layers)
         calls = [layer.calls for layer in self.layers]
         # Continuous batching decodes in a thread of its own, outside of `generate`.
         is_paged = "write_index" in kwargs
@@ -88,20 +91,29 @@ class _MaskedForward:
             return type(self.decoder).forward(self.decoder, *args, **kwargs)
 
 
-def _real_tokens(mask: object, tokens: Tensor | None, cache: Any) -> Tensor | None:
-    if not isinstance(mask, Tensor) or tokens is None or tokens.dim() < 2:
+def _real_tokens(mask: Any, tokens: Tensor | None, cache: Any) -> Tensor | None:
+    """From any form of mask that transformers hands to a decoder."""
+    if isinstance(mask, dict):  # one for each kind of attention
+        mask = next((each for each in mask.values() if each is not None), None)
+    if not hasattr(mask, "shape") or tokens is None or tokens.dim() < 2:
         return None
-    batch, length = tokens.shape[:2]
-    if mask.dim() == 2:
-        if mask.shape[1] > length:  # it covers the cached tokens too, and perhaps those to come
-            seen = 0 if cache is None else cache.get_seq_length()
-            places = torch.arange(length, device=mask.device) + seen
-            mask = mask.index_select(1, places.clamp(max=mask.shape[1] - 1))
-        return mask != 0
-    if mask.dim() == 4 and mask.shape[2] == mask.shape[3]:  # a real token attends to itself
-        own = mask[:, 0].diagonal(dim1=1, dim2=2).expand(batch, -1)
-        return own > torch.finfo(torch.float16).min / 8 if own.is_floating_point() else own != 0
-    return None
+    (batch, length), keys = tokens.shape[:2], mask.shape[-1]
+    queries = places = torch.arange(length, device=tokens.device)
+    if not hasattr(cache, "get_seq_length"):  # continuous batching's, which packs and does not pad
+        cache = None
+    if keys > length and cache is not None:  # it covers cached tokens, and perhaps those to come
+        seen = torch.as_tensor(cache.get_seq_length(), device=tokens.device)
+        places = queries + seen.clamp(max=keys - length)  # a sliding window has let some go
+    if len(mask.shape) == 2:
+        return (mask if keys <= length else mask.index_select(1, places.to(mask.device))) != 0
+    if len(mask.shape) != 4 or mask.shape[2] != length or (keys != length and cache is None):
+        return None
+    # A real token attends to itself.
+    if not isinstance(mask, Tensor):  # flex attention's
+        rows = torch.arange(batch, device=tokens.device)[:, None]
+        return mask.mask_mod(rows, rows * 0, queries, places).expand(batch, -1)
+    own = mask[:, 0, queries.to(mask.device), places.to(mask.device)].expand(batch, -1)
+    return own > torch.finfo(torch.float16).min / 8 if own.is_floating_point() else own != 0
 
 
 class _Generate:

@@ -10,6 +10,7 @@ from typing import Any
 
 from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.layers.moe import MoE
+from capmoe.layers.router import BIAS
 from capmoe.storage.formats.checkpoint import read_checkpoint, read_json, read_safetensors
 from capmoe.storage.formats.gguf_header import read_gguf
 from capmoe.storage.formats.names import (
@@ -137,8 +138,15 @@ def _safetensors_layers(path: Path, tensors: dict[str, Stored]) -> dict[int, Sto
     top_k = read_json(config).get("num_experts_per_tok") if config.exists() else None
     layers = {}
     for prefix, number in number_layers(prefixes).items():
-        own = (name for name in tensors if name.startswith(prefix))
+        own = [name for name in tensors if name.startswith(prefix)]
+        own = [name for name in own if not name.startswith(f"{prefix}shared_mlp.")]
+        if re.search(r"layers\.\d+\.$", prefix):  # Mistral's names put the experts beside attention
+            own = [name for name in own if re.match("experts|gate|shared_exp", name[len(prefix) :])]
+        # An upcycled checkpoint has a dense weight of one element, to stop plain transformers.
+        own = [n for n in own if tensors[n].shape != (1,) or not n.endswith(".weight")]
         parts = {respell(name.removeprefix(prefix)): tensors[name] for name in own}
+        if BIAS in parts:  # the block holds it, as MiniMax-M2's does
+            parts[f"gate.{BIAS}"] = parts.pop(BIAS)
         names = {ours: prefix + ours for ours in GGUF_NAMES}
         layer = _Parts(path, parts, names, prefix).layer({"top_k": top_k} if top_k else {})
         layers[number] = replace(layer, name=prefix.rstrip("."))
