@@ -13,6 +13,7 @@ from capmoe.layers.model import aux_loss, metrics, padding_mask, stats
 from capmoe.layers.moe import MoE
 from capmoe.ops.choices import assign_slots
 from capmoe.ops.routing import route
+from capmoe.placement.place import Placement, place
 
 __version__ = "0.3.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "Calibration",
     "Frontier",
     "MoE",
+    "Placement",
     "Routing",
     "Stats",
     "assign_slots",
@@ -30,6 +32,7 @@ __all__ = [
     "frontier",
     "metrics",
     "padding_mask",
+    "place",
     "route",
     "stats",
     "update_choice_bias",

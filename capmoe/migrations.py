@@ -5,6 +5,7 @@ from here under their old names.
 """
 
 import importlib
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -89,6 +90,11 @@ def layer_state(old: dict[str, Any]) -> dict[str, Any]:
     }
     of_a_module = vars(nn.Module())
     return {n: v for n, v in state.items() if n in of_a_module or not n.startswith("_")} | new
+
+
+def stats_state(old: dict[str, Any]) -> dict[str, Any]:
+    """Before 0.3.0 the busiest pool was not counted, and a sum of calls does not show it."""
+    return {"busiest_pool": old["buffer_flops"].new_full((), math.nan)} | old
 
 
 class MaskSupply:

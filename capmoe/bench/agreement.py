@@ -26,14 +26,15 @@ class Outcome(NamedTuple):
     differences: list[str]
 
 
-def without_near_ties(scores: Tensor) -> Tensor:
-    """Which tokens to keep so that no two scores [T, E] for one expert are close, but unequal."""
-    by_expert = scores.T.double().nan_to_num().contiguous()
-    ordered = by_expert.sort().values
+def without_near_ties(scores: Tensor, pools: int | None = None) -> Tensor:
+    """Which tokens to keep so that no two scores [T, E] in one pool are close, but unequal."""
+    num_tokens, num_experts = scores.shape
+    by_pool = scores.T.double().nan_to_num().reshape(pools or num_experts, -1).contiguous()
+    ordered = by_pool.sort().values
     above, well_above = (
-        torch.searchsorted(ordered, by_expert * factor, right=True) for factor in (1, 1 + NEAR_TIE)
+        torch.searchsorted(ordered, by_pool * factor, right=True) for factor in (1, 1 + NEAR_TIE)
     )
-    return (above == well_above).all(0)
+    return (above == well_above).view(num_experts, num_tokens).all(0)
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -100,7 +101,7 @@ def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]
     if not options.get("reroute"):  # only the chosen compete
         chosen = route(logits, shape.top_k, None, backend="torch", **options).experts
         scores = torch.zeros_like(scores).scatter(1, chosen, scores.gather(1, chosen))
-    mask = without_near_ties(scores)
+    mask = without_near_ties(scores, options.get("pools"))
 
     def run(backend: Any) -> Results:
         leaf = logits.detach().requires_grad_()
@@ -111,7 +112,7 @@ def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]
             found = route(leaf, shape.top_k, 1.0, mask=mask, backend=backend, **options)
         loss = (weights[0] * found.gates + weights[1] * found.scores).sum()
         loss = loss + shape.tokens * (found.balance_loss + 0.1 * found.z_loss)
-        results = {name: value for name, value in vars(found).items() if name != "capacity"}
+        results = {name: value for name, value in vars(found).items() if torch.is_tensor(value)}
         (results["the gradient of the logits"],) = torch.autograd.grad(loss, leaf)
         return {name: value.detach() for name, value in results.items()}
 

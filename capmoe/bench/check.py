@@ -67,6 +67,8 @@ DEFAULT_CASES = (
     Case(Shape(1000, 1, 1, 12, 3), None, EVERY_ROUTER_OPTION),
     Case(Shape(40, 1, 1, 6, 2), None),
     Case(Shape(1000, 1, 1, 6, 2), None, {"given_choices": True}),
+    Case(Shape(20000, 1, 1, 6, 2), None, {"pools": 2}),
+    Case(Shape(40, 1, 1, 6, 2), None, {"pools": 2, "reroute": 1}),
     Case(Shape(20000, 384, 192, 6, 2), BF16),
     Case(Shape(1000, 264, 136, 6, 2), FP16, {"activation": "gelu", "bias": True}),
     Case(Shape(1000, 75, 37, 6, 2), BF16, {"activation": "geglu"}),

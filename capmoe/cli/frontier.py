@@ -15,12 +15,15 @@ from torch import Tensor
 import capmoe
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
+from capmoe.frontiers.gate import is_harmful
 from capmoe.frontiers.measure import check_factors
 from capmoe.frontiers.points import label
 from capmoe.frontiers.report import FILES
 from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import as_it_is
 from capmoe.layers.model import layers_in
+
+PLACING_BATCHES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens-per-batch", default=2048, help="default: %(default)s", **sizes)
     add("--context", default=512, help="tokens in a sequence (default: %(default)s)", **sizes)
     add("--reroute", type=int, metavar="N", help="rounds of rerouting")
+    add("--pools", type=flags.count, metavar="P", help="let each of P devices' experts share slots")
+    add("--place", action="store_true", help="first choose which experts share, on other tokens")
     add(
         "--per-layer",
         nargs="?",
@@ -50,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_gate(parser)
     add("--lowest-loss", action="store_true", help="save that setting, not the cheapest")
+    add("--save-harmful", action="store_true", help="save a setting even if it harms the model")
     add("--settings", type=Path, metavar="FILE", help="only measure these saved settings")
     flags.add_loading(parser)
     add("--mapped", action="store_true", help="leave the experts in the checkpoint's files")
@@ -76,11 +82,14 @@ def run(args: argparse.Namespace) -> None:
             layer.reroute = args.reroute
         if args.calibrate is not None:
             print(f"{capmoe.calibrate(model, others, forward=forward, strength=args.calibrate)}\n")
+        if args.place:
+            print(f"{capmoe.place(model, others, args.pools, forward=forward)}\n")
         found = capmoe.frontier(
             model,
             measured,
             factors=args.factors and [*args.factors, None],
             forward=forward,
+            pools=args.pools,
             max_drop_rate=gate.max_drop_rate,
             max_cost=gate.max_cost,
             max_loss_increase=gate.max_loss_increase,
@@ -105,7 +114,9 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError(f"--calibrate must be from 0 to 1, got {args.calibrate}")
     if args.factors:
         check_factors(args.factors)
-    searching = ("factors", "reroute", "per_layer", "calibrate")
+    if args.place and not args.pools:
+        raise ValueError("--place needs --pools: the number of devices that will hold the experts")
+    searching = ("factors", "reroute", "per_layer", "calibrate", "pools")
     if args.settings and (given := [name for name in searching if getattr(args, name) is not None]):
         flag = given[0].replace("_", "-")
         raise ValueError(f"--settings measures what was saved, so it cannot go with --{flag}")
@@ -114,7 +125,7 @@ def _check(args: argparse.Namespace) -> None:
 def _batches(
     args: argparse.Namespace, ignore: tuple[str, ...]
 ) -> tuple[list[Tensor], list[Tensor], int]:
-    """Random sequences to measure on, as many others to calibrate on, and their highest id."""
+    """Random sequences to measure on, others to calibrate and place on, and their highest id."""
     from capmoe.data.sources import read_tokens
     from capmoe.integrations.transformers.mapped import load_tokenizer
 
@@ -125,19 +136,20 @@ def _batches(
         token_dtype=args.token_dtype,
         ignore=[args.out / name for name in ignore],
     )
-    context, parts = min(args.context, args.tokens_per_batch), 1 + (args.calibrate is not None)
-    sequences = args.tokens_per_batch // context
-    count = min(
-        -(-args.tokens // args.tokens_per_batch), len(tokens) // args.tokens_per_batch // parts
-    )
-    if count == 0:
+    context = min(args.context, args.tokens_per_batch)
+    sequences, available = args.tokens_per_batch // context, len(tokens) // args.tokens_per_batch
+    needs_others = args.calibrate is not None or args.place
+    # Placing holds out one of its batches, and gains from several to place on.
+    if available < (least := 1 + needs_others + args.place):
         raise ValueError(
             f"--text is too short: it has {len(tokens):,} tokens, and needs "
-            f"{parts * args.tokens_per_batch:,}"
+            f"{least * args.tokens_per_batch:,}"
         )
+    count = min(-(-args.tokens // args.tokens_per_batch), available // (1 + needs_others))
+    others = min(max(count, PLACING_BATCHES * args.place), available - count) * needs_others
     # The first of a shuffle, so that calibrating does not change what is measured.
     rng, chosen = random.Random(0), dict[int, None]()
-    while len(chosen) < parts * count * sequences:
+    while len(chosen) < (count + others) * sequences:
         chosen[rng.randrange(len(tokens) // context)] = None
     ids = tokens.at(np.array(list(chosen))[:, None] * context + np.arange(context))
     batches = list(ids.split(sequences))
@@ -181,12 +193,18 @@ def _save_choice(model: Any, found: Frontier, args: argparse.Namespace) -> None:
     from capmoe.integrations.transformers import settings
 
     chosen, path = found.best, args.out / settings.FILE
+    earlier = f" {path} is from an earlier run." if path.exists() else ""
     if chosen is None:
-        earlier = f" {path} is from an earlier run." if path.exists() else ""
-        print(f"No settings were saved: try --reroute 2, or a higher --max-cost.{earlier}")
+        print(f"No settings were saved, since none meets the gate.{earlier}")
         return
     if args.lowest_loss:
         chosen = min(filter(found.meets_gate, found.points), key=lambda point: point.loss or 0)
+    if is_harmful(chosen) and not args.save_harmful:
+        print(
+            f"No settings were saved, since {label(chosen)} harms the model: give "
+            f"--max-loss-increase to find one that does not, or --save-harmful.{earlier}"
+        )
+        return
     chosen.apply(model)
     settings.write_file(model, args.out)
     print(f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {path}")

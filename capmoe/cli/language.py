@@ -16,7 +16,7 @@ from capmoe.core.options import BACKENDS
 from capmoe.core.state import one_thread
 from capmoe.sweep import Task, ranks, store
 from capmoe.sweep.tasks.language.presets import PRESETS, Preset
-from capmoe.sweep.tasks.language.variants import DEFAULT_VARIANTS
+from capmoe.sweep.tasks.language.variants import DEFAULT_VARIANTS, PLACED
 
 # Each flag's field in `ModelConfig` or `Preset`, and what it is.
 SIZES = {
@@ -49,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU"),
         add("--backend", choices=BACKENDS, help="of the MoE layers (default: auto)"),
         add("--compile", action="store_true", default=None, help="train under torch.compile"),
+        add("--pools", type=flags.count, metavar="P", help="give every variant this many pools"),
+        add("--place", action="store_true", default=None, help="and place them during training"),
         add("--expert-parallel", type=int, metavar="N", help="divide a run's experts over N ranks"),
     ]
     for flag, variant in (("--choice-bias", "biased"), ("--position-order", "position")):
@@ -88,6 +90,8 @@ def language_sweep(args: argparse.Namespace) -> Iterator[tuple[Task, ranks.Ranks
         ignore=[args.out / name for name in store.OUTPUTS],
     )
     variants = [*(args.variants or DEFAULT_VARIANTS), *(args.added or ())]
+    more = [f"pools={args.pools}"] * bool(args.pools) + [PLACED] * bool(args.place)
+    variants = [",".join([name, *more]) for name in variants]
     if device.type == "cuda" and ranks.world_size() > 1:
         ranks.take_own_gpu()
     with (

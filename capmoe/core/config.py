@@ -60,7 +60,7 @@ def _check_eval_factor(name: str, factor: Any) -> None:
         as_ratio(factor, name)
 
 
-def _check_top_groups(name: str, count: Any) -> None:
+def _check_count(name: str, count: Any) -> None:
     if count is not None:
         checks.check_int(name, count, 1)
 
@@ -80,13 +80,14 @@ class RoutingConfig:
         None, Kind.CAPACITY, _check_eval_factor
     )
     min_capacity: int = _option(0, Kind.CAPACITY, _between(0, checks.MAX_ASSIGNMENTS))
+    pools: int | None = _option(None, Kind.CAPACITY, _check_count)
     normalize_gates: bool | None = _option(None, Kind.MODEL, _among(None, True, False), True)
     priority: Priority = _option("score", Kind.CAPACITY, _among(*PRIORITIES))
     reroute: int = _option(0, Kind.CAPACITY, _between(0, checks.MAX_REROUTE), True)
     score: Score = _option("softmax", Kind.MODEL, _among(*SCORES), True)
     gate_scale: float = _option(1.0, Kind.MODEL, _positive, True)
     num_groups: int = _option(1, Kind.MODEL, _between(1), True)
-    top_groups: int | None = _option(None, Kind.MODEL, _check_top_groups, True)
+    top_groups: int | None = _option(None, Kind.MODEL, _check_count, True)
     balance_weight: float = _option(0.01, Kind.TRAINING, checks.check_weight, True)
     z_weight: float = _option(0.0, Kind.TRAINING, checks.check_weight, True)
     backend: Backend = _option("auto", Kind.MACHINE, _among(*BACKENDS))
@@ -97,6 +98,7 @@ class RoutingConfig:
             option.metadata["check"](name, getattr(self, name))
         checks.check_top_k(self.top_k, self.num_experts)
         checks.check_divides("num_groups", self.num_groups, self.num_experts)
+        checks.check_divides("pools", self.pools or 1, self.num_experts)
         vars(self)["_encoded"] = _Encoded(self)
 
     def values(self, *kinds: Kind) -> dict[str, Any]:
@@ -155,6 +157,7 @@ class _Encoded:
             num_groups=int(config.num_groups),
             top_groups=int(config.top_groups or 1),
             scale_bits=as_bits(config.gate_scale),
+            pool_size=int(config.num_experts // (config.pools or config.num_experts)),
         )
         training, given = as_ratio(config.capacity_factor), config.eval_capacity_factor
         ratios = {

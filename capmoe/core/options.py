@@ -60,6 +60,7 @@ class RouteOptions(NamedTuple):
     num_groups: int
     top_groups: int
     scale_bits: int
+    pool_size: int  # the experts in a pool
     # A dropless converted model gives padding rows and gates, as the original does. Padding is
     # still in no count and no loss.
     places_padding: int = 0
@@ -73,12 +74,26 @@ class RouteOptions(NamedTuple):
         return is_dropless((self.factor_numerator, self.factor_denominator))
 
     @property
+    def sharing(self) -> int:
+        """How many experts compete for the same slots. Dropless, none do."""
+        return 1 if self.dropless else self.pool_size
+
+    @property
     def limits_groups(self) -> bool:
         return self.top_groups < self.num_groups
 
     def capacity(self, num_tokens: int, num_experts: int) -> int:
         ratio = (self.factor_numerator, self.factor_denominator)
         return capacity_of(num_tokens, num_experts, self.top_k, ratio, self.min_capacity)
+
+    def most_pool_rows(self, num_tokens: int, num_experts: int, size: int) -> int:
+        """The most assignments that `size` experts, which are whole pools, can keep."""
+        slots = size * self.capacity(num_tokens, num_experts)
+        return min(slots, num_tokens * min(self.top_k, size))
+
+    def message_rows(self, num_tokens: int, num_experts: int, size: int) -> int:
+        """The most rows that a rank can have for one that holds `size` experts."""
+        return self.most_pool_rows(num_tokens, num_experts, size)
 
     def max_rows(self, num_tokens: int, num_experts: int) -> int:
         """R, the most assignments that can be kept."""

@@ -25,15 +25,17 @@ class Routing:
     gates: Tensor
     """[T, k]: the weight in the output; 0 where there is no slot."""
     slots: Tensor
-    """[T, k] int64: the position in the expert's buffer; -1 if dropped or padding."""
+    """[T, k] int64: the rank among the expert's assignments; -1 if dropped or padding."""
     load: Tensor
     """[E] int64: the assignments asked of each expert, before rerouting and dropping."""
     capacity: int
-    """C, the allocated size of each buffer."""
+    """C, the slots for each expert. A pool has those of its experts together."""
     balance_loss: Tensor
     """Unweighted; 1 at uniform routing."""
     z_loss: Tensor
     """Unweighted; the mean of logsumexp(logits) squared."""
+    pools: int | None = None
+    """How many pools shared the slots, if any did."""
 
 
 class RowPlan(NamedTuple):
@@ -104,16 +106,18 @@ class Routed(NamedTuple):
     def plan(self) -> RowPlan:
         return RowPlan(self.offsets, self.assignment_of_row, self.row_of_assignment)
 
-    def public(self, capacity: int) -> Routing:
+    def public(self, options: RouteOptions) -> Routing:
+        num_experts = self.load.shape[0]
         return Routing(
             experts=self.experts,
             scores=self.scores,
             gates=self.gates,
             slots=self.slots,
             load=self.load,
-            capacity=capacity,
+            capacity=options.capacity(self.slots.shape[0], num_experts),
             balance_loss=self.balance_loss,
             z_loss=self.z_loss,
+            pools=num_experts // options.pool_size if options.pool_size > 1 else None,
         )
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capmoe import migrations
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Stats:
@@ -32,6 +34,9 @@ class Stats:
     """The same at capacity factor 1.0."""
     executed_flops: Tensor
     """The same over the filled slots alone, which is what the kernels compute."""
+    busiest_pool: Tensor
+    """The load of the busiest pool, or without pools expert, over the mean. That is the least
+    factor that would have dropped nothing, so in a sum it is the largest of any call."""
 
     @property
     def drop_rate(self) -> Tensor:
@@ -56,9 +61,12 @@ class Stats:
     def __add__(self, other: "Stats") -> "Stats":
         if not isinstance(other, Stats):
             return NotImplemented
-        return Stats(
-            **{f.name: _add(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
-        )
+        sums = {f.name: _add(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
+        busiest = self.busiest_pool.maximum(other.busiest_pool.to(self.busiest_pool.device))
+        return Stats(**sums | {"busiest_pool": busiest})
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        vars(self).update(migrations.stats_state(state))
 
     def __radd__(self, other: int) -> "Stats":
         return self if other == 0 else NotImplemented

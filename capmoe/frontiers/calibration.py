@@ -5,23 +5,28 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from capmoe.core import ranks
 from capmoe.core.checks import check_int, check_weight
 from capmoe.core.state import forked_rng
 from capmoe.frontiers.gate import quality
-from capmoe.frontiers.measure import Forward, check_batches, check_forward, measure
+from capmoe.frontiers.measure import (
+    Forward,
+    check_batches,
+    check_forward,
+    factor_to_report,
+    measure,
+    over_ranks,
+)
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.solver import Gather, Solver, undoing
 from capmoe.frontiers.table import aligned
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
-from capmoe.layers.moe import MoE
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -79,14 +84,14 @@ def calibrate(
     for name, layer in layers.items():
         if layer.gate is None:
             raise ValueError(f"calibrate needs a router's logits, and {name} has only its choices")
-    gather = functools.partial(_gather, group)
+    gather = functools.partial(ranks.gather, group)
     with forked_rng():
         sample = _sample(model, iter(batches), forward, max_tokens, gather)
 
     def summed(factors: Any, untouched: bool = False) -> Point:
-        return _pooled(gather(measure(model, sample, factors, forward, untouched=untouched)[0]))
+        return over_ranks(gather(measure(model, sample, factors, forward, untouched=untouched)[0]))
 
-    factors = {name: _factor_to_report(layer) for name, layer in layers.items()}
+    factors = {name: factor_to_report(layer) for name, layer in layers.items()}
     before = summed(factors)
     untouched = None if before.loss is None else summed(None, untouched=True).loss
     undo = undoing(layers.values())
@@ -100,27 +105,6 @@ def calibrate(
         raise
     before, after = (replace(point, untouched_loss=untouched) for point in (before, after))
     return Calibration(before=before, after=after, changed=changed, undo=undo)
-
-
-def _factor_to_report(layer: MoE) -> float:
-    factor = layer.eval_capacity_factor
-    return (layer.capacity_factor if factor == "same" or factor is None else factor) or 1.0
-
-
-def _gather(group: "dist.ProcessGroup | None", value: Value) -> list[Value]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
-def _pooled(points: list[Point]) -> Point:
-    """Each rank's counts, and the mean of their losses by tokens."""
-    tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
-    losses = [point.loss for point in points if point.loss is not None]
-    layers = tuple(layer for point in points for layer in point.layers)
-    return replace(points[0], layers=layers, loss=fmean(losses, tokens) if losses else None)
 
 
 def _sample(

@@ -25,9 +25,9 @@ class Curve:
         self._layers = layers
         loads: dict[tuple[str, int], list[torch.Tensor]] = {}
         self._slot_flops: Counter[tuple[str, int]] = Counter()
-        for name, stats, _ in calls:
+        for name, stats, *_ in calls:
             key = name, int(stats.tokens)
-            loads.setdefault(key, []).append(stats.load.cpu())
+            loads.setdefault(key, []).append(stats.load.cpu().view(-1, self._size(name)).sum(1))
             self._slot_flops[key] += int(stats.buffer_flops) // max(int(stats.capacity), 1)
         self._loads = {key: torch.stack(each) for key, each in loads.items()}
         self._assignments = sum(int(load.sum()) for load in self._loads.values())
@@ -66,7 +66,9 @@ class Curve:
         if not keys:
             return [TICKS]
         tokens = max(tokens for _, tokens in keys)
-        most = max(-(-int(self._loads[key].max()) * tokens // key[1]) for key in keys)
+        most = max(
+            -(-int(self._loads[key].max()) * tokens // (key[1] * self._size(name))) for key in keys
+        )
         capacities = [*range(1, most, -(-most // MOST_CAPACITIES) or 1), most]
         share = tokens * layer.top_k
         return sorted({max(each * layer.num_experts * TICKS // share, 1) for each in capacities})
@@ -78,12 +80,16 @@ class Curve:
             capacities = dropped.new_tensor([self._capacity(*key, tick) for tick in ticks])
             flops += capacities * self._slot_flops[key]
             for load in self._loads[key]:
-                excess = load - capacities[:, None]
+                excess = load - self._size(name) * capacities[:, None]
                 overflow = excess.clamp(min=0).sum(1)
                 if self._layers[name].reroute:
                     overflow = excess.sum(1).clamp(min=0).lerp(overflow, LEFT_BY_REROUTING)
                 dropped += overflow
         return dropped, flops
+
+    def _size(self, name: str) -> int:
+        """Of a pool. The loads here are the pools'."""
+        return self._layers[name].routing.encoded("training").pool_size
 
     def _capacity(self, name: str, tokens: int, tick: int) -> int:
         layer, ratio = self._layers[name], (tick, TICKS)
@@ -95,7 +101,7 @@ class Curve:
     def _drop_rate(self, tick: int) -> float:
         dropped = 0
         for key, load in self._loads.items():
-            excess = load - self._capacity(*key, tick)
+            excess = load - self._size(key[0]) * self._capacity(*key, tick)
             if self._layers[key[0]].reroute:
                 # First wishes say little here. At best, the overflow fills every free slot.
                 excess = excess.sum(1)

@@ -13,6 +13,18 @@ MAX_COST = 1.2
 LOUD_INCREASE = math.log(1.01)
 
 
+# A capacity gains little if, without one, the slowest device has at most this many times its rows.
+LITTLE_GAIN = 1.1
+TRY_POOLS = (
+    "Here each expert has a buffer of its own. Experts on one device can share their slots, which "
+    "drops far less: try pools and capmoe.place, or --pools P --place."
+)
+
+
+def is_harmful(point: Point) -> bool:
+    return (point.loss_increase or 0) > LOUD_INCREASE
+
+
 def diverged(point: Point) -> bool:
     """NaN tokens ask for no slot, so a broken model would otherwise seem to drop nothing."""
     return any(
@@ -106,6 +118,26 @@ class Findings(Gate):
     @property
     def verdict(self) -> str:
         """Names the best point, or says that there is none and how near the others came."""
+        return " ".join(filter(None, [self._outcome(), self._advice()]))
+
+    def _advice(self) -> str | None:
+        best, sound = self.best, [point for point in self.points if not diverged(point)]
+        if best is None or is_harmful(best):
+            return TRY_POOLS if sound and all(p.slowest_device is None for p in sound) else None
+        variant = getattr(best, "variant", None)
+        alike = (p for p in sound if p.is_dropless and getattr(p, "variant", None) == variant)
+        dropless = next(alike, best)
+        slowest, limited = dropless.slowest_device, best.slowest_device
+        if dropless is best or not (slowest and limited and slowest <= LITTLE_GAIN * limited):
+            return None
+        return (
+            f"A capacity gains little time over dropless here: the slowest device has "
+            f"{slowest:.2f} times the mean rows without one, and {limited:.2f} with it. It still "
+            f"bounds the buffers, at {(best.buffer_bytes or 0) / 1e6:.3g} MB against "
+            f"{(dropless.buffer_bytes or 0) / 1e6:.3g}."
+        )
+
+    def _outcome(self) -> str:
         gate = f"the gate (drop rate <= {100 * self.max_drop_rate:g}% at cost <= {self.max_cost:g}"
         limit = self.max_loss_increase
         gate += ")" if limit is None else f", with the loss up by <= {limit:g})"

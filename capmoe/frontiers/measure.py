@@ -4,7 +4,8 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import median
+from dataclasses import replace
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 
 from capmoe.core.capacity import as_fraction
 from capmoe.core.state import forked_rng, kept_buffers
-from capmoe.frontiers.points import LayerCounts, Point
+from capmoe.frontiers.points import LayerCounts, Point, PoolCounts
 from capmoe.frontiers.trial import Counted, Factors, Observer, trial
 from capmoe.layers.model import moe_layers
+from capmoe.layers.moe import MoE
 
 Forward = Callable[[Any, Any], Any]
 Calls = list[Counted]
@@ -92,6 +94,19 @@ def measure(
     return point, calls
 
 
+def over_ranks(points: list[Point]) -> Point:
+    """Each rank's counts, and the mean of their losses by tokens."""
+    tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
+    losses = [point.loss for point in points if point.loss is not None]
+    layers = tuple(layer for point in points for layer in point.layers)
+    return replace(points[0], layers=layers, loss=fmean(losses, tokens) if losses else None)
+
+
+def factor_to_report(layer: MoE) -> float:
+    factor = layer.eval_capacity_factor
+    return (layer.capacity_factor if factor == "same" or factor is None else factor) or 1.0
+
+
 def is_calibrated(model: nn.Module) -> bool:
     return any(layer.bias_state.calibrated for layer in moe_layers(model).values())
 
@@ -112,7 +127,7 @@ def run_batch(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
 
 def _weight(calls: Calls) -> int:
     """A batch's real tokens. NaN tokens are not counted, but their batch's loss must not vanish."""
-    return max((int(stats.tokens) or int(stats.capacity > 0) for _, stats, _ in calls), default=0)
+    return max((int(stats.tokens) or int(stats.capacity > 0) for _, stats, *_ in calls), default=0)
 
 
 def _loss_in(output: Any) -> float | None:
@@ -155,4 +170,20 @@ def _count(name: str, counted: Calls) -> LayerCounts:
         baseline_flops=total("baseline_flops"),
         executed_flops=total("executed_flops"),
         dropped_weight=sum(torch.stack([call.dropped_weight for call in counted]).tolist()),
+        pools=_count_pools(counted, loads),
+    )
+
+
+def _count_pools(counted: Calls, loads: Tensor) -> PoolCounts | None:
+    devices = [call.device for call in counted if call.device is not None]
+    if not devices:
+        return None
+    count = len(devices[0].rows)
+    asked = loads.view(len(loads), count, -1).sum(2)
+    return PoolCounts(
+        peak_load=tuple(asked.amax(0).tolist()),
+        busiest_load=count * int(asked.amax(1).sum()),
+        slowest_rows=count * sum(int(each.rows.amax()) for each in devices),
+        sent_bytes=sum(each.sent_bytes for each in devices),
+        buffer_bytes=max(each.buffer_bytes for each in devices),
     )

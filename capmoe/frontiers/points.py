@@ -15,6 +15,17 @@ from capmoe.layers.model import moe_layers
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolCounts:
+    """What a layer's calls would mean for devices that hold a pool each."""
+
+    peak_load: tuple[int, ...]  # the most that one call asked of each pool
+    busiest_load: int  # summed over calls: the assignments, if every pool were asked for the most
+    slowest_rows: int  # the same for those that were kept
+    sent_bytes: int  # summed over calls
+    buffer_bytes: int  # of the largest call
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerCounts:
     """One layer's counts, summed over its calls. `peak_load` is the most that one call asked."""
 
@@ -32,6 +43,7 @@ class LayerCounts:
     baseline_flops: int
     executed_flops: int
     dropped_weight: float | None = None  # in tokens; None in results of 0.1.0
+    pools: PoolCounts | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +59,7 @@ class Point:
     untouched_loss: float | None = None  # dropless, and with no calibration
 
     def apply(self, model: nn.Module) -> None:
-        """Give the model's MoE layers this point's factors, for training and for eval mode."""
+        """Give the model's MoE layers this point's factors and pools, in training and eval mode."""
         layers = moe_layers(model)
         factors = self.layer_factors or dict.fromkeys(layers, self.capacity_factor)
         if differing := sorted(factors.keys() ^ layers.keys()):
@@ -55,8 +67,43 @@ class Point:
                 f"model must have the MoE layers that were measured, but {differing[0]!r} is in "
                 "only one of them"
             )
+        pools = {each.name: each.pools and len(each.pools.peak_load) for each in self.layers}
         for name, layer in layers.items():
             layer.capacity_factor, layer.eval_capacity_factor = factors[name], "same"
+            layer.pools = pools.get(name, layer.pools)
+
+    def of(self, name: str) -> "Point":
+        """With the counts of one layer alone."""
+        return replace(self, layers=tuple(layer for layer in self.layers if layer.name == name))
+
+    @property
+    def _pools(self) -> list[PoolCounts]:
+        """Empty unless every layer has pools."""
+        found = [layer.pools for layer in self.layers if layer.pools is not None]
+        return found if len(found) == len(self.layers) else []
+
+    @property
+    def busiest_pool(self) -> float | None:
+        """The busiest pool's load over the mean: the mean over layers and batches."""
+        asked = sum(layer.assignments for layer in self.layers)
+        return sum(x.busiest_load for x in self._pools) / max(asked, 1) if self._pools else None
+
+    @property
+    def slowest_device(self) -> float | None:
+        """The same for the rows that were kept, which is what the other devices wait for."""
+        kept = sum(layer.assignments - layer.dropped for layer in self.layers)
+        return sum(x.slowest_rows for x in self._pools) / max(kept, 1) if self._pools else None
+
+    @property
+    def sent_bytes(self) -> float | None:
+        """What a device sends to the others in one layer's dispatch. As much comes back."""
+        calls = sum(layer.calls for layer in self.layers)
+        return sum(pools.sent_bytes for pools in self._pools) / calls if self._pools else None
+
+    @property
+    def buffer_bytes(self) -> int | None:
+        """The most rows that a device's experts can be given in one layer, times a row's bytes."""
+        return max((pools.buffer_bytes for pools in self._pools), default=None)
 
     @property
     def is_dropless(self) -> bool:
@@ -70,6 +117,11 @@ class Point:
         return self.loss - self.untouched_loss
 
     @property
+    def perplexity(self) -> float | None:
+        """If the loss is a cross-entropy in nats."""
+        return None if self.loss is None else math.exp(min(self.loss, 700))
+
+    @property
     def weight_drop_rate(self) -> float | None:
         """The share of a token's gate weight that was dropped: the mean over tokens and layers."""
         if any(layer.dropped_weight is None for layer in self.layers):
@@ -78,10 +130,9 @@ class Point:
 
     @property
     def layer_drop_rates(self) -> dict[str, float]:
-        by_name: dict[str, tuple[LayerCounts, ...]] = {}
-        for layer in self.layers:
-            by_name[layer.name] = (*by_name.get(layer.name, ()), layer)
-        return {name: replace(self, layers=own).drop_rate for name, own in by_name.items()}
+        return {
+            name: self.of(name).drop_rate for name in dict.fromkeys(x.name for x in self.layers)
+        }
 
     @property
     def capacity(self) -> float:

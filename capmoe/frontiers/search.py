@@ -1,7 +1,7 @@
 """`capmoe.frontier`: a trained model's drop rate against cost, and its cheapest good factor."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from capmoe.frontiers.measure import (
 )
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.result import Frontier
-from capmoe.frontiers.trial import Factors
+from capmoe.frontiers.trial import Factors, with_pools
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 
@@ -44,6 +44,7 @@ def frontier(
     max_cost: float = MAX_COST,
     max_loss_increase: float | None = None,
     per_layer: bool | Literal["loss"] = False,
+    pools: int | None = None,
 ) -> Frontier:
     """Measures a model at several capacity factors, in eval mode, and leaves it as it was.
 
@@ -62,14 +63,24 @@ def frontier(
         per_layer: Also find a factor for each layer: the cheapest that meet the gate together or,
             with `factors`, the best at each one's cost. "loss" favours the layers whose drops
             raise the loss most, which takes a pass for each layer to find.
+        pools: Measure with this many pools, in place of the layers' own. With pools, each point
+            also says what it means for devices that hold one each.
     """
-    layers = moe_layers(model)
+    moe_layers(model)
     gate = Gate(max_drop_rate=max_drop_rate, max_cost=max_cost, max_loss_increase=max_loss_increase)
     check_forward(forward)
     check_option("per_layer", per_layer, (False, True, "loss"))
     chosen = None if factors is None else check_factors(factors)
     with forked_rng():
         passes = _Passes(model, collect_batches(batches, "batches"), forward)
+    with with_pools(model, pools):
+        return Frontier(points=tuple(_points(passes, chosen, gate, per_layer)), **vars(gate))
+
+
+def _points(
+    passes: "_Passes", chosen: Sequence[float | None] | None, gate: Gate, per_layer: bool | str
+) -> list[Point]:
+    layers = passes.layers
     if chosen is None:
         points = _search(passes.run, layers, gate)
     else:
@@ -83,7 +94,7 @@ def frontier(
             places = {path.dearest(point.cost) for point in points if not point.is_dropless}
             own = [passes.run(path.factors(place))[0] for place in sorted(places)]
         points = sorted(points + own, key=lambda p: (p.is_dropless, p.layer_factors is not None))
-    return Frontier(points=tuple(points), **vars(gate))
+    return points
 
 
 def as_it_is(model: nn.Module, batches: list[Any], forward: Forward | None, gate: Gate) -> Frontier:

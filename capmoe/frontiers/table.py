@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +36,9 @@ COLUMNS = (
     Column("meets_gate", ""),
     Column("weight_drop_rate", "weight drop", "{:.2%}".format, in_sweep_terminal=False),
     Column("loss_increase", "loss rise", "{:+.4f}".format, in_sweep_terminal=False),
+    Column("slowest_device", "slowest device", "{:.3f}".format),
+    Column("sent_bytes", "sent MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
+    Column("buffer_bytes", "buffer MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
 )
 PERPLEXITY = Column("perplexity", "perplexity", "{:.3f}".format)
 # As many points as fit beside a layer's name in a terminal.
@@ -51,7 +53,7 @@ def _values(frontier: Findings, point: Point) -> dict[str, Any]:
     values = {column.name: getattr(point, column.name, None) for column in COLUMNS}
     values["capacity_factor"] = _factor_cell(point)
     if frontier.perplexity and point.loss is not None:
-        values["perplexity"] = math.exp(min(point.loss, 700))
+        values["perplexity"] = point.perplexity
     values["meets_gate"] = frontier.meets_gate(point)
     if point.capacity.is_integer():
         values["capacity"] = int(point.capacity)

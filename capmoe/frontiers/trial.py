@@ -21,10 +21,47 @@ Factors = float | Mapping[str, float | None] | None
 Observer = Callable[[str, torch.Size, Tensor], None]
 
 
+class OnDevices(NamedTuple):
+    """A call, if each pool were a device's and every device had a batch like this one."""
+
+    rows: Tensor  # [P]: the assignments that each pool kept
+    sent_bytes: int
+    buffer_bytes: int
+
+
 class Counted(NamedTuple):
     name: str
     stats: Stats
     dropped_weight: Tensor
+    device: OnDevices | None  # None without pools
+
+
+def _on_devices(layer: MoE, stats: Stats, y: Tensor) -> OnDevices | None:
+    """Sizes are those that need no host sync, as with `expert_parallel`'s `max_tokens`."""
+    if (pools := layer.pools) is None or (call := layer.calls.latest) is None:
+        return None
+    options, tokens, size = (
+        layer.route_options(),
+        len(call.routed.slots),
+        layer.num_experts // pools,
+    )
+    rows = stats.load.view(pools, size).sum(1)
+    if not options.dropless:
+        rows = call.routed.offsets[::size].diff()
+    row_bytes = layer.d_model * y.element_size()
+    most = options.most_pool_rows(tokens, layer.num_experts, size)
+    sent = options.message_rows(tokens, layer.num_experts, size)
+    return OnDevices(rows, (pools - 1) * sent * row_bytes, pools * most * row_bytes)
+
+
+@contextlib.contextmanager
+def with_pools(model: nn.Module, pools: int | None) -> Iterator[None]:
+    """None leaves the layers with their own."""
+    with contextlib.ExitStack() as undo:
+        for layer in moe_layers(model).values() if pools is not None else ():
+            undo.callback(setattr, layer, "routing", layer.routing)
+            layer.pools = pools
+        yield
 
 
 @contextlib.contextmanager
@@ -45,9 +82,9 @@ def trial(
     def note(name: str, layer: MoE, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         call = layer.calls.latest
         assert call is not None
-        calls.append(Counted(name, call.stats(), call.dropped_weight()))
+        y, stats = output if isinstance(output, Tensor) else output[0], call.stats()
+        calls.append(Counted(name, stats, call.dropped_weight(), _on_devices(layer, stats, y)))
         if observe is not None:
-            y = output if isinstance(output, Tensor) else output[0]
             slots, mask = call.routed.slots, layer.calls.mask()
             if call.placed_padding and mask is not None:
                 slots = slots.where(mask.reshape(-1, 1).to(slots.device), -1)

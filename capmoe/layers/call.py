@@ -40,7 +40,8 @@ class Call:
 
     def _describe(self, options: RouteOptions, flops_per_row: int, training: bool) -> None:
         self.min_capacity, self.placed_padding = options.min_capacity, options.places_padding
-        self.flops_per_row, self.training = flops_per_row, training
+        self.pool_size, self.flops_per_row = options.pool_size, flops_per_row
+        self.training = training
         self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
         self.reentrant = not self.compiled and _compat.inside_autograd_function()
 
@@ -109,6 +110,8 @@ class Call:
             capacity, kept, served = real_tokens.maximum(load.amax()), assignments, tokens
         baseline = capacity_of(real_tokens, num_experts, top_k, (1, 1), self.min_capacity)
 
+        pool_loads = load.view(-1, self.pool_size).sum(1)
+
         def flops(rows: Tensor) -> Tensor:
             return rows.to(torch.float64) * self.flops_per_row
 
@@ -117,13 +120,14 @@ class Call:
             tokens=tokens.clone(),
             assignments=assignments,
             dropped=assignments - kept,
-            rerouted=kept - load.minimum(capacity).sum(),
+            rerouted=kept - pool_loads.minimum(capacity * self.pool_size).sum(),
             dropped_tokens=tokens - served,
             load=load.clone(),
             capacity=capacity.clone(),
             buffer_flops=flops(capacity * num_experts),
             baseline_flops=flops(baseline * num_experts),
             executed_flops=flops(kept),
+            busiest_pool=pool_loads.amax().double() * len(pool_loads) / assignments.clamp(min=1),
         )
 
 

@@ -79,6 +79,10 @@ class ChoiceBias:
         setattr(self._home(), BIAS, stored)
         self.clear_demand()
 
+    def beside_the_buffer(self) -> list[Tensor | None]:
+        """What else has a value for each expert."""
+        return [self.state.demand, self.state.last, self.state.uncalibrated]
+
     def was_changed(self) -> None:
         self.state.calibrated, self.state.uncalibrated, self.state.last = False, None, None
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Localize, Routed, RowPlan
+from capmoe.core.records import Localize, Routed, Routing, RowPlan
 
 
 class Dispatched(NamedTuple):
@@ -27,11 +27,11 @@ class Dispatcher:
         self,
         tokens: Tensor,
         routed: Routed,
-        capacity: int | None,
+        made: Routing | None,
         options: RouteOptions,
         backend: str,
     ) -> Dispatched:
-        """`options` are the layer's. A routing that was made elsewhere has its own `capacity`."""
+        """`options` are the layer's, which a routing that was `made` elsewhere need not follow."""
         return Dispatched(tokens, routed.gates, routed.plan)
 
     def combine(self, outputs: Tensor, sent: Dispatched, backend: str) -> Tensor:

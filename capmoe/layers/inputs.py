@@ -68,12 +68,15 @@ def check_routing(routing: Routing, layer: "MoE", tokens: Tensor) -> None:
 
 
 def warn_if_tiny(layer: "MoE", num_tokens: int, options: RouteOptions) -> None:
-    capacity = options.capacity(num_tokens, layer.num_experts)
-    if layer.calls.warned_of_tiny_buffers or capacity >= TINY_CAPACITY:
+    capacity, size = options.capacity(num_tokens, layer.num_experts), options.pool_size
+    if layer.calls.warned_of_tiny_buffers or size * capacity >= TINY_CAPACITY:
         return
     if layer.reroute and layer.num_experts * capacity >= num_tokens * layer.top_k:
         return  # there are slots for all, and rerouting finds nearly every one
-    drop_rate = fair_drop_rate(num_tokens, layer.num_experts, layer.top_k, capacity)
+    if size == 1:
+        drop_rate = fair_drop_rate(num_tokens, layer.num_experts, layer.top_k, capacity)
+    else:  # nearly: as if each choice picked its pool by itself
+        drop_rate = fair_drop_rate(num_tokens * layer.top_k, layer.pools, 1, size * capacity)
     if drop_rate > HEAVY_DROP_RATE:
         layer.calls.warned_of_tiny_buffers = True
         warnings.warn(

@@ -79,8 +79,8 @@ def stats(model: nn.Module) -> Stats:
 def metrics(model: nn.Module) -> dict[str, Tensor]:
     """Detached scalars for a logger, of the calls that `stats` counts: overall and for each layer.
 
-    The keys are "moe/KEY" and "moe/LAYER/KEY", for drop_rate, reroute_rate, max_load_ratio,
-    idle_experts, balance_loss and z_loss.
+    The keys are "moe/KEY" and "moe/LAYER/KEY", for drop_rate, reroute_rate, busiest_pool,
+    max_load_ratio, idle_experts, balance_loss and z_loss.
     """
     return totals.metrics_of(totals.of_the_latest_step(_latest_calls(moe_layers(model))))
 

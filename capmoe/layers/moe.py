@@ -63,6 +63,8 @@ class MoE(HoldsBias):
         bias: Whether the experts' projections have biases.
         eval_capacity_factor: The factor in eval mode: None for dropless, "same", or a number.
         min_capacity: The fewest slots that an expert has.
+        pools: The experts form this many equal, consecutive pools, which share their slots: one for
+            each device, say. By default each expert has its own.
         normalize_gates: Whether a token's gates are divided by their sum. None means top_k > 1.
         priority: The order in which slots are filled: "score", or "position", which is causal.
         reroute: Rounds in which an assignment without a slot tries another expert.
@@ -91,6 +93,8 @@ class MoE(HoldsBias):
     shortcut: Any = staticmethod(shortcuts.replayed_decoding)
     # Whether a dropless call computes the padding that a `with` block marks, but counts none.
     computes_padding = False
+    # After `place`, the number that each expert had before.
+    order: tuple[int, ...] | None = None
 
     if TYPE_CHECKING:  # each option is a property, which the end of this file adds
 
@@ -109,6 +113,7 @@ class MoE(HoldsBias):
         bias: bool = False,
         eval_capacity_factor: float | Literal["same"] | None = None,
         min_capacity: int = 0,
+        pools: int | None = None,
         normalize_gates: bool | None = None,
         priority: Priority = "score",
         reroute: int = 0,
@@ -179,9 +184,7 @@ class MoE(HoldsBias):
         y, routed = self.compute(x, mask, shown=return_routing)
         if routed is None or not return_routing:
             return y
-        return y, routed.public(
-            self.route_options().capacity(routed.slots.shape[0], self.num_experts)
-        )
+        return y, routed.public(self.route_options())
 
     def run_experts(self, x: Tensor, routing: Routing) -> Tensor:
         """Each token's sum of gate * expert(token), for a result of `assign_slots` or `route`.
@@ -207,7 +210,8 @@ class MoE(HoldsBias):
         backend = resolve(self.routing.backend, x)
         tokens = (x if x.dim() == 2 else x.reshape(-1, self.d_model)).contiguous()
         checks.check_assignments(tokens.shape[0], options.top_k)
-        is_a_call, skipped, capacity = not isinstance(given, Routing), None, None
+        made = given if isinstance(given, Routing) else None
+        is_a_call, skipped = made is None, None
         if is_a_call:
             if not (self.training or options.dropless or torch.compiler.is_compiling()):
                 inputs.warn_if_tiny(self, len(tokens), options)
@@ -227,13 +231,13 @@ class MoE(HoldsBias):
             routed = route_logits(logits, mask, options, backend, bias)
         elif isinstance(given, Routing):
             inputs.check_routing(given, self, tokens)
-            routed, capacity = route_as(given, backend), given.capacity
+            routed = route_as(given, backend)
         else:
             routed = route_choices(given, mask, self.num_experts, options, backend)
         if given is not None:
             routed = routed._replace(gates=as_dtype(routed.gates, score_dtype(dtype)))
 
-        sent = self.dispatcher.dispatch(as_dtype(tokens, dtype), routed, capacity, options, backend)
+        sent = self.dispatcher.dispatch(as_dtype(tokens, dtype), routed, made, options, backend)
         shared = self.shared_output(tokens) if is_a_call else None
         y = self.dispatcher.combine(self.experts_output(sent, backend), sent, backend)
         if shared is not None:
@@ -348,6 +352,10 @@ class MoE(HoldsBias):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.shared_expert is not None:
             accept_plural_keys(state_dict, prefix)
+        if self.order is not None and any(
+            key.startswith(f"{prefix}experts.") for key in state_dict
+        ):
+            self.order = None
         if any(key.startswith(prefix) and key.endswith(BIAS) for key in state_dict):
             if not self.choice_bias:  # it was calibrated before it was saved
                 ChoiceBias(self).set(torch.zeros(self.num_experts))

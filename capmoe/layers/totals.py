@@ -105,7 +105,7 @@ def metrics_of(calls: list[NamedCall]) -> dict[str, Tensor]:
 
 
 def rates(stats: Stats) -> dict[str, Tensor]:
-    return {"drop_rate": stats.drop_rate, "reroute_rate": stats.reroute_rate}
+    return {name: getattr(stats, name) for name in ("drop_rate", "reroute_rate", "busiest_pool")}
 
 
 def _mean_losses(calls: list[NamedCall]) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ def assign_slots(
     *,
     mask: Tensor | None = None,
     min_capacity: int = 0,
+    pools: int | None = None,
     priority: Priority = "score",
     backend: Backend = "auto",
 ) -> Routing:
@@ -33,7 +34,7 @@ def assign_slots(
             `num_experts` asks for no slot.
         weights: [T, k]: their weights in the output, which also order an expert's slots. A NaN
             or an infinity means what it does in a logit.
-        num_experts, capacity_factor, mask, min_capacity, priority, backend: As for `route`.
+        num_experts, capacity_factor, mask, min_capacity, pools, priority, backend: As for `route`.
 
     There are no logits, so the two losses are zero.
     """
@@ -56,14 +57,19 @@ def assign_slots(
         )
     num_tokens, top_k = experts.shape
     options = route_options(
-        num_experts, top_k, capacity_factor, min_capacity=min_capacity, priority=priority
+        num_experts,
+        top_k,
+        capacity_factor,
+        min_capacity=min_capacity,
+        pools=pools,
+        priority=priority,
     )
     checks.check_assignments(num_tokens, top_k)
     if mask is not None:
         mask = checks.flat_mask(mask, "weights", weights)
     choices = Choices(experts, weights)
     routed = route_choices(choices, mask, num_experts, options, resolve(backend, weights))
-    return routed.public(options.capacity(num_tokens, num_experts))
+    return routed.public(options)
 
 
 def route_choices(

@@ -20,6 +20,7 @@ def route(
     *,
     mask: Tensor | None = None,
     min_capacity: int = 0,
+    pools: int | None = None,
     normalize_gates: bool | None = None,
     priority: Priority = "score",
     reroute: int = 0,
@@ -32,7 +33,8 @@ def route(
 ) -> Routing:
     """Send each of T tokens to its `top_k` best experts, given `logits` [T, E].
 
-    Each expert keeps the C strongest of those that ask for it. `capacity_factor=None` is dropless.
+    Each expert keeps the C strongest of those that ask for it. With `pools`, each pool keeps the
+    strongest that fit its experts' slots together. `capacity_factor=None` is dropless.
     """
     check_float_tensor("logits", logits)
     if logits.dim() != 2:
@@ -43,6 +45,7 @@ def route(
         top_k,
         capacity_factor,
         min_capacity=min_capacity,
+        pools=pools,
         normalize_gates=normalize_gates,
         priority=priority,
         reroute=reroute,
@@ -58,7 +61,7 @@ def route(
     check_assignments(num_tokens, top_k)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     routed = route_logits(logits, mask, options, resolve(backend, logits), choice_bias)
-    return routed.public(options.capacity(num_tokens, num_experts))
+    return routed.public(options)
 
 
 def _check_choice_bias(bias: Tensor, logits: Tensor) -> None:

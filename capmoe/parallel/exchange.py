@@ -11,12 +11,21 @@ from torch.distributed.fsdp import FSDPModule
 from capmoe._compat import all_reduce, all_to_all, assert_without_sync
 from capmoe.core.checks import MAX_ASSIGNMENTS
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Routed, RowPlan
+from capmoe.core.records import Routed, Routing, RowPlan
 from capmoe.layers.dispatch import Dispatched, Dispatcher
 from capmoe.layers.moe import MoE
 from capmoe.ops.rows import combine
 from capmoe.parallel import messages, packing
 from capmoe.parallel.local import local_part
+
+
+def check_whole_pools(pools: int, ranks: int) -> None:
+    """Otherwise one rank could be sent all of a pool's rows, which no message has room for."""
+    if pools % ranks:
+        raise ValueError(
+            f"each rank must hold whole pools, so pools must be a multiple of the {ranks} ranks "
+            f"that the experts are on, got {pools}"
+        )
 
 
 class Exchange(Dispatcher):
@@ -37,15 +46,18 @@ class Exchange(Dispatcher):
         self,
         tokens: Tensor,
         routed: Routed,
-        capacity: int | None,
+        made: Routing | None,
         options: RouteOptions,
         backend: str,
     ) -> Dispatched:
         plan = routed.plan
+        check_whole_pools(len(routed.load) // options.pool_size, self.ranks)
+        if made is not None and made.pools is not None:
+            check_whole_pools(made.pools, self.ranks)
         if self.max_tokens is None:
             rows = self._agreed_rows(tokens, plan)
         else:
-            rows = self._fixed_rows(self.max_tokens, routed, capacity, options)
+            rows = self._fixed_rows(self.max_tokens, len(routed.load), made, options)
         layout = messages.Layout.of(self.ranks, len(plan.offsets) - 1, tokens.shape[1], rows)
         if self.ranks * layout.rows > MAX_ASSIGNMENTS:
             raise ValueError(
@@ -69,20 +81,17 @@ class Exchange(Dispatcher):
         return combine(all_to_all(outputs, (self.mesh, self.dim)), gates, places, backend)
 
     def _fixed_rows(
-        self, max_tokens: int, routed: Routed, capacity: int | None, options: RouteOptions
+        self, max_tokens: int, num_experts: int, made: Routing | None, options: RouteOptions
     ) -> int:
-        (num_tokens, top_k), most = (
-            routed.slots.shape,
-            options.capacity(max_tokens, len(routed.load)),
-        )
-        # Too many tokens are refused later, by all ranks together.
-        too_deep = capacity is not None and num_tokens <= max_tokens and capacity > most
-        if top_k > options.top_k or too_deep:
-            raise ValueError(
-                f"with max_tokens, this layer's messages hold {options.top_k} choices and a "
-                f"capacity of {most}, but routing has {top_k} and {capacity}"
-            )
-        return min(self.local_experts * most, max_tokens * min(options.top_k, self.local_experts))
+        if made is not None:
+            (num_tokens, top_k), most = made.slots.shape, options.capacity(max_tokens, num_experts)
+            # Too many tokens are refused later, by all ranks together.
+            if top_k > options.top_k or (num_tokens <= max_tokens and made.capacity > most):
+                raise ValueError(
+                    f"with max_tokens, this layer's messages hold {options.top_k} choices and a "
+                    f"capacity of {most}, but routing has {top_k} and {made.capacity}"
+                )
+        return options.message_rows(max_tokens, num_experts, self.local_experts)
 
     @torch.compiler.disable(reason="the size of the messages depends on routing: set max_tokens")
     def _agreed_rows(self, tokens: Tensor, plan: RowPlan) -> int:

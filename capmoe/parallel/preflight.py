@@ -13,7 +13,7 @@ from capmoe.core.checks import MAX_ASSIGNMENTS, check_int
 from capmoe.core.config import Kind
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.parallel.exchange import Exchange
+from capmoe.parallel.exchange import Exchange, check_whole_pools
 
 
 def check_on_all_ranks(
@@ -71,6 +71,7 @@ def _checked_facts(
                 f"{where} is already sharded over dimension {layer.dispatcher.dim} of "
                 f"{layer.dispatcher.mesh}: move to another mesh through a checkpoint"
             )
+        check_whole_pools(layer.pools or layer.num_experts, mesh.size(index))
         for key, weight in layer.experts.named_parameters():
             state = (
                 f"{weight.dtype} {list(weight.shape)}",

@@ -48,13 +48,15 @@ def sum_stats(stats: Stats, *, group: "dist.ProcessGroup | None" = None) -> Stat
     if not isinstance(stats, Stats):
         raise TypeError(f"stats must be a capmoe.Stats, got {type(stats).__name__}")
     parts = {field.name: getattr(stats, field.name) for field in fields(stats)}
+    # A sum of these, with each rank's at its own place, gives the largest.
+    places = torch.arange(dist.get_world_size(group), device=stats.load.device)
+    parts["busiest_pool"] = stats.busiest_pool.where(places == dist.get_rank(group), 0)
     # One collective for all: float64 holds every count below 2 ** 53 exactly.
     flat = torch.cat([part.flatten().double() for part in parts.values()])
     dist.all_reduce(flat, group=group)
     totals = flat.split([part.numel() for part in parts.values()])
-    return Stats(
-        **{
-            name: total.view(part.shape).to(part.dtype)
-            for (name, part), total in zip(parts.items(), totals, strict=True)
-        }
-    )
+    sums = {
+        name: total.view(part.shape).to(part.dtype)
+        for (name, part), total in zip(parts.items(), totals, strict=True)
+    }
+    return Stats(**sums | {"busiest_pool": sums["busiest_pool"].amax()})

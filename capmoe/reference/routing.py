@@ -6,7 +6,15 @@ from torch import Tensor
 from capmoe.core.options import UNSCALED, RouteOptions
 from capmoe.core.records import Routed, RoutedGrads, RoutedSaved, RowPlan
 from capmoe.reference.scores import Scored, choose, gate_sources, logsumexp, shares, top_k
-from capmoe.reference.slots import capacity_for, plan_of, queue, relative, within
+from capmoe.reference.slots import (
+    admitted,
+    capacity_for,
+    free_slots,
+    plan_of,
+    queue,
+    relative,
+    within,
+)
 
 
 def _bids(
@@ -14,7 +22,7 @@ def _bids(
 ) -> tuple[Tensor, Tensor]:
     """The next expert for each waiting assignment, and whether there is one.
 
-    An expert that refused a token is full, so all that the token has tried are full or in its row.
+    A pool that refused a token is full, so all that the token has tried are full or in its row.
     """
     tokens = waiting.any(1).nonzero().squeeze(1)
     untried = preferences[tokens].where(has_room, -torch.inf)
@@ -40,12 +48,18 @@ def _rerouted(
     experts = wishes
     for _ in range(options.reroute):
         waiting = slots < 0 if asked is None else asked & (slots < 0)
-        bids, bidding = _bids(preferences, experts, waiting, filled < limit)
-        newcomers = queue(bids, bidding, scores.gather(1, bids), len(filled), options)
-        ranks = newcomers.ranks + filled[bids]
-        admitted = bidding & (ranks < limit)
-        experts, slots = bids.where(admitted, experts), ranks.where(admitted, slots)
-        filled = (filled + newcomers.lengths).clamp(max=limit)
+        room = free_slots(limit, filled, options)
+        has_room = (room > 0).repeat_interleave(options.sharing)
+        bids, bidding = _bids(preferences, experts, waiting, has_room)
+        offers = scores.gather(1, bids)
+        newcomers = queue(bids, bidding, offers, len(filled), options)
+        taken = admitted(newcomers, bids, bidding, offers, room, options)
+        ranks = within(newcomers, bids, bidding, taken)
+        experts, slots = (
+            bids.where(ranks >= 0, experts),
+            (ranks + filled[bids]).where(ranks >= 0, slots),
+        )
+        filled = filled + taken
     return experts, slots, filled
 
 
@@ -71,7 +85,8 @@ def route_forward(
         )
     else:
         capacity = capacity_for(queues, num_real, options)
-        filled = load.clamp(max=capacity)
+        room = free_slots(capacity, torch.zeros_like(load), options)
+        filled = admitted(queues, wishes, asked, scores, room, options)
         slots = within(queues, wishes, asked, filled)
         if options.reroute:
             experts, slots, filled = _rerouted(

@@ -73,6 +73,30 @@ def plan_of(experts: Tensor, slots: Tensor, filled: Tensor, options: RouteOption
     return RowPlan(offsets.int(), assignments[:-1].int(), rows.int())
 
 
+def free_slots(capacity: int, filled: Tensor, options: RouteOptions) -> Tensor:
+    """[P]: what is left of each pool's, when each expert has `filled` some."""
+    return options.sharing * capacity - filled.view(-1, options.sharing).sum(1)
+
+
+def admitted(
+    queues: Queues,
+    experts: Tensor,
+    asked: Tensor | None,
+    scores: Tensor,
+    room: Tensor,
+    options: RouteOptions,
+    signed: bool = False,
+) -> Tensor:
+    """[E]: how many of its queue each expert takes, when each pool keeps its `room` strongest."""
+    if options.sharing == 1:
+        return queues.lengths.minimum(room)
+    if (queues.lengths.view(len(room), -1).sum(1) <= room).all():
+        return queues.lengths
+    pools = experts // options.sharing
+    kept = within(queue(pools, asked, scores, len(room), options, signed), pools, asked, room) >= 0
+    return experts[kept].bincount(minlength=len(queues.lengths))
+
+
 def within(queues: Queues, experts: Tensor, asked: Tensor | None, limits: Tensor) -> Tensor:
     """The slots [T, k] when each expert keeps the first `limits` [E] of its queue."""
     if asked is None:
@@ -97,7 +121,8 @@ def assign_choices(
 
     queues = queue(experts, asked, weights, num_experts, options, signed=True)
     capacity = capacity_for(queues, num_real, options)
-    filled = queues.lengths.clamp(max=capacity)
+    room = free_slots(capacity, torch.zeros_like(queues.lengths), options)
+    filled = admitted(queues, experts, asked, weights, room, options, signed=True)
     slots = within(queues, experts, asked, filled)
     load = experts[asked & real[:, None]].bincount(minlength=num_experts)
     no_loss = 0.0 if num_usable == num_real else torch.nan

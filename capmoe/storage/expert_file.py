@@ -242,7 +242,7 @@ class ExpertFile:
             prefix = next(name for name, child in layer.named_children() if child is shared)
             skipped += [prefix, *(f"{prefix}.{name}" for name in names.values())]
         experts = MappedExperts(routed, biases, count, activation, self._pager, like, self.exact)
-        layer.experts = experts.train(layer.training)
+        layer.experts, layer.order = experts.train(layer.training), None
         layer.shortcut = Shortcut(layer, skipped) if experts.has_step else MoE.shortcut
 
     def _tell_of_slow_types(self, backend: str) -> None:

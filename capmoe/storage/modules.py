@@ -73,6 +73,10 @@ def all_have_cpu_kernels(experts: list[dict[str, Stored]]) -> bool:
     return all(has_kernel(matrix.kind, "torch") for each in experts for matrix in each.values())
 
 
+def _pool_of(experts: list[dict[str, Stored]], count: int, pager: Pager) -> Pool:
+    return Pool([[(each.name, each.span) for each in x.values()] for x in experts], count, pager)
+
+
 class MappedExperts(nn.Module):
     """`experts` and `biases` have each expert's projections by name.
 
@@ -94,8 +98,7 @@ class MappedExperts(nn.Module):
         super().__init__()
         self.stored, self.biases, self.count, self.activation = experts, biases, count, activation
         self.exact = exact
-        named = [[(matrix.name, matrix.span) for matrix in each.values()] for each in experts]
-        self.pool, self.has_step = Pool(named, count, pager), all_have_cpu_kernels(experts)
+        self.pool, self.has_step = _pool_of(experts, count, pager), all_have_cpu_kernels(experts)
         # Empty: the layer reads its device and dtype here, and `.to` changes them.
         self.register_buffer("down_proj", like.new_empty(0), persistent=False)
         for kind in experts[0]:
@@ -151,6 +154,14 @@ class MappedExperts(nn.Module):
         y = self._step(x, gates, offsets, assignments, shared)
         self.pool.check_files()
         return y
+
+    def reorder(self, order: Tensor) -> None:
+        """The file cannot change, so this changes which of its experts each number means."""
+        places = [*order.tolist(), *range(self.count, len(self.stored))]
+        self.stored = [self.stored[at] for at in places]
+        self.biases = [self.biases[at] for at in places]
+        self.pool = _pool_of(self.stored, self.count, self.pool.pager)
+        vars(self).pop("_step", None)
 
     def _projection(self, expert: int, kind: str, backend: str) -> Any:
         matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]

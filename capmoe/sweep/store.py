@@ -10,13 +10,13 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from capmoe import migrations
 from capmoe.core.files import remove_drafts, write_atomically
-from capmoe.frontiers.points import Assessed, LayerCounts, PositionCounts
+from capmoe.frontiers.points import Assessed, LayerCounts, PoolCounts, PositionCounts
 from capmoe.frontiers.report import FILES
 from capmoe.sweep import checkpoints
 from capmoe.sweep.task import Logged, Run
 from capmoe.sweep.tracking import TENSORBOARD_FOLDER
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS_FILE = "results.json"
 OUTPUTS = (RESULTS_FILE, *FILES, checkpoints.FOLDER, TENSORBOARD_FOLDER)
 LOSSES = ("loss", "position_order_loss", "dropless_loss")
@@ -85,7 +85,7 @@ def load(folder: Path) -> Results:
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
-        if version in (1, FORMAT_VERSION):
+        if version in range(1, FORMAT_VERSION + 1):
             return Results(
                 task=stored["task"],
                 settings=dict(stored["settings"]),
@@ -147,11 +147,14 @@ def _finite_or_text(number: float | None) -> float | str | None:
     return number if number is None or math.isfinite(number) else str(number)  # JSON has no NaN
 
 
+def _decode_layer(layer: dict[str, Any]) -> LayerCounts:
+    if pools := layer.get("pools"):
+        pools = PoolCounts(**pools | {"peak_load": tuple(pools["peak_load"])})
+    layer = layer | {name: tuple(layer[name]) for name in ("load", "peak_load")} | {"pools": pools}
+    return LayerCounts(**layer)
+
+
 def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
-    layers = (
-        LayerCounts(**layer | {name: tuple(layer[name]) for name in ("load", "peak_load")})
-        for layer in run["layers"]
-    )
     run = migrations.sweep_run(run)
     names = (*LOSSES, "untouched_loss")
     losses: dict[str, Any] = {
@@ -160,7 +163,7 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
     positions = {name: tuple(counts) for name, counts in dict(run["by_position"] or {}).items()}
     point = Assessed(
         capacity_factor=run["capacity_factor"],
-        layers=tuple(layers),
+        layers=tuple(map(_decode_layer, run["layers"])),
         batches=run["batches"],
         seconds_per_batch=run["seconds_per_batch"],
         by_position=PositionCounts(**positions) if positions else None,

@@ -109,8 +109,19 @@ def test_the_other_defaults_fit(arch):
         ("16384,2048,1024,8,2:bfloat16:swiglu:::float32", {"weight_grad"}),
         ("unfused", {"project", "bias_grad"}),
         ("decode64", {"route_few"}),
+        ("qwen3:bfloat16:swiglu::pools", {"cut", "seat"}),
+        ("decode64:bfloat16:swiglu::pools", {"route_few"}),
     ],
-    ids=["router options", "tanh GELU", "relu2", "autocast", "unfused experts", "decoding"],
+    ids=[
+        "router options",
+        "tanh GELU",
+        "relu2",
+        "autocast",
+        "unfused experts",
+        "decoding",
+        "pools",
+        "decoding with pools",
+    ],
 )
 def test_the_other_paths_do_not_spill(case, names):
     for _, kernels in compile_steps(90, case):

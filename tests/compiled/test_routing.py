@@ -23,6 +23,8 @@ ROUTERS = {
         {"mask": True, "score": "sigmoid", "gate_scale": 2.5, "choice_bias": True, "reroute": 2}
         | GROUPS,
     ),
+    "pools": (128, 8, 1.0, "skewed", {"pools": 8}),
+    "pools with rerouting": (15, 3, 0.9, "skewed", {"pools": 5, "reroute": 2, "mask": True}),
 }  # fmt: skip
 
 
@@ -62,9 +64,10 @@ def test_one_token(gpu):
     assert_equals_the_torch_backend(torch.randn(1, 8), 2, 1.0)
 
 
-def test_queues_too_long_to_sort_in_one_program(gpu):
+@pytest.mark.parametrize("pools", [None, 1])
+def test_queues_too_long_to_sort_in_one_program(gpu, pools):
     logits = make_logits("plain", 2 * tiles.SORT_CHUNKS[-1] + 400, 3, 0)
-    assert_equals_the_torch_backend(logits, 2, 0.7)
+    assert_equals_the_torch_backend(logits, 2, 0.7, pools=pools)
     assert "merge_kernel" in gpu.launches
 
 

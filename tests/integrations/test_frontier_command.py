@@ -33,10 +33,15 @@ def rows_of(folder, out, *flags):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--reroute", 2], ["--calibrate", 0.5, "--per-layer", "loss", "--lowest-loss"]]
+    "flags",
+    [
+        ["--reroute", 2],
+        ["--pools", 2, "--place"],
+        ["--calibrate", 0.5, "--per-layer", "loss", "--lowest-loss"],
+    ],
 )
 def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path, capsys):
-    rows = rows_of(folder, tmp_path, "--max-cost", 2.5, *flags)
+    rows = rows_of(folder, tmp_path, "--max-cost", 2.5, "--save-harmful", *flags)
     assert f"{math.exp(float(rows[-1]['loss'])):.3f}" in capsys.readouterr().out
     good = [row for row in rows if row["meets_gate"] == "True"]
     chosen = min(good, key=lambda row: float(row["loss" if "--lowest-loss" in flags else "cost"]))
@@ -56,7 +61,18 @@ def test_the_settings_may_replace_those_of_an_upcycled_checkpoint(folder, tmp_pa
 def test_mapped_experts_measure_the_same_with_the_checkpoints_settings(folder, tmp_path):
     pytest.importorskip("capmoe.storage")
     folder = shutil.copytree(folder, tmp_path / "model")
-    rows_of(folder, folder, "--factors", 2, "--max-cost", 2, "--calibrate", "--reroute", 1)
+    rows_of(
+        folder,
+        folder,
+        "--factors",
+        2,
+        "--max-cost",
+        2,
+        "--calibrate",
+        "--reroute",
+        1,
+        "--save-harmful",
+    )
     loaded, mapped = (
         rows_of(folder, tmp_path, "--factors", 1, *flags) for flags in ([], ["--mapped"])
     )
@@ -72,6 +88,14 @@ def test_nothing_is_saved_if_nothing_meets_the_gate(folder, tmp_path, capsys):
     assert json.loads((tmp_path / "capmoe.json").read_text()) == {}
 
 
+def test_a_harmful_setting_is_saved_only_if_asked(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("capmoe.frontiers.gate.LOUD_INCREASE", -math.inf)
+    rows_of(folder, tmp_path, "--factors", 2, "--max-cost", 2)
+    printed = capsys.readouterr().out
+    assert "harms the model: give" in printed and "--pools P --place" in printed
+    assert not (tmp_path / "capmoe.json").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -79,6 +103,7 @@ def test_nothing_is_saved_if_nothing_meets_the_gate(folder, tmp_path, capsys):
         (["--tokens-per-batch", 1], "--context must be at least 2"),
         (["--calibrate", 2], "--calibrate must be from 0 to 1"),
         (["--tokens-per-batch", 64000], "--text is too short"),
+        (["--place"], "--place needs --pools"),
         (["--settings", "x", "--reroute", 1], "cannot go with --reroute"),
     ],
 )

@@ -28,6 +28,25 @@ def test_rerouting_over_several_programs_and_merge_passes(kernels, monkeypatch):
     check_routing(kernels, make_logits("collapsed", 700, 5, 0), 2, 1.0, reroute=3)
 
 
+@pytest.mark.parametrize("kind", ["skewed", "ties", "collapsed"])
+def test_pools_over_several_merge_passes_and_rounds_of_probes(kernels, monkeypatch, kind):
+    monkeypatch.setattr(tiles, "SORT_CHUNKS", (32,))
+    monkeypatch.setattr(tiles, "MERGE_WAYS", 4)
+    monkeypatch.setattr(tiles, "cut_probes", lambda _: 4)
+    check_routing(kernels, make_logits(kind, 500, 6, 0), 2, 0.9, pools=2)
+
+
+@pytest.mark.interpreter
+def test_pools_take_two_more_launches_and_none_when_dropless():
+    def launches(factor, **options):
+        LAUNCHES.clear()
+        capmoe.route(make_logits("plain", 300, 8, 0), 2, factor, backend="triton", **options)
+        return len(LAUNCHES)
+
+    assert launches(1.0, pools=2) == launches(1.0) + 2
+    assert launches(1.0, pools=8) == launches(None, pools=2) == launches(1.0)
+
+
 def test_a_collapsed_router_with_the_real_blocks(kernels):
     check_routing(kernels, make_logits("collapsed", 9000, 2, 0), 1, 1.25)
 

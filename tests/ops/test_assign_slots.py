@@ -58,6 +58,13 @@ def test_slots_equal_brute_force(target, size, tokens, kind, factor, priority, p
     check_choices(target.backend, *choices, size[0], factor, mask, priority=priority)
 
 
+@pytest.mark.parametrize("tokens", [7, 64, 300])
+@pytest.mark.parametrize("kind", ["plain", "collapsed", "broken"])
+def test_pools_equal_brute_force(target, tokens, kind):
+    mask = torch.rand(tokens) > 0.2
+    check_choices(target.backend, *draw(tokens, 15, 3, kind), 15, 0.7, mask, pools=3)
+
+
 def test_a_nan_weight_evicts_nobody_and_shows_in_its_own_output(target):
     layer, x = capmoe.MoE(8, 8, 2, 1, backend=target.backend), torch.randn(2, 8)
     weights = torch.tensor([[0.9], [math.nan]])

@@ -48,7 +48,7 @@ def check_routing(
         # A losing bid's score is not returned, so near-ties, which may go either way, are masked.
         sigmoid = router.get("score") == "sigmoid"
         exact = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
-        clear = without_near_ties(exact).to(target.device)
+        clear = without_near_ties(exact, router.get("pools")).to(target.device)
         assert clear.sum() >= tokens / 4  # saturated sigmoids crowd together
         mask = clear if mask is None else mask & clear
     real = [True] * tokens if mask is None else mask.tolist()
@@ -73,7 +73,9 @@ def check_routing(
     def strength(token, expert):
         return scores[token][expert] if priority == "score" else 0
 
-    chosen, slots, load = oracle.assign(rows, rankings, strength, top_k, limit, options.reroute)
+    chosen, slots, load = oracle.assign(
+        rows, rankings, strength, top_k, limit, options.reroute, router.get("pools")
+    )
     assert routed.experts.tolist() == chosen
     assert routed.slots.tolist() == slots
     assert routed.load.tolist() == load
@@ -146,6 +148,45 @@ def test_rerouting_biases_and_groups_equal_brute_force(
     bias = 0.2 * torch.randn(experts) if biased else None
     logits = make_logits(kind, tokens, experts, seed)
     check_routing(target, logits, top_k, factor, mask, 0, priority, bias, reroute=reroute, **router)
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "pools", "router"),
+    [
+        (4, 1, 1, {}),
+        (15, 3, 3, {}),
+        (60, 7, 4, {}),
+        (12, 3, 4, {"reroute": 2}),
+        (12, 2, 2, {"reroute": 1, "num_groups": 4, "top_groups": 3, "score": "sigmoid"}),
+    ],
+    ids=str,
+)
+@settings(max_examples=15)
+@given(
+    tokens=st.sampled_from([1, 7, 33, 64, 65, 150]),
+    kind=st.sampled_from(["plain", "skewed", "repeated", "collapsed", "forbidden", "broken"]),
+    factor=st.sampled_from([0.3, 0.9, 1.0, 1.1, None]),
+    priority=st.sampled_from(["score", "score", "position"]),
+    padding=st.sampled_from([0, 0.3]),
+    biased=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def test_pools_equal_brute_force(
+    target, experts, top_k, pools, router, tokens, kind, factor, priority, padding, biased, seed
+):
+    torch.manual_seed(seed)
+    mask = torch.rand(tokens) >= padding if padding else None
+    # Collapsed sigmoids saturate, and near-ties would then leave too few tokens.
+    kind = "plain" if router and kind == "collapsed" else kind
+    bias = 0.2 * torch.randn(experts) if biased and kind != "collapsed" else None
+    logits = make_logits(kind, tokens, experts, seed)
+    check_routing(target, logits, top_k, factor, mask, 0, priority, bias, pools=pools, **router)
+
+
+@pytest.mark.parametrize("tokens", [40, 200])
+def test_ties_in_a_pool_go_to_the_earlier_token_and_then_its_earlier_choice(target, tokens):
+    check_routing(target, make_logits("ties", tokens, 12, 0), 5, 0.7, pools=2)
+    check_routing(target, torch.zeros(tokens, 12), 5, 0.7, pools=3)
 
 
 @pytest.mark.parametrize("tokens", [9, pytest.param(65, marks=pytest.mark.exhaustive)])

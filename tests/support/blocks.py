@@ -6,6 +6,7 @@ import capmoe
 
 EVERY_OPTION = {
     "reroute": 1,
+    "pools": 2,
     "score": "sigmoid",
     "gate_scale": 2.5,
     "choice_bias": True,
@@ -20,6 +21,7 @@ OTHER_VALUES = {
     "capacity_factor": {"capacity_factor": 0.5},
     "eval_capacity_factor": {"eval_capacity_factor": 0.5},
     "min_capacity": {"min_capacity": 20},
+    "pools": {"pools": 2},
     "normalize_gates": {"normalize_gates": False},
     "priority": {"priority": "position"},
     "reroute": {"reroute": 2},

@@ -28,6 +28,7 @@ from capmoe.ops.routing import route_logits
 ROUTERS = {
     "": {},
     "deepseek": {"score": "sigmoid", "num_groups": 8, "top_groups": 4, "reroute": 1},
+    "pools": {"pools": 8},
 }
 
 

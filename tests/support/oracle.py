@@ -41,7 +41,13 @@ def ranking(row, score="softmax", bias=None, num_groups=1, top_groups=1, **_):
     return sorted(allowed, key=lambda expert: (-values[expert], expert))
 
 
-def assign(logits, rankings, strength, top_k, limit, reroute):
+def has_room(filled, expert, limit, pools):
+    size = len(filled) // (pools or len(filled))
+    first = expert - expert % size
+    return sum(filled[first : first + size]) < size * limit
+
+
+def assign(logits, rankings, strength, top_k, limit, reroute, pools=None):
     """Experts, slots and load, from lists. A token that asks for nothing has no ranking."""
     experts = [ranked[:top_k] if ranked else list(range(top_k)) for ranked in rankings]
     tried, slots = [set(row) for row in experts], [[-1] * top_k for _ in logits]
@@ -57,21 +63,25 @@ def assign(logits, rankings, strength, top_k, limit, reroute):
         load[expert] += 1
     for rounds_left in range(reroute, -1, -1):
         for token, choice, expert in sorted(bids, key=lambda b: (-strength(b[0], b[2]), b[0])):
-            if filled[expert] < limit:
+            if has_room(filled, expert, limit, pools):
                 experts[token][choice], slots[token][choice] = expert, filled[expert]
                 filled[expert] += 1
         bids = []
         for token, choice in waiting if rounds_left else ():
             for expert in rankings[token] if slots[token][choice] < 0 else ():
                 possible = logits[token][expert] > -math.inf
-                if possible and expert not in tried[token] and filled[expert] < limit:
+                if (
+                    possible
+                    and expert not in tried[token]
+                    and has_room(filled, expert, limit, pools)
+                ):
                     tried[token].add(expert)
                     bids.append((token, choice, expert))
                     break
     return experts, slots, load
 
 
-def assign_given(experts, weights, real, num_experts, factor, priority="score"):
+def assign_given(experts, weights, real, num_experts, factor, priority="score", pools=None):
     """Slots, load, and which tokens are broken, for choices made elsewhere."""
     top_k = len(experts[0])
     limit = math.inf if factor is None else capacity(sum(real), num_experts, top_k, factor)
@@ -82,9 +92,12 @@ def assign_given(experts, weights, real, num_experts, factor, priority="score"):
         for choice in () if broken[-1] else named:
             if own[choice] > -math.inf:
                 bids.append((-own[choice] if priority == "score" else 0, token, choice))
+    filled = [0] * num_experts
     for _, token, choice in sorted(bids):
         expert = experts[token][choice]
-        slots[token][choice] = load[expert] if load[expert] < limit else -1
+        if has_room(filled, expert, limit, pools):
+            slots[token][choice] = filled[expert]
+            filled[expert] += 1
         load[expert] += 1
     return slots, load, broken
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,7 @@ CAPACITY_FACTOR = 1.25
 BOUND = "bmm bound"
 LOOP = "mm loop"
 DOUBLE_FACTOR = "capmoe at factor 2.0"
+POOLS, POOLED = 8, "capmoe with pools"
 EMPTY_LAUNCHES = "four empty launches"
 BASELINES = ("bound", "grouped_mm", "compiled", "loop", "padded", "transformers", "liger")
 # Relative error in norm. In fp32, a near-tie that rounds the other way moves a whole row.
@@ -128,7 +130,7 @@ def _verified(
                 raise
             failures[name] = repr(error)[:200]
             continue
-        if name == BOUND:
+        if name in (BOUND, POOLED):  # these compute something else
             errors[name] = None
             continue
         each = [relative_error(*pair) for pair in zip(results, expected, strict=True)]
@@ -273,6 +275,8 @@ def routing_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
         "capmoe": lambda logits: route(logits, top_k, CAPACITY_FACTOR).gates,
         "unfused": lambda logits: baselines.route_unfused(logits, top_k, capacity)[2],
     }
+    if (pools := math.gcd(shape.num_experts, POOLS)) < shape.num_experts:
+        forwards[POOLED] = lambda logits: route(logits, top_k, CAPACITY_FACTOR, pools=pools).gates
     d_gates = torch.randn(shape.tokens, top_k, device=x.device)
     for router in settings.routers:
         set_router(layer, router)

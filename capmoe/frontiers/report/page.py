@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from capmoe.core.files import write_atomically
 from capmoe.frontiers import table
-from capmoe.frontiers.gate import LOUD_INCREASE, Findings
+from capmoe.frontiers.gate import Findings, is_harmful
 from capmoe.frontiers.points import Point, label
 from capmoe.frontiers.report import FILES, plots
 
@@ -41,12 +41,14 @@ TABLE_NOTE = (
     "one with another expert, token drop counts tokens that reached no expert, and weight drop is "
     "the share of gate weight that was lost. Loss rise is over the untouched dropless model. Cost "
     "is the FLOPs of full buffers and executed is those of the filled slots, both over full "
-    "buffers at factor 1.0. The time is a held-out forward pass."
+    "buffers at factor 1.0. The time is a held-out forward pass. With pools, each is taken for a "
+    "device with a batch of its own: slowest device is the most rows over the mean, sent is what "
+    "one sends in a layer, and buffer is the most rows that it can be given."
 )
 LAYERS_NOTE = "The best setting, and those nearest to the gate's cost. layers.csv has all."
 LOAD_NOTE = (
     "On held-out batches. Whatever a batch asks above the line is dropped or rerouted, so an "
-    "expert can overflow though its mean lies below."
+    "expert can overflow though its mean lies below. With pools, a bar is a pool's."
 )
 
 
@@ -61,7 +63,7 @@ def write_report(
     if not frontier.points:
         raise ValueError("a report needs at least one point, got none")
     best, by_layer = frontier.best, table.layer_cells(table.telling_points(frontier))
-    harmful = best is not None and (best.loss_increase or 0) > LOUD_INCREASE
+    harmful = best is not None and is_harmful(best)
     with plots.plot_style():
         plot = plots.frontier_plot(frontier, plots.series(frontier))
         drawn = image(plot, "Drop rate against cost, with the gate marked")
@@ -90,14 +92,8 @@ def write_report(
 
 def model_sections(frontier: Findings) -> list[str]:
     """For one model at several factors."""
-    loss, shown = "", representative(frontier, list(frontier.points))
-    if any(point.loss is not None for point in frontier.points):
-        figure = plots.loss_plot(frontier, plots.series(frontier), {"loss": ""})
-        loss = image(figure, "Held-out loss against cost")
-    return [
-        section("Held-out loss", "", loss),
-        section("Load on each expert", LOAD_NOTE, load_image(shown, label(shown))),
-    ]
+    shown = representative(frontier, list(frontier.points))
+    return [section("Load on each expert", LOAD_NOTE, load_image(shown, label(shown)))]
 
 
 def representative(frontier: Findings, points: list[Point]) -> Point:

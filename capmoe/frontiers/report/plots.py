@@ -68,7 +68,9 @@ def series(frontier: Findings) -> dict[str, list[Point]]:
 
 
 def frontier_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> Figure:
-    figure, (axes,) = panels(1, height=3.9)
+    """The drop rate, and beside it any loss."""
+    has_loss = any(point.loss is not None for point in frontier.points)
+    figure, (axes, *beside) = panels(1 + has_loss, height=3.9)
     legend = _against_cost(axes, by_variant, "drop_rate", frontier.max_cost)
     for index, (variant, settings) in enumerate(by_variant.items()):
         limited = [s for s in settings if not s.is_dropless and not diverged(s)]
@@ -88,15 +90,19 @@ def frontier_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> 
     if (best := frontier.best) is not None:
         (ring,) = axes.plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=GATE, mew=2)
         legend.append((ring, "cheapest that meets it"))
+    for axes in beside:
+        quantity = "perplexity" if frontier.perplexity else "loss"
+        names = {name for _, name in legend}
+        found = _against_cost(axes, by_variant, quantity, frontier.max_cost)
+        legend += [(handle, name) for handle, name in found if name not in names]
+        axes.set(xlabel=COST_LABEL, ylabel=f"held-out {quantity}")
     add_legend(figure, legend)
     return figure
 
 
-def loss_plot(
-    frontier: Findings, by_variant: Mapping[str, list[Point]], ways: Mapping[str, str] = LOSS_TITLES
-) -> Figure:
-    figure, row = panels(len(ways), height=3.6, share_y=True)
-    for axes, (quantity, title) in zip(row, ways.items(), strict=True):
+def loss_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> Figure:
+    figure, row = panels(len(LOSS_TITLES), height=3.6, share_y=True)
+    for axes, (quantity, title) in zip(row, LOSS_TITLES.items(), strict=True):
         legend = _against_cost(axes, by_variant, quantity, frontier.max_cost)
         limit = axes.axvline(frontier.max_cost, color=GATE, linewidth=1, linestyle="--")
         axes.set_title(title)
@@ -110,15 +116,17 @@ def load_plot(point: Point) -> Figure:
     """A panel for each layer of one trained model."""
     figure, grid = panels(len(point.layers), height=2.5)
     for axes, layer in zip(grid, point.layers, strict=True):
-        experts = np.arange(len(layer.load))
-        mean, capacity = np.array(layer.load) / layer.calls, layer.capacity / layer.calls
+        peaks = (layer.pools or layer).peak_load
+        experts, loads = np.arange(len(peaks)), np.reshape(layer.load, (len(peaks), -1))
+        mean, capacity = loads.sum(1) / layer.calls, loads.shape[1] * layer.capacity / layer.calls
         within = np.minimum(mean, capacity)
         axes.bar(experts, within, color="#93b4e8")
         axes.bar(experts, mean - within, bottom=within, color=DROPPED)
-        (peak,) = axes.plot(experts, layer.peak_load, "_", color=INK)
+        (peak,) = axes.plot(experts, peaks, "_", color=INK)
         line = axes.axhline(capacity, color=DROPPED, linewidth=1.2, linestyle="--")
-        axes.set(title=f"{layer.name or 'layer'}: C = {capacity:.6g}", xlabel="expert")
-        axes.set_ylim(0, 1.08 * max(*layer.peak_load, capacity, 1))
+        title = f"{layer.name or 'layer'}: C = {layer.capacity / layer.calls:.6g}"
+        axes.set(title=title, xlabel="pool" if layer.pools else "expert")
+        axes.set_ylim(0, 1.08 * max(*peaks, capacity, 1))
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
     for axes in grid[::PANELS_IN_ROW]:
         axes.set_ylabel("assignments a batch")
@@ -148,7 +156,7 @@ def _against_cost(
         legend.append((line, variant))
         costs += cost
         # Dropless costs E / k, far off the axis, so it is a level to compare with.
-        for dropless in sound[len(limited) :] if quantity in LOSS_TITLES else ():
+        for dropless in sound[len(limited) :] if quantity != "drop_rate" else ():
             level = axes.axhline(getattr(dropless, quantity), color=colour, linestyle=":")
             legend.append((level, label(dropless)))
     margin = 0.05 * (max(costs) - min(costs)) + 0.01

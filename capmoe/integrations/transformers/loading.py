@@ -15,9 +15,10 @@ from capmoe.integrations.transformers import adapters, folders, settings, twins
 from capmoe.integrations.transformers.blocks import ConvertedBlock
 from capmoe.integrations.transformers.conversion import Model, convert, install, plan_conversion
 from capmoe.integrations.transformers.upcycling import upcycle_named
-from capmoe.layers.model import layers_in
+from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS
+from capmoe.placement.moves import renumber
 
 PLACE_OPTIONS = (
     "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download",
@@ -43,13 +44,16 @@ def apply_record(model: Any, record: settings.Record) -> None:
     for name, block, new in replacements:
         name = name if isinstance(new, ConvertedBlock) else f"{name}.experts.capacity"
         layers[name], blocks[name] = new, block
-    configs = settings.configs_for(model, layers, blocks, record)
+    configs, moves = settings.configs_for(model, layers, blocks, record)
     install(model, replacements)
+    if moves:
+        names = {layer: name for name, layer in moe_layers(model).items()}
+        renumber(model, {names[layers[name]]: order for name, order in moves.items()})
     for name, layer in layers.items():
         layer.routing = configs[name]
         if record.get("is_twin") and isinstance(layer, ConvertedBlock):
             twins.as_upcycled(layer)
-    settings.set_biases(model, record)
+    settings.set_state(model, record)
 
 
 def load_pretrained(
@@ -131,7 +135,12 @@ def _from_folder(folder: Path, model_class: Any, options: dict[str, Any]) -> Any
         lacking += _load_upcycled(model, folder, replaced, options.get("variant"))
     if lacking and (is_dense or model_class is None):  # another class may bring a new head
         raise ValueError(f"{folder}: {min(lacking)} is missing, or has another shape")
-    apply_record(model, records[-1])
+    for record in records:
+        if record["source"] == folder / "config.json":  # these weights are its own, in its order
+            apply_record(model, settings.without(record, "router", "order"))
+            settings.set_state(model, record)
+        else:
+            apply_record(model, record)
     return model
 
 

@@ -139,17 +139,14 @@ def _from_checkpoint(
     if is_dense:
         loading.upcycle_as(model, records[0])
     convert(model)
-    if records:  # its biases, and any check of which weights it is for, wait until they are there
-        layers = {
-            name: {key: layer[key] for key in layer.keys() - {"router", *settings.BIAS_KEYS}}
-            for name, layer in records[0]["layers"].items()
-        }
-        loading.apply_record(model, records[0] | {"layers": layers})
+    if records:  # the rest of it depends on the weights, and waits until they are there
+        options_alone = settings.without(records[0], "router", "order", *settings.BIAS_KEYS)
+        loading.apply_record(model, options_alone)
     _fit_to(file, model, records[0]["layers"] if records else {})
     _attach(file, model, device)
     dense_weights.from_checkpoint(model, folder, hub_name, device)
-    if records:
-        loading.apply_record(model, records[-1])
+    for record in records:
+        loading.apply_record(model, record)
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model

@@ -27,7 +27,7 @@ FORMAT_VERSION = 2
 KEYS = ("format_version", "model", "type", "class", "layers", "upcycled", "is_twin")
 BIASES = ("choice_bias", "uncalibrated")
 BIAS_KEYS = ("calibrated", *BIASES)
-LAYER_KEYS = ("num_experts", "options", "replaces", "router", *BIAS_KEYS)
+LAYER_KEYS = ("num_experts", "options", "replaces", "router", "order", *BIAS_KEYS)
 # Wide enough for weights that were rounded to bf16, and far too narrow for another model's.
 ROUNDING = 0.02
 
@@ -87,7 +87,7 @@ def _are_close(ours: Tensor, theirs: Any) -> bool:
 
 
 def describe(model: Any, *, beside_weights: bool = False) -> Record:
-    """A record that is not `beside_weights` also says which weights it is for."""
+    """It says which weights it is for, unless it lies `beside_weights` and would suit any."""
     record: Record = {"format_version": FORMAT_VERSION, "type": model.config.model_type}
     record["class"] = type(model).__name__
     layers = named_layers(model)
@@ -103,7 +103,8 @@ def describe(model: Any, *, beside_weights: bool = False) -> Record:
         record["is_twin"] = True
     if not beside_weights:
         record["model"] = model.config.name_or_path
-        for name, layer in layers.items():
+    for name, layer in layers.items():
+        if not beside_weights or record["layers"][name].keys() & {"order", "choice_bias"}:
             record["layers"][name]["router"] = _summary(router_signature(layer)).tolist()
     return json.loads(json.dumps(record, default=float))
 
@@ -119,6 +120,8 @@ def _describe_layer(layer: MoE, beside_weights: bool) -> Record:
     replaced = [name for name in changed if name in stated or name in of_the_model]
     if replaced:
         found["replaces"] = {name: stated.get(name, changed[name]) for name in replaced}
+    if layer.order is not None:
+        found["order"] = layer.order
     bias, state = ChoiceBias(layer).value, layer.bias_state
     if bias is not None and (state.calibrated or has_added_bias(layer) or not beside_weights):
         found |= {"choice_bias": bias.tolist(), "calibrated": state.calibrated}
@@ -163,16 +166,24 @@ def _check_layer(layer: Record) -> None:
     _check_keys(layer, LAYER_KEYS)
     _check_keys(layer["options"] | layer.get("replaces", {}), OPTIONS)
     RoutingConfig(num_experts=layer["num_experts"], **{"top_k": 1} | layer["options"])
+    if "order" in layer and sorted(layer["order"]) != list(range(layer["num_experts"])):
+        raise ValueError("an order must name each expert once")
     for key in layer.keys() & set(BIASES):
         bias = layer[key] = torch.tensor(layer[key], dtype=torch.float32)
         if bias.shape != (layer["num_experts"],) or not bias.isfinite().all():
             raise ValueError(f"a {key} must be a finite number for each expert")
 
 
+def without(record: Record, *keys: str) -> Record:
+    layers = {n: {k: x[k] for k in x if k not in keys} for n, x in record["layers"].items()}
+    return record | {"layers": layers}
+
+
 def configs_for(
     model: Any, layers: dict[str, MoE], blocks: dict[str, Any], record: Record
-) -> dict[str, RoutingConfig]:
-    """Each layer's config under the record, or an error if that is another model's.
+) -> tuple[dict[str, RoutingConfig], dict[str, Tensor]]:
+    """Each layer's config under the record, and the moves that its experts still need; or an error
+    if the record is another model's.
 
     `blocks` are those that some of the layers have yet to adopt. Nothing changes.
     """
@@ -186,15 +197,22 @@ def configs_for(
         raise refusal(f"its type is {' or '.join(sorted(kinds))}, not {model.config.model_type}")
     if differing := sorted(layers.keys() ^ record["layers"].keys()):
         raise refusal(f"only one of them has {differing[0]}")
-    configs = {}
+    configs, moves = {}, {}
     for name, layer in layers.items():
         own, stated = record["layers"][name], _stated(layer)
         if own["num_experts"] != layer.num_experts:
             raise refusal(f"its {name} has {own['num_experts']} experts, not {layer.num_experts}")
-        if "router" in own:
-            signature = router_signature(layer, blocks.get(name))
-            if not _are_close(_summary(signature), own["router"]):
-                raise refusal(f"the router of {name} has other weights")
+        signature = router_signature(layer, blocks.get(name)) if "router" in own else None
+        if signature is None or not _are_close(_summary(signature), own["router"]):
+            unplaced = range(layer.num_experts)
+            orders = (layer.order or unplaced, own.get("order", unplaced))
+            now, wanted = (torch.tensor(order, device="cpu") for order in orders)
+            if not torch.equal(now, wanted):
+                moves[name] = now.argsort()[wanted]
+            if signature is not None:
+                moved = signature[now.argsort()[wanted]]
+                if not _are_close(_summary(moved), own["router"]):
+                    raise refusal(f"the router of {name} has other weights")
         # Where the config no longer states what an option replaced, someone has asked for that.
         overruled = [n for n, was in own.get("replaces", {}).items() if stated.get(n, was) != was]
         options = {n: value for n, value in own["options"].items() if n not in overruled}
@@ -203,12 +221,14 @@ def configs_for(
             if options.get(option, value) != value:
                 raise refusal(f"its {name} has {option}={options[option]!r}, not {value!r}")
         configs[name] = layer.configured(**_unchanged(layer) | options)
-    return configs
+    return configs, moves
 
 
-def set_biases(model: nn.Module, record: Record) -> None:
-    for name, layer in moe_layers(model).items():
+def set_state(model: nn.Module, record: Record) -> None:
+    """What the layers know beside their weights, which must already be in the record's order."""
+    for name, layer in named_layers(model).items():
         own, bias = record["layers"].get(name, {}), ChoiceBias(layer)
+        layer.order = tuple(own["order"]) if "order" in own else None
         if layer.bias_state.calibrated:
             bias.set(layer.bias_state.uncalibrated)
         if own.get("calibrated"):

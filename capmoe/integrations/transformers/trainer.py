@@ -144,16 +144,16 @@ class _WithMoE(WithShardedExperts):
                 "policy at step 0: build the policy as at first, and resume from the checkpoint"
             )
         super()._load_from_checkpoint(folder, *args, **kwargs)
-        self._load_biases(folder)
+        self._load_state(folder)
 
     def _load_best_model(self) -> None:
         super()._load_best_model()
-        self._load_biases(self.state.best_model_checkpoint)
+        self._load_state(self.state.best_model_checkpoint)
 
-    def _load_biases(self, folder: str) -> None:
-        """An adapter's weights have none, and no weights say whether one is calibrated."""
+    def _load_state(self, folder: str) -> None:
+        """An adapter's weights have no bias, and none say what was calibrated or placed."""
         if records := folders.records_of(Path(folder)):
-            settings.set_biases(adapters.base_of(self.model), records[0])
+            settings.set_state(adapters.base_of(self.model), records[0])
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)

@@ -48,6 +48,16 @@ def _capacity(counts, num_real, factor, E: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
+def free_slots(capacity, held_ptr, first, live, POOL: tl.constexpr):
+    """Those of the pool that starts at expert `first`. `held_ptr` has the offsets of the slots that
+    earlier rounds have filled, or is None."""
+    free = capacity.to(tl.int64) * POOL
+    if held_ptr is not None:
+        free += tl.load(held_ptr + first, live, 0) - tl.load(held_ptr + first + POOL, live, 0)
+    return free
+
+
+@triton.jit
 def store_ends(ends_ptr, lengths, E: tl.constexpr):
     """0, and then the running sum of the experts' `lengths`."""
     experts = tl.arange(0, lengths.shape[0])
@@ -57,7 +67,7 @@ def store_ends(ends_ptr, lengths, E: tl.constexpr):
 
 @triton.jit
 def summarize(
-    counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, out, programs, factor,
+    counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, out, programs, factor,
     E: tl.constexpr, K: tl.constexpr, BLOCK_P: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.arange(0, MAX_PROGRAMS)
@@ -69,12 +79,15 @@ def summarize(
     tl.store(out.totals + 1, num_usable)
     tl.store(out.totals + 2, capacity)
     store_ends(starts_ptr, counts, E)
-    store_ends(out.offsets, tl.minimum(counts, capacity), E)
+    # As if each expert had its own slots. With pools, a later stage replaces these.
+    experts = tl.arange(0, counts.shape[0])
+    free = free_slots(capacity, held_ptr, experts, experts < E, 1)
+    store_ends(out.offsets, tl.minimum(counts, free).to(tl.int32), E)
 
     load = counts
     if loads_ptr is not None:  # padding has slots too
         load, _ = _sum_programs(loads_ptr, programs, 0, E, BLOCK_P)
-    experts, tokens = tl.arange(0, load.shape[0]), tl.maximum(num_real, 1).to(tl.float32)
+    tokens = tl.maximum(num_real, 1).to(tl.float32)
     tl.store(out.load + experts, load, experts < E)
     tl.store(out.relative_load + experts, load.to(tl.float32) * (E / K) / tokens, experts < E)
     # Dividing by NaN makes both losses show a token that is broken.
@@ -94,7 +107,7 @@ def weakness(scores_ptr, assignments, inside):
     do_not_specialize=["T", "tokens_per_program", "numerator", "denominator", "min_capacity"]
 )
 def group_kernel(
-    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr, keys_ptr, starts_ptr,
+    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr, keys_ptr, starts_ptr, held_ptr,
     T, tokens_per_program, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_A: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
@@ -104,7 +117,7 @@ def group_kernel(
     counts, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
     if program == programs:
         summarize(
-            counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, out, programs,
+            counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, out, programs,
             (numerator, denominator, min_capacity), E, K, BLOCK_P, MAX_PROGRAMS,
         )  # fmt: skip
     else:
@@ -125,7 +138,9 @@ def group_kernel(
             tl.store(keys_ptr + places, keys, asked)
 
 
-def group(partials: Partials, options: RouteOptions, out: Routed) -> tuple[Tensor, Tensor]:
+def group(
+    partials: Partials, held: Tensor | None, options: RouteOptions, out: Routed
+) -> tuple[Tensor, Tensor]:
     """The keys [T * k], grouped by expert, and where each expert's segment starts [E + 1]."""
     programs, num_experts = partials.counts.shape
     keys = out.slots.new_empty(out.slots.numel())
@@ -133,7 +148,7 @@ def group(partials: Partials, options: RouteOptions, out: Routed) -> tuple[Tenso
     launch(
         group_kernel, (programs + 1,),
         out, partials.counts, partials.loads, partials.probs, partials.tallies, cursors, keys,
-        starts, out.slots.shape[0], partials.tokens_per_program,
+        starts, held, out.slots.shape[0], partials.tokens_per_program,
         options.factor_numerator, options.factor_denominator, options.min_capacity,
         E=num_experts, K=options.top_k, BY_POSITION=bool(options.by_position),
         BLOCK_P=tiles.program_block(next_power_of_2(num_experts)), BLOCK_A=tiles.GROUP_BLOCK,

@@ -1,7 +1,7 @@
 """A round of rerouting: assignments without a slot bid for another expert, which admits some.
 
-`asked` counts all who have asked for each expert so far, so min(asked, limit) of its slots are
-filled. Whoever refused a token is full, so all that a token has tried are full or in its row.
+`held` is a copy of the offsets from before the round. A pool that refused a token is full, so all
+the experts that a token has tried are in full pools or in its row.
 """
 
 import torch
@@ -15,6 +15,7 @@ from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv
 from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import Partials, router_constants
+from capmoe.kernels.routing.group import free_slots
 from capmoe.kernels.routing.scores import (
     EXCLUDED,
     FORBIDDEN,
@@ -30,15 +31,15 @@ from capmoe.kernels.routing.scores import (
 
 
 @triton.jit
-def _next_best(keys, held, waiting, K: tl.constexpr):
+def _next_best(keys, chosen, waiting, K: tl.constexpr):
     """For each waiting choice in turn, the best expert that is left, or -1; and a mask of those."""
     experts = tl.arange(0, keys.shape[1])[None, :]
-    choices = tl.arange(0, held.shape[1])[None, :]
+    choices = tl.arange(0, chosen.shape[1])[None, :]
     for choice in range(K):
-        own = tl.sum(tl.where(choices == choice, held, 0), 1)[:, None]
+        own = tl.sum(tl.where(choices == choice, chosen, 0), 1)[:, None]
         keys = tl.where(experts == own, EXCLUDED, keys)
     turns = tl.cumsum(waiting.to(tl.int32), 1)
-    bids = tl.full(held.shape, -1, tl.int32)
+    bids = tl.full(chosen.shape, -1, tl.int32)
     left = keys
     for turn in range(tl.max(turns)):
         key, expert = first_largest(left)
@@ -50,16 +51,22 @@ def _next_best(keys, held, waiting, K: tl.constexpr):
 
 @triton.jit(do_not_specialize=["T", "tokens_per_program"])
 def bid_kernel(
-    logits_ptr, mask_ptr, bias_ptr, asked_ptr, totals_ptr, wishes_ptr, held_ptr, slots_ptr,
-    bids_ptr, bid_scores_ptr, bid_gates_ptr, bid_rows_ptr, counts_ptr,
+    logits_ptr, mask_ptr, bias_ptr, offsets_ptr, totals_ptr, wishes_ptr, experts_ptr, slots_ptr,
+    held_ptr, bids_ptr, bid_scores_ptr, bid_gates_ptr, bid_rows_ptr, counts_ptr,
     T, tokens_per_program, scale,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
-    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_T: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, POOL: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(E))
     choices = tl.arange(0, triton.next_power_of_2(K))[None, :]
-    has_room = tl.load(asked_ptr + experts, experts < E, 0) < tl.load(totals_ptr + 2)
+    capacity = tl.load(totals_ptr + 2)
+    has_room = free_slots(capacity, offsets_ptr, experts // POOL * POOL, experts < E, POOL) > 0
+    if program == 0:
+        tl.store(held_ptr, 0)
+        tl.store(
+            held_ptr + 1 + experts, tl.load(offsets_ptr + 1 + experts, experts < E), experts < E
+        )
     counts = tl.zeros((BLOCK_T, experts.shape[0]), tl.int32)
 
     begin = program * tokens_per_program
@@ -76,8 +83,8 @@ def bid_kernel(
         wishes = tl.load(wishes_ptr + assignments, inside, 0)
         wished = pick_logits(logits_ptr, tokens, wishes, usable, E, K)
         waiting = slotless & usable[:, None] & (wished > -float("inf"))
-        held = tl.load(held_ptr + assignments, inside, 0).to(tl.int32)
-        bids, taken = _next_best(tl.where(has_room[None, :], keys, EXCLUDED), held, waiting, K)
+        own = tl.load(experts_ptr + assignments, inside, 0).to(tl.int32)
+        bids, taken = _next_best(tl.where(has_room[None, :], keys, EXCLUDED), own, waiting, K)
         counts += taken.to(tl.int32)
 
         best = pick_logits(logits_ptr, tokens, tl.maximum(bids, 0), usable, E, K)
@@ -97,27 +104,21 @@ def bid_kernel(
 
 @triton.jit(do_not_specialize=["A"])
 def admit_kernel(
-    bids_ptr, bid_scores_ptr, bid_gates_ptr, places_ptr, bid_rows_ptr, bid_load_ptr,
-    asked_ptr, now_asked_ptr, totals_ptr, offsets_ptr,
-    experts_ptr, scores_ptr, gates_ptr, slots_ptr, rows_ptr, assignments_ptr, A,
-    E: tl.constexpr, BLOCK: tl.constexpr,
+    bids_ptr, bid_scores_ptr, bid_gates_ptr, places_ptr, bid_rows_ptr, bid_offsets_ptr,
+    held_ptr, offsets_ptr, experts_ptr, scores_ptr, gates_ptr, slots_ptr, rows_ptr,
+    assignments_ptr, A, E: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    experts = tl.arange(0, triton.next_power_of_2(E))
-    limit = tl.load(totals_ptr + 2)
-    asked = tl.load(asked_ptr + experts, experts < E, 0)
-    asked += tl.load(bid_load_ptr + experts, experts < E, 0)
-    filled = tl.minimum(asked, limit).to(tl.int32)
-    ends = tl.cumsum(filled, 0)
     if tl.program_id(0) == 0:
-        tl.store(now_asked_ptr + experts, asked, experts < E)
-        tl.store(offsets_ptr + 1 + experts, ends, experts < E)
+        ends = 1 + tl.arange(0, triton.next_power_of_2(E))
+        now = tl.load(held_ptr + ends, ends <= E) + tl.load(bid_offsets_ptr + ends, ends <= E)
+        tl.store(offsets_ptr + ends, now, ends <= E)
 
     assignments = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = assignments < A
-    queued = tl.load(bid_rows_ptr + assignments, inside, -1) >= 0
-    bids = tl.load(bids_ptr + assignments, queued, 0)
-    offers = tl.load(asked_ptr + bids, queued, 0) + tl.load(places_ptr + assignments, queued, 0)
-    admitted = queued & (offers < limit)
+    admitted = tl.load(bid_rows_ptr + assignments, inside, -1) >= 0
+    bids = tl.load(bids_ptr + assignments, admitted, 0)
+    filled = tl.load(held_ptr + bids + 1) - tl.load(held_ptr + bids)
+    offers = filled + tl.load(places_ptr + assignments, admitted, 0)
     used = tl.where(admitted, bids, tl.load(experts_ptr + assignments, inside & ~admitted, 0))
     slots = tl.where(admitted, offers, tl.load(slots_ptr + assignments, inside & ~admitted, -1))
     tl.store(experts_ptr + assignments, bids, admitted)
@@ -126,7 +127,7 @@ def admit_kernel(
     tl.store(gates_ptr + assignments, tl.load(bid_gates_ptr + assignments, admitted), admitted)
 
     # Newcomers push later experts' rows along. Rows only grow, so each old one is overwritten.
-    rows = tl.gather(ends - filled, used.to(tl.int32), 0) + slots
+    rows = tl.load(held_ptr + used) + tl.load(bid_offsets_ptr + used) + slots
     tl.store(rows_ptr + assignments, rows, slots >= 0)
     tl.store(assignments_ptr + rows, assignments, slots >= 0)
 
@@ -135,31 +136,30 @@ def bid(
     logits: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
-    asked: Tensor,
     options: RouteOptions,
     out: Routed,
     partials: Partials,
-) -> Routed:
-    """The bids, as `choose` would leave its choices. Overwrites the partial counts with theirs."""
+) -> tuple[Routed, Tensor]:
+    """The bids, as `choose` would leave its choices, and `held`. Overwrites the partial counts."""
+    held = torch.empty_like(out.offsets)
     bids = Routed.empty(logits, logits.shape[1], options._replace(reroute=0))
     launch(
         bid_kernel, (len(partials.counts),),
-        logits, mask, bias, asked, out.totals, out.wishes, out.experts, out.slots,
+        logits, mask, bias, out.offsets, out.totals, out.wishes, out.experts, out.slots, held,
         bids.experts, bids.scores, bids.gates, bids.row_of_assignment, partials.counts,
         len(logits), partials.tokens_per_program, options.gate_scale,
-        **router_constants(logits.shape[1], options),
+        POOL=options.sharing, **router_constants(logits.shape[1], options),
     )  # fmt: skip
-    return bids
+    return bids, held
 
 
-def admit(bids: Routed, asked: Tensor, out: Routed) -> Tensor:
-    """Give the free slots to the first of the ranked bids, and return the new `asked`."""
-    now_asked, assignments = torch.empty_like(asked), out.slots.numel()
+def admit(bids: Routed, held: Tensor, out: Routed) -> None:
+    """Put the bids that got a slot behind those who already had one."""
+    assignments = out.slots.numel()
     launch(
         admit_kernel, (max(cdiv(assignments, tiles.GROUP_BLOCK), 1),),
-        bids.experts, bids.scores, bids.gates, bids.slots, bids.row_of_assignment, bids.load,
-        asked, now_asked, out.totals, out.offsets, out.experts, out.scores, out.gates, out.slots,
-        out.row_of_assignment, out.assignment_of_row, assignments,
-        E=len(asked), BLOCK=tiles.GROUP_BLOCK, num_warps=tiles.ROUTING_WARPS,
+        bids.experts, bids.scores, bids.gates, bids.slots, bids.row_of_assignment, bids.offsets,
+        held, out.offsets, out.experts, out.scores, out.gates, out.slots, out.row_of_assignment,
+        out.assignment_of_row, assignments,
+        E=len(out.load), BLOCK=tiles.GROUP_BLOCK, num_warps=tiles.ROUTING_WARPS,
     )  # fmt: skip
-    return now_asked

@@ -16,7 +16,7 @@ from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import choose_kernel, router_constants
-from capmoe.kernels.routing.group import summarize, weakness
+from capmoe.kernels.routing.group import free_slots, summarize, weakness
 from capmoe.kernels.routing.rank import LAST_KEY, place
 from capmoe.kernels.routing.reroute import admit_kernel, bid_kernel
 from capmoe.kernels.routing.take import take_kernel
@@ -26,15 +26,41 @@ EXPERT_SHIFT = tl.constexpr(48)
 
 
 @triton.jit
+def _in_pool(keys, POOL: tl.constexpr):
+    """The keys with the pool in the expert's place."""
+    pools = (keys >> EXPERT_SHIFT) // POOL
+    return tl.where(keys == LAST_KEY, keys, pools << EXPERT_SHIFT | keys & (2**EXPERT_SHIFT - 1))
+
+
+@triton.jit
+def _share(keys, expert, starts_ptr, held_ptr, out, E: tl.constexpr, POOL: tl.constexpr):
+    """The offsets with pools. A second sort, by pool, shows the first key that each one refuses."""
+    first, pooled, last = expert // POOL * POOL, _in_pool(keys, POOL), keys.shape[0] - 1
+    free = free_slots(tl.load(out.totals + 2), held_ptr, first, True, POOL)
+    # Where all fit, this is a later pool's key, which is larger than any of this one's.
+    cut = tl.load(starts_ptr + first) + free
+    refused = tl.gather(tl.sort(pooled), tl.minimum(cut, last).to(tl.int32), 0)
+    kept = pooled < tl.where(cut > last, LAST_KEY, refused)
+    experts = tl.arange(0, triton.next_power_of_2(E))
+    ends = tl.load(starts_ptr + 1 + experts, experts < E, 0)
+    rows = tl.gather(tl.cumsum(kept.to(tl.int32), 0), tl.maximum(ends - 1, 0), 0)
+    tl.store(out.offsets + 1 + experts, tl.where(ends > 0, rows, 0), experts < E)
+    tl.debug_barrier()
+
+
+@triton.jit
 def _queue(
-    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, factor,
-    E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, KEYS: tl.constexpr,
+    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, T, factor,
+    E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, POOL: tl.constexpr,
+    KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The work of `group` and `rank`, on the choices in `out`."""
+    """The work of `group`, `rank` and `share`, on the choices in `out`."""
     tl.debug_barrier()
     experts = tl.arange(0, triton.next_power_of_2(E))
     counts = tl.load(counts_ptr + experts, experts < E, 0)
-    summarize(counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, out, 1, factor, E, K, 1, 1)
+    summarize(
+        counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, out, 1, factor, E, K, 1, 1
+    )
     places = tl.arange(0, KEYS)
     inside = places < T * K
     asked = tl.load(out.row_of_assignment + places, inside, -1) == 0
@@ -46,6 +72,8 @@ def _queue(
     tl.debug_barrier()
     live = keys != LAST_KEY
     expert = tl.where(live, keys >> EXPERT_SHIFT, 0).to(tl.int32)
+    if POOL > 1:
+        _share(keys, expert, starts_ptr, held_ptr, out, E, POOL)
     assignments = keys.to(tl.int32) & (2**INDEX_BITS - 1)
     plan = out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
     place(assignments, places - tl.load(starts_ptr + expert), live, expert, plan)
@@ -53,11 +81,12 @@ def _queue(
 
 @triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
 def route_few_kernel(
-    logits_ptr, given, mask_ptr, bias_ptr, out, bids, asked_ptr, counts_ptr, probs_ptr,
+    logits_ptr, given, mask_ptr, bias_ptr, out, bids, held_ptr, counts_ptr, probs_ptr,
     T, R, scale, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
-    REROUTE: tl.constexpr, PLACES_PADDING: tl.constexpr, BLOCK_T: tl.constexpr, KEYS: tl.constexpr,
+    REROUTE: tl.constexpr, POOL: tl.constexpr, PLACES_PADDING: tl.constexpr,
+    BLOCK_T: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     # The stages' scratch lies in two tensors, since each allocation costs the host's time.
     starts_ptr, tallies_ptr = counts_ptr + 2 * E, probs_ptr + E
@@ -78,30 +107,28 @@ def route_few_kernel(
             BLOCK_T,
         )  # fmt: skip
     _queue(
-        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, T, factor,
-        E, K, BY_POSITION, KEYS,
+        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, None, T, factor,
+        E, K, BY_POSITION, POOL, KEYS,
     )  # fmt: skip
     if REROUTE > 0:
-        asked = out.load
-        for turn in range(REROUTE):
+        for _ in range(REROUTE):
             tl.debug_barrier()
             bid_kernel(
-                logits_ptr, mask_ptr, bias_ptr, asked, out.totals, wishes_ptr, out.experts,
-                out.slots, bids.experts, bids.scores, bids.gates, bids.row_of_assignment,
-                counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, BLOCK_T,
+                logits_ptr, mask_ptr, bias_ptr, out.offsets, out.totals, wishes_ptr, out.experts,
+                out.slots, held_ptr, bids.experts, bids.scores, bids.gates, bids.row_of_assignment,
+                counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, POOL,
+                BLOCK_T,
             )  # fmt: skip
             _queue(
-                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, T, factor,
-                E, K, BY_POSITION, KEYS,
+                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, held_ptr, T, factor,
+                E, K, BY_POSITION, POOL, KEYS,
             )  # fmt: skip
             tl.debug_barrier()
             admit_kernel(
                 bids.experts, bids.scores, bids.gates, bids.slots, bids.row_of_assignment,
-                bids.load, asked, asked_ptr + turn * E, out.totals, out.offsets, out.experts,
-                out.scores, out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
-                T * K, E, KEYS,
+                bids.offsets, held_ptr, out.offsets, out.experts, out.scores, out.gates, out.slots,
+                out.row_of_assignment, out.assignment_of_row, T * K, E, KEYS,
             )  # fmt: skip
-            asked = asked_ptr + turn * E
 
 
 @functools.lru_cache(maxsize=256)
@@ -112,6 +139,7 @@ def _constants(num_tokens: int, num_experts: int, options: RouteOptions) -> dict
     return constants | {
         "BY_POSITION": bool(options.by_position),
         "REROUTE": options.reroute,
+        "POOL": options.sharing,
         "PLACES_PADDING": bool(options.places_padding),
         "KEYS": most_tokens * next_power_of_2(options.top_k),
         "BLOCK_T": block,
@@ -129,13 +157,13 @@ def route_few(
 ) -> None:
     """Of `logits` and `given`, one is None."""
     num_tokens, num_experts = out.slots.shape[0], out.load.shape[0]
-    bids = asked = None
+    bids = held = None
     if options.reroute:
         bids = Routed.empty(out.scores, num_experts, options._replace(reroute=0))
-        asked = out.load.new_empty(options.reroute, num_experts)
+        held = out.offsets.new_empty(num_experts + 1)
     launch(
         route_few_kernel, (1,),
-        logits, given, mask, bias, out, bids, asked,
+        logits, given, mask, bias, out, bids, held,
         out.offsets.new_empty(3 * num_experts + 1), out.scores.new_empty(num_experts + 3),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,

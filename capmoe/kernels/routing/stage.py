@@ -1,5 +1,6 @@
 """The routing stages in order."""
 
+import torch
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
@@ -8,6 +9,7 @@ from capmoe.kernels import tiles
 from capmoe.kernels.routing.choose import Partials, choose
 from capmoe.kernels.routing.group import group
 from capmoe.kernels.routing.logit_grad import logit_grad
+from capmoe.kernels.routing.pools import share
 from capmoe.kernels.routing.rank import rank
 from capmoe.kernels.routing.reroute import admit, bid
 from capmoe.kernels.routing.route_few import route_few
@@ -16,9 +18,18 @@ from capmoe.kernels.routing.take import take
 route_backward = logit_grad
 
 
-def _assign(partials: Partials, longest: int, options: RouteOptions, out: Routed) -> None:
-    """Slots for the choices in `out`, of which no expert has more than `longest`."""
-    rank(*group(partials, options, out), longest, out)
+def _assign(
+    partials: Partials, longest: int, options: RouteOptions, out: Routed, held: Tensor | None = None
+) -> None:
+    """Slots for the choices in `out`, of which no expert has more than `longest`.
+
+    `held` has the offsets of the slots that earlier rounds have filled.
+    """
+    keys, starts = group(partials, held, options, out)
+    ranked = torch.empty_like(keys) if options.sharing > 1 else None
+    rank(keys, starts, longest, ranked, out)
+    if ranked is not None:
+        share(ranked, starts, longest, held, options.sharing, out)
 
 
 def assign_choices(
@@ -41,10 +52,9 @@ def route_forward(
         return out
     partials = choose(logits, mask, bias, options, out)
     _assign(partials, num_tokens, options, out)
-    asked = out.load
     for _ in range(options.reroute):
-        # A round routes the bids of those who wait, with the same two stages.
-        bids = bid(logits, mask, bias, asked, options, out, partials)
-        _assign(partials, num_tokens, options, bids)
-        asked = admit(bids, asked, out)
+        # A round routes the bids of those who wait, with the same stages.
+        bids, held = bid(logits, mask, bias, options, out, partials)
+        _assign(partials, num_tokens, options, bids, held)
+        admit(bids, held, out)
     return out

@@ -25,6 +25,7 @@ def train(
     learning_rate: float,
     loss_of: Callable[[nn.Module, Tensor], Tensor] = next_token_loss,
     run: Run | None = None,
+    after_step: Callable[[int, torch.optim.Optimizer], None] | None = None,
 ) -> Tensor:
     """Takes the steps, from `run`'s checkpoint if it has one, and returns the losses of those.
 
@@ -58,6 +59,8 @@ def train(
             capmoe.update_choice_bias(model, CHOICE_BIAS_RATE * pace)
         run.log(model, loss)
         losses.append(loss.detach())
+        if after_step is not None:
+            after_step(step, optimizer)
     return torch.stack(losses)
 
 

@@ -27,6 +27,8 @@ SEEDS = 2
 # With more passes over the text than this, held-out loss starts to measure memorising.
 MAX_EPOCHS = 4
 CALIBRATION_TOKENS = 65_536
+# A placed variant is placed this often, at even distances that end with the last step.
+PLACEMENTS = 4
 
 
 def language_task(
@@ -69,6 +71,17 @@ def language_task(
             torch.compiler.reset()  # or each variant would count towards the limit on recompiles
             wrapped = torch.compile(wrapped)
         windows_at = corpus.training_batches(steps, run.seed, rank, world)
+        variant = parse_variant(run.variant)
+        count = max(min(CALIBRATION_TOKENS // (world * batch_tokens), steps), 1 + variant.placed)
+
+        def batches(first: int) -> list[Tensor]:
+            return [_sent(windows_at(step % steps), device) for step in range(first, first + count)]
+
+        def place(step: int, optimizer: torch.optim.Optimizer) -> None:
+            if (step + 1) * PLACEMENTS % steps < PLACEMENTS:
+                pools = variant.options["pools"]
+                capmoe.place(model, batches(step), pools, forward=loss_of, optimizer=optimizer)
+
         loop.train(
             wrapped,
             lambda step: _sent(windows_at(step), device),
@@ -76,14 +89,13 @@ def language_task(
             learning_rate=preset.learning_rate,
             loss_of=loss_of,
             run=run,
+            after_step=place if variant.placed else None,
         )
         if mesh is not None:  # the first rank measures the model alone, so it needs all the experts
             state, model = _whole_state(model), build(run)
             model.load_state_dict(state)
-        if parse_variant(run.variant).calibrated:
-            count = min(max(CALIBRATION_TOKENS // (world * batch_tokens), 1), steps)
-            batches = [_sent(windows_at(step), device) for step in range(count)]
-            capmoe.calibrate(model, batches, forward=loss_of, max_tokens=CALIBRATION_TOKENS)
+        if variant.calibrated:
+            capmoe.calibrate(model, batches(0), forward=loss_of, max_tokens=CALIBRATION_TOKENS)
         return model
 
     sizes = asdict(replace(preset, model=config))

@@ -15,7 +15,7 @@ NAMED: dict[str, dict[str, Any]] = {
     "biased": {"balance_weight": BALANCE_WEIGHT, "choice_bias": True},
     "position": {"balance_weight": BALANCE_WEIGHT, "priority": "position"},
 }
-CALIBRATED = "calibrated"
+CALIBRATED, PLACED = "calibrated", "placed"
 DEFAULT_VARIANTS = ("unbalanced", "balanced", "rerouted")
 # The sweep sets these itself.
 RESERVED = {"d_model", "capacity_factor", "eval_capacity_factor", "backend", "device", "dtype"}
@@ -24,6 +24,7 @@ RESERVED = {"d_model", "capacity_factor", "eval_capacity_factor", "backend", "de
 class Variant(NamedTuple):
     options: dict[str, Any]
     calibrated: bool
+    placed: bool
 
 
 def parse_variant(name: str) -> Variant:
@@ -38,12 +39,15 @@ def parse_variant(name: str) -> Variant:
             options |= dict(own)
         elif equals and option in allowed:
             options[option] = _value(value)
-        elif part != CALIBRATED:
+        elif part not in (CALIBRATED, PLACED):
             raise ValueError(
-                f"--variants must be among {[*NAMED, CALIBRATED]}, or those and OPTION=VALUE pairs "
-                f"joined by commas, with options among {', '.join(allowed)}; got {part!r}"
+                f"--variants must be among {[*NAMED, CALIBRATED, PLACED]}, or those and "
+                f"OPTION=VALUE pairs joined by commas, with options among {', '.join(allowed)}; "
+                f"got {part!r}"
             )
-    return Variant(options, CALIBRATED in parts)
+    if PLACED in parts and not options.get("pools"):
+        raise ValueError(f"{PLACED!r} needs pools: give --pools P, or add pools=P to the variant")
+    return Variant(options, CALIBRATED in parts, PLACED in parts)
 
 
 def _value(text: str) -> Any:

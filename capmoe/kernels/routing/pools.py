@@ -1,0 +1,78 @@
+"""Routing, stages 5 and 6, where experts share their slots: each one's limit, and then the slots.
+
+A pool keeps its smallest keys, so each of its experts keeps a prefix of its own sorted run. The
+prefix ends at the first key that has as many smaller ones in the pool's runs as there are slots.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from capmoe.core.records import Routed
+from capmoe.kernels import tiles
+from capmoe.kernels.device import next_power_of_2
+from capmoe.kernels.launch import launch
+from capmoe.kernels.routing.group import free_slots, store_ends
+from capmoe.kernels.routing.rank import LAST_KEY, count_smaller, hand_out, plan_of
+from capmoe.kernels.segments import count_blocks, find_block, most_blocks
+
+
+@triton.jit(do_not_specialize=["bits"])
+def cut_kernel(
+    ranked_ptr, starts_ptr, totals_ptr, held_ptr, limits_ptr, bits,
+    POOL: tl.constexpr, PROBES: tl.constexpr,
+):  # fmt: skip
+    """A program for each expert. Each round tries PROBES of its keys, and so narrows the search by
+    that factor. Those before `low` are kept, and those from `high` on are not."""
+    expert = tl.program_id(0)
+    first, members = expert // POOL * POOL, tl.arange(0, triton.next_power_of_2(POOL))[None, :]
+    starts = tl.load(starts_ptr + first + members, members < POOL, 0)
+    lengths = tl.load(starts_ptr + first + members + 1, members < POOL, 0) - starts
+    free = free_slots(tl.load(totals_ptr + 2), held_ptr, first, True, POOL)
+    start = tl.load(starts_ptr + expert)
+    high = tl.minimum(tl.load(starts_ptr + expert + 1) - start, free).to(tl.int32)
+    low = tl.where(tl.sum(lengths) <= free, high, 0)
+    while low < high:
+        stride = tl.cdiv(high - low, PROBES)
+        places = low + stride * tl.arange(0, PROBES)
+        keys = tl.load(ranked_ptr + start + places, places < high, LAST_KEY)
+        fits = count_smaller(keys, ranked_ptr + starts, lengths, bits) < free
+        kept = tl.sum((fits & (places < high)).to(tl.int32))
+        high = tl.minimum(high, low + kept * stride)
+        low = tl.where(kept > 0, low + (kept - 1) * stride + 1, low)
+    tl.store(limits_ptr + expert, low)
+
+
+@triton.jit
+def seat_kernel(ranked_ptr, starts_ptr, limits_ptr, plan, E: tl.constexpr, BLOCK: tl.constexpr):
+    experts = tl.arange(0, triton.next_power_of_2(E))
+    limits = tl.load(limits_ptr + experts, experts < E, 0)
+    if tl.program_id(0) == 0:
+        store_ends(plan[0], limits, E)
+    block_ends, blocks = count_blocks(starts_ptr, E, BLOCK)
+    if tl.program_id(0) >= blocks:
+        return
+    expert, start, length, first = find_block(tl.program_id(0), block_ends, starts_ptr, BLOCK)
+    ranks = first + tl.arange(0, BLOCK)
+    assignments = tl.load(ranked_ptr + start + ranks, ranks < length, 0).to(tl.int32)
+    first_row = tl.sum(tl.where(experts < expert, limits, 0))
+    hand_out(assignments, ranks, ranks < length, first_row, tl.load(limits_ptr + expert), plan)
+
+
+def share(
+    ranked: Tensor, starts: Tensor, longest: int, held: Tensor | None, pool_size: int, out: Routed
+) -> None:
+    """What `rank` leaves undone when it is given `ranked`."""
+    num_experts, block = out.load.shape[0], tiles.MERGE_BLOCK
+    limits = starts.new_empty(num_experts)
+    launch(
+        cut_kernel, (num_experts,),
+        ranked, starts, out.totals, held, limits, longest.bit_length() - 1,
+        POOL=pool_size, PROBES=tiles.cut_probes(next_power_of_2(pool_size)),
+        num_warps=tiles.MERGE_WARPS,
+    )  # fmt: skip
+    launch(
+        seat_kernel, (most_blocks(len(ranked), num_experts, block),),
+        ranked, starts, limits, plan_of(out),
+        E=num_experts, BLOCK=block, num_warps=tiles.MERGE_WARPS,
+    )  # fmt: skip

@@ -1,0 +1,105 @@
+"""A placed model's checkpoint, settings, adapters and mapped experts."""
+
+import pytest
+import torch
+
+import capmoe
+from tests.support import stored  # noqa: F401, as it skips without the storage extra
+from tests.support.compare import assert_near, assert_same_bits
+from tests.support.tiny_models import FAMILIES, text_batch, tiny_model, transformers
+
+# isort: split
+from capmoe.integrations.transformers import (
+    apply_settings,
+    convert,
+    load_mapped,
+    load_pretrained,
+    save_adapter,
+    settings,
+    upcycle,
+)
+from capmoe.storage import export
+
+load_plainly = transformers.AutoModelForCausalLM.from_pretrained
+BATCHES = [text_batch(), text_batch(padded=True)]
+pytestmark = pytest.mark.filterwarnings("ignore:.*for decoding")
+
+
+@torch.no_grad()
+def logits(model):
+    return [model.eval()(**text_batch()).logits]
+
+
+def placed(model, pools=2):
+    orders = capmoe.place(model, BATCHES, pools).orders.values()
+    assert any(list(order) != sorted(order) for order in orders)
+    return model
+
+
+def limited(model):
+    return convert(model, 0.75, eval_capacity_factor="same", pools=2)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "Phimoe", "HunYuanMoEV1"])
+def test_plain_transformers_gets_the_originals_logits_from_a_placed_checkpoint(family, tmp_path):
+    sizes = {"n_routed_experts": 12, "n_group": 6, "topk_group": 3} if "Deep" in family else {}
+    model = placed(limited(tiny_model(family, **sizes)))
+    model.save_pretrained(tmp_path)
+    assert_near(logits(load_plainly(tmp_path)), logits(tiny_model(family, **sizes)), 1e-5)
+    assert_near(logits(load_pretrained(tmp_path)), logits(model), 1e-5)
+    assert capmoe.stats(model).dropped > 0
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Phimoe"])
+@pytest.mark.parametrize("source", ["file", "checkpoint"])
+def test_settings_carry_the_order_and_can_be_applied_again(family, source, tmp_path):
+    model = limited(tiny_model(family))
+    if family == "Mixtral":
+        capmoe.calibrate(model, BATCHES[:1], strength=0.3)
+    placed(model).save_pretrained(tmp_path / "checkpoint")
+    settings.write_file(model, tmp_path / "file")
+    otherwise = placed(convert(tiny_model(family)), 3)
+    for start in (tiny_model(family), load_plainly(tmp_path / "checkpoint"), otherwise):
+        for _ in range(2):
+            apply_settings(start, tmp_path / source)
+            assert_same_bits(start.state_dict().values(), model.state_dict().values())
+            assert_near(logits(start), logits(model), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_mapped_experts_keep_the_order_beside_their_file(kind, tmp_path):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    model = convert(tiny_model("Qwen2Moe", **sizes))
+    model.save_pretrained(tmp_path)
+    export(model, file := tmp_path / "experts.gguf", routed=kind, shared=kind)
+    expected = logits(mapped := load_mapped(tmp_path, file))
+    assert_near(logits(placed(mapped)), expected, 1e-5)
+    settings.write_file(limited(mapped), tmp_path)
+    assert_same_bits(logits(load_mapped(tmp_path, file)), logits(mapped))
+    # A placed checkpoint, beside experts in the old order.
+    load_pretrained(tmp_path).save_pretrained(tmp_path / "placed")
+    assert_same_bits(logits(load_mapped(tmp_path / "placed", file)), logits(mapped))
+
+
+def test_adapters(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model("Llama").save_pretrained(tmp_path / "base")
+
+    def adapted(model):
+        config = peft.LoraConfig(
+            target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+        )
+        return peft.get_peft_model(model, config)
+
+    model = adapted(placed(upcycle(load_plainly(tmp_path / "base"), 6, pools=2)))
+    with pytest.raises(ValueError, match="an adapter wraps its experts"):
+        capmoe.place(model, BATCHES, 3)
+    save_adapter(model, tmp_path / "after")
+    assert_near(logits(load_pretrained(tmp_path / "after")), logits(model), 1e-5)
+
+    tiny_model("Mixtral").save_pretrained(tmp_path / "moe")
+    save_adapter(adapted(load_pretrained(tmp_path / "moe")), tmp_path / "before")
+    expected = logits(load_pretrained(tmp_path / "before"))
+    placed(convert(tiny_model("Mixtral"))).save_pretrained(tmp_path / "moe")
+    # Its base has been placed since, and says how, so the adapter still meets its own experts.
+    assert_near(logits(load_pretrained(tmp_path / "before")), expected, 1e-5)
