@@ -44,7 +44,7 @@ def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
         ]  # fmt: skip
     if stage == "sweep":
         size = "--preset tiny --device cpu" if tiny else "--steps 10 --held-out-batches 4"
-        flags = f"train.sweep --seeds 1 --factors 1.0 --variants rerouted {size}"
+        flags = f"train.sweep --no-control --seeds 1 --factors 1.0 --variants rerouted {size}"
         ours, theirs = work / "sweep-triton", work / "sweep-torch"
         for folder in (ours, theirs):  # or the sweep would resume them
             shutil.rmtree(folder, ignore_errors=True)

@@ -78,9 +78,8 @@ def test_training_drops_what_is_stated(followed):
 
 def test_the_sweep_gives_the_stated_verdict(followed):
     def verdict(text):
-        """Without the loss's difference, which is small enough for rounding to change its sign."""
-        found = re.search(r"The cheapest setting.*?nats\)\.", " ".join(text.split()))
+        found = re.search(r"The cheapest setting.*? at cost [\d.]+\.", " ".join(text.split()))
         assert found, text
-        return re.sub(r"[\d.]+ (above|below)|\([+-]", "", found[0])
+        return found[0]
 
     assert_same_but_for_rounding(*map(verdict, followed.outputs[-1]))

@@ -42,7 +42,7 @@ def trace(model: LanguageModel, windows: Tensor) -> np.ndarray:
 def _record(args: argparse.Namespace) -> None:
     if args.steps < 1:
         raise ValueError(f"--steps must be at least 1, got {args.steps}")
-    prose = Tokens.of_bytes("\n".join(dict.fromkeys(topics.values())).encode())
+    prose = Tokens.of_bytes(["\n".join(dict.fromkeys(topics.values())).encode()])
     corpora = [
         Corpus(tokens, context=CONFIG.context, batch_size=TRACED_WINDOWS)
         for tokens in (prose, read_tokens())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from capmoe.cli.parser import need_extra
-from capmoe.data.tokens import TOKEN_DTYPES
+from capmoe.data.shards import TOKEN_DTYPES
 from capmoe.frontiers.gate import MAX_COST, MAX_DROP_RATE, Gate
 
 
@@ -40,7 +40,7 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
     for flag, default, metavar, what in (
         ("--max-drop-rate", MAX_DROP_RATE, "RATE", "the drop rate"),
         ("--max-cost", MAX_COST, "COST", "cost"),
-        ("--max-loss-increase", None, "LOSS", "the loss over the untouched dropless model's"),
+        ("--max-loss-increase", None, "LOSS", "the loss over a dropless model's"),
     ):
         summary = f"the gate's limit on {what} (default: %(default)s)"
         add(flag, type=float, default=default, metavar=metavar, help=summary)
@@ -63,11 +63,13 @@ def add_data(group: argparse._ActionsContainer) -> list[argparse.Action]:
             nargs="*",
             action="extend",
             metavar="PATH",
-            help="text or JSON Lines, gzipped or not; token shards; or folders of them. With no "
-            "path, the source of Python's standard library",
+            help="text, JSON, CSV, Parquet or Arrow, compressed or not; token shards; or folders "
+            "of them. With no path, the source of Python's standard library",
         ),
-        add("--field", metavar="NAME", help="the text's field in JSON Lines (default: text)"),
-        add("--token-dtype", choices=TOKEN_DTYPES, help="of the ids in .bin shards"),
+        add(
+            "--field", metavar="NAME", help="the text's field or column in records (default: text)"
+        ),
+        add("--token-dtype", choices=TOKEN_DTYPES, help="of the ids in shards with no header"),
     ]
 
 

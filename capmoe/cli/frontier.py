@@ -18,7 +18,7 @@ from capmoe.cli.parser import need_extra
 from capmoe.frontiers.gate import is_harmful
 from capmoe.frontiers.measure import check_factors
 from capmoe.frontiers.points import label
-from capmoe.frontiers.report import FILES
+from capmoe.frontiers.report import FILES, check_not_a_sweeps
 from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import as_it_is
 from capmoe.layers.model import layers_in
@@ -102,6 +102,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
+    check_not_a_sweeps(args.out)
     if args.text is None:
         raise ValueError("--text is required: give the text to measure on")
     context = min(args.context, args.tokens_per_batch)

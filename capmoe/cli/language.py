@@ -46,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             for flag, (to, what) in SIZES.items()
         ),
         add("--learning-rate", type=float, metavar="RATE", help="at its peak"),
-        add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU"),
         add("--backend", choices=BACKENDS, help="of the MoE layers (default: auto)"),
         add("--compile", action="store_true", default=None, help="train under torch.compile"),
         add("--pools", type=flags.count, metavar="P", help="give every variant this many pools"),

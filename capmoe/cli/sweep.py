@@ -6,8 +6,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from capmoe.cli import flags, language
 from capmoe.cli.parser import need_extra
 from capmoe.core.state import one_thread
@@ -17,16 +15,15 @@ from capmoe.sweep.loader import load_task
 from capmoe.sweep.tasks import clusters
 
 
-def add_arguments(parser: argparse.ArgumentParser, with_task: bool = True) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    if with_task:
-        add(
-            "task",
-            nargs="?",
-            metavar="module:function",
-            help="a function that returns a capmoe.sweep.Task (default: with --text, a language "
-            "model; without, clusters on a 2-D map)",
-        )
+    add(
+        "task",
+        nargs="?",
+        metavar="module:function",
+        help="a function that returns a capmoe.sweep.Task (default: with --text, a language "
+        "model; without, clusters on a 2-D map)",
+    )
     add("--out", type=Path, required=True, metavar="DIR", help="where results go, and resume from")
     flags.add_gate(parser)
     add(
@@ -37,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser, with_task: bool = True) -> No
         help="run only these; the language model's can be MoE options, as in calibrated,reroute=2",
     )
     add("--seeds", type=int, metavar="N", help="how many seeds to train each setting with")
+    add(
+        "--control",
+        action=argparse.BooleanOptionalAction,
+        help="also train dropless, to compare the loss with (default: for the language model, and "
+        "with --max-loss-increase)",
+    )
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     add(
         "--ranks-per-run",
         type=flags.count,
@@ -64,12 +68,16 @@ def run(args: argparse.Namespace) -> None:
     if of_language and (args.task is not None or args.text is None):
         problem = "needs --text" if args.task is None else f"cannot go with {args.task}"
         raise ValueError(f"{of_language[0]} is for the language model, and {problem}")
+    if args.control is False and gate.max_loss_increase is not None:
+        raise ValueError("--max-loss-increase compares with the control, which --no-control omits")
     if args.tensorboard:
         need_extra("sweep", "tensorboard")
     from capmoe.sweep.console import run_sweep  # matplotlib is slow to load
 
     with _chosen_task(args) as (task, task_code, joined):
-        grid = {name: getattr(args, name) for name in ("factors", "seeds")}
+        grid = {name: getattr(args, name) for name in ("factors", "seeds", "control")}
+        grid |= {} if args.factors is None else {"only_at": {}}
+        grid |= {} if gate.max_loss_increase is None else {"control": True}
         sweep = Sweep(
             task=replace(task, **{name: each for name, each in grid.items() if each is not None}),
             folder=args.out,
@@ -91,7 +99,10 @@ def _chosen_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None, r
         raise ValueError(
             "--ranks-per-run needs --text or a task: the built-in one runs on one rank"
         )
-    cuda = args.task is not None and ranks.world_size() > 1 and torch.cuda.is_available()
+    if args.task is None and args.device == "cuda":
+        raise ValueError("--device cuda needs --text or a task: the built-in one runs on a CPU")
+    # A task puts its model where it likes. This decides whether each rank takes a GPU, and NCCL.
+    cuda = args.task is not None and flags.device_of(args).type == "cuda" and ranks.world_size() > 1
     if cuda:
         ranks.take_own_gpu()
     with one_thread() if args.task is None else nullcontext():

@@ -1,6 +1,6 @@
 """Routing statistics as raw counts, so that they add up across layers, batches and ranks."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ class Stats:
     """The same at capacity factor 1.0."""
     executed_flops: Tensor
     """The same over the filled slots alone, which is what the kernels compute."""
-    busiest_pool: Tensor
+    busiest_pool: Tensor = field(default_factory=lambda: torch.tensor(torch.nan).double())
     """The load of the busiest pool, or without pools expert, over the mean. That is the least
     factor that would have dropped nothing, so in a sum it is the largest of any call."""
 

@@ -1,6 +1,7 @@
 """From the paths after `--text` to tokens."""
 
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator, Sequence
@@ -8,11 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from capmoe.data import text, tokenizing
-from capmoe.data.tokens import SHARD_SUFFIXES, Tokens, of_shards
+from capmoe.data.files import NotText, format_of
+from capmoe.data.shards import SUFFIXES, states_its_type
+from capmoe.data.tokens import Tokens, of_shards
 
 # Installed packages, tests (which some distributions leave out) and tables of code points.
 NOT_DEFAULT_TEXT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 NOT_TEXT_FOLDERS = (".", "__pycache__", "__MACOSX")
+# Files that tools and people put beside data, to describe it.
+DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|notice|citation|copying|meta|metadata|md5sums|sha256sums)(\.\w{1,4})?"
+    r"|(dataset_infos?|dataset_dict|state|config|tokenizer\w*|special_tokens_map)\.json"
+    r"|.*\.(idx|ds\.index|ds\.metadata|ds\.loss)|_success",
+    re.IGNORECASE,
+)
 
 
 def read_tokens(
@@ -39,17 +49,16 @@ def read_tokens(
     for path in paths:
         if not path.exists():
             raise ValueError(f"--text {path} does not exist; give text files or folders")
+        if not (path.is_dir() or path.is_file()):
+            raise ValueError(
+                f"--text {path} is a pipe or a device, which cannot be read twice: give a file"
+            )
         files = list(_walk(path, (), ignored)) if path.is_dir() else [path]
-        own = [file for file in files if file.suffix.lower() in SHARD_SUFFIXES]
-        # A folder of shards may have a README, and a folder of text may have a model's weights.
-        if own and (token_dtype or vocab_size or len(own) == len(files)):
-            _note_left_out([f"{file} is no token shard" for file in files if file not in own])
-            shards += own
-        elif found := _usable(files, field):
-            digests |= found
-        else:
-            raise ValueError(f"--text {path} is empty: it holds no UTF-8 text")
+        own_shards, own_digests = _contents(path, files, field, bool(token_dtype or vocab_size))
+        shards, digests = shards + own_shards, digests | own_digests
 
+    if field and not any(map(text.has_records, digests)):
+        raise ValueError("--field is for records such as JSON, CSV or Parquet, and --text has none")
     if shards and digests:
         both = f"{next(iter(digests))} and {shards[0]}"
         raise ValueError(f"--text must be all text or all token shards, got {both}")
@@ -63,15 +72,33 @@ def read_tokens(
     distinct: dict[str, Path] = {}
     for file, digest in digests.items():
         distinct.setdefault(digest, file)
+    digests = {file: digest for digest, file in distinct.items()}
     if tokenizer is not None:
-        return tokenizing.tokenized(
-            {file: digest for digest, file in distinct.items()}, field, tokenizer
+        return tokenizing.tokenized(digests, field, tokenizer)
+    return Tokens.of_bytes(piece.encode() for _, piece in text.pieces_of_all(digests, field))
+
+
+def _contents(
+    path: Path, files: list[Path], field: str | None, wants_shards: bool
+) -> tuple[list[Path], dict[Path, str]]:
+    """The token shards among one path's files, or else the digests of its texts."""
+    data = [file for file in files if not (path.is_dir() and DESCRIPTION.fullmatch(file.name))]
+    shards = [file for file in data if file.suffix.lower() in SUFFIXES]
+    others = [file for file in data if file.suffix.lower() not in SUFFIXES]
+    if shards and (wants_shards or not others):
+        _note_left_out([f"{file} is no token shard" for file in others])
+        return shards, {}
+    if stated := next(filter(states_its_type, shards), None):
+        raise ValueError(
+            f"--text {path} could mean its token shards, such as {stated.name}, or its other "
+            f"files, such as {others[0].name}: give --vocab-size for the shards, or name the files"
         )
-    content = bytearray()
-    for file in distinct.values():
-        for piece in text.pieces(file, field):
-            content += piece.encode()
-    return Tokens.of_bytes(content)
+    # Among plain texts a README is one more, but it is never all that is left of a folder.
+    described = files if not any(map(text.has_records, others)) else data
+    found = _usable(described, field, set(files) - set(data) if data else ())
+    if not found:
+        raise ValueError(f"--text {path} is empty: it holds no UTF-8 text")
+    return [], found
 
 
 def _walk(root: Path, skip: Collection[str], ignored: Collection[Path]) -> Iterator[Path]:
@@ -92,16 +119,20 @@ def _walk(root: Path, skip: Collection[str], ignored: Collection[Path]) -> Itera
         yield from (path for path in paths if path.is_file() and path.resolve() not in ignored)
 
 
-def _usable(files: list[Path], field: str | None) -> dict[Path, str]:
+def _usable(
+    files: list[Path], field: str | None, descriptions: Collection[Path] = ()
+) -> dict[Path, str]:
     """Each text's digest. A folder may hold pictures too, which are named and left out."""
     digests, problems = {}, []
     for file in files:
         try:
             if digest := text.digest(file, field):
                 digests[file] = digest
-        except text.NotText as error:
+        except NotText as error:
+            if text.has_records(file) and format_of(file) != ".json":  # this is data that we miss
+                raise
             problems.append(str(error))
-    if problems and not digests:
+    if problems and all(file in descriptions for file in digests):
         raise ValueError(problems[0])
     _note_left_out(problems)
     return digests

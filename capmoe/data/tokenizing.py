@@ -1,9 +1,11 @@
 """Text to token ids with Hugging Face's `tokenizers`, cached in a file."""
 
+import contextlib
 import hashlib
 import itertools
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 
-from capmoe.core.files import cache_folder, remove_drafts, replacing
+from capmoe.core.files import cache_folder, remove_drafts, replacing, write_atomically
 from capmoe.data import text
-from capmoe.data.tokens import Tokens, of_shards
+from capmoe.data.shards import Shard, open_shard
+from capmoe.data.tokens import Tokens
 
 PIECES_AT_ONCE = 64
 
@@ -46,18 +49,36 @@ def tokenized(files: Mapping[Path, str], field: str | None, tokenizer: Any) -> T
     key = "".join([tokenizer.to_str(), *files.values()])
     path = cache_folder() / "tokens" / f"{hashlib.sha256(key.encode()).hexdigest()}.npy"
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):  # of a node's ranks, one does the work
-        if not path.exists():
+    # Of a node's ranks, one does the work.
+    with FileLock(path.with_suffix(".lock")):
+        if (found := _cached(path)) is None:
             remove_drafts(path.parent, path.name)
             with replacing(path) as draft:
-                _write(draft, list(files), field, tokenizer, dtype)
-    return of_shards([path], None, vocabulary)
+                _write(draft, files, field, tokenizer, dtype)
+            found = _held(path)
+            write_atomically(path.with_suffix(".sha256"), next(iter(found)).encode())
+    return Tokens.of_digested(found, vocabulary)
 
 
-def _write(path: Path, files: list[Path], field: str | None, tokenizer: Any, dtype: str) -> None:
-    pieces = (
-        (number, piece) for number, file in enumerate(files) for piece in text.pieces(file, field)
-    )
+def _held(path: Path) -> dict[str, Shard]:
+    """By its digest. It stays open, so that the cache may be deleted while it is in use."""
+    shard = replace(open_shard(path, None), held=path.open("rb"))
+    return {shard.scan()[2]: shard}
+
+
+def _cached(path: Path) -> dict[str, Shard] | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError):
+        expected = path.with_suffix(".sha256").read_text()
+        if expected in (found := _held(path)):
+            return found
+    return None
+
+
+def _write(
+    path: Path, files: Mapping[Path, str], field: str | None, tokenizer: Any, dtype: str
+) -> None:
+    pieces = text.pieces_of_all(files, field)
     print(f"Tokenizing {len(files)} file(s) into {path.parent}", file=sys.stderr)
     console, count = Console(stderr=True), 0
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from capmoe.core.checks import check_weight
-from capmoe.frontiers.points import Point, label, seeds_of, worst_drop_rate
+from capmoe.frontiers.points import Point, Setting, label, seeds_of, worst_drop_rate
 
 MAX_DROP_RATE = 0.02
 MAX_COST = 1.2
@@ -48,12 +48,16 @@ def _summary(point: Point) -> str:
 def quality(point: Point) -> str:
     """Sentences, each after a space, on what the point costs in loss. Empty if it has none."""
     increase = point.loss_increase
-    if increase is None or not math.isfinite(increase):
+    if increase is None or not math.isfinite(increase) or (point.is_dropless and not increase):
         return ""
     rise = math.expm1(min(increase, 50))
+    size, other = f"{abs(increase):.4f}", "the untouched dropless model's"
+    if isinstance(point, Setting):
+        error, other = point.loss_increase_error, "that of the control that was trained dropless"
+        size += " (from one seed)" if error is None else f" (standard error {error:.4f})"
     cost = (
-        f"ts loss is {abs(increase):.4f} {'below' if increase < 0 else 'above'} the untouched "
-        f"dropless model's ({rise:+.1%} in perplexity, for a cross-entropy in nats)."
+        f"ts loss is {size} {'below' if increase < 0 else 'above'} {other} ({rise:+.1%} in "
+        "perplexity, for a cross-entropy in nats)."
     )
     return f" WARNING: it harms the model: i{cost}" if increase > LOUD_INCREASE else f" I{cost}"
 
@@ -88,6 +92,8 @@ class Gate:
         limit = self.max_loss_increase
         if limit is not None and point.loss is None:
             raise ValueError("max_loss_increase needs a loss, and the forward pass returns none")
+        if limit is not None and point.untouched_loss is None:
+            raise ValueError("max_loss_increase needs a dropless loss to compare with")
         harmless = limit is None or all((s.loss_increase or 0) <= limit for s in seeds_of(point))
         return harmless and self._drops_little(point)
 

@@ -56,7 +56,7 @@ class Point:
     loss: float | None
     seconds_per_batch: float
     layer_factors: dict[str, float | None] | None = field(default=None, hash=False)
-    untouched_loss: float | None = None  # dropless, and with no calibration
+    untouched_loss: float | None = None  # dropless and uncalibrated; in a sweep, the control's
 
     def apply(self, model: nn.Module) -> None:
         """Give the model's MoE layers this point's factors and pools, in training and eval mode."""
@@ -212,6 +212,14 @@ class Setting(Point):
     @property
     def dropless_loss(self) -> float | None:
         return _mean(seed.dropless_loss for seed in self.seeds)
+
+    @property
+    def loss_increase_error(self) -> float | None:
+        """The standard error of `loss_increase`, from each seed's difference from its control."""
+        rises = [seed.loss_increase for seed in self.seeds if seed.loss_increase is not None]
+        if (mean := self.loss_increase) is None or len(rises) < 2:
+            return None
+        return math.dist(rises, [mean] * len(rises)) / math.sqrt(len(rises) * (len(rises) - 1))
 
     @property
     def loss_std(self) -> float | None:

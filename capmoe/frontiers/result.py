@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from capmoe.frontiers.gate import Findings
+from capmoe.frontiers.report import check_not_a_sweeps
 from capmoe.frontiers.table import layer_text_table, text_table
 
 
@@ -16,6 +17,7 @@ class Frontier(Findings):
         """Write frontier.csv, layers.csv, frontier.png and report.html, and return their paths."""
         from capmoe.frontiers.report.page import write_report  # matplotlib is slow to load
 
+        check_not_a_sweeps(Path(folder))
         return write_report(self, Path(folder), title)
 
     def __repr__(self) -> str:

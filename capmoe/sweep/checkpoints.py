@@ -1,8 +1,11 @@
 """A run's state in the middle of training. Each of the run's ranks has files of its own."""
 
+import contextlib
 import hashlib
 import io
 import random
+import sys
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from capmoe.core.files import remove_drafts, write_atomically
+from capmoe.core.ranks import gather
 
 FOLDER = "checkpoints"
 FORMAT_VERSION = 1
@@ -37,10 +41,8 @@ class Checkpoints:
     def resume(self, state: Sequence[Any]) -> tuple[int, dict[str, Any] | None]:
         """Loads the latest step that every rank has, and returns it with its progress."""
         remove_drafts(self.folder, f"{self.name}-*")
-        steps = [self._steps()]
-        if self.shared:
-            steps *= dist.get_world_size()
-            dist.all_gather_object(steps, self._steps())
+        own = set(filter(self._is_whole, self._steps()))
+        steps = gather(None, own) if self.shared else [own]
         if not (step := max(set.intersection(*steps), default=0)):
             return 0, None
         try:
@@ -54,6 +56,15 @@ class Checkpoints:
                 "remove it to start that run again"
             ) from error
         return step, stored["progress"]
+
+    def _is_whole(self, step: int) -> bool:
+        """torch.save writes checksums, and torch.load does not read them."""
+        # A damaged archive has many ways to say so.
+        with contextlib.suppress(Exception), zipfile.ZipFile(self._path(step)) as archive:
+            if archive.testzip() is None:
+                return True
+        print(f"{self._path(step)} is damaged, so its steps are trained again", file=sys.stderr)
+        return False
 
     def remove(self, but: int | None = None) -> None:
         for step in self._steps() - {but}:

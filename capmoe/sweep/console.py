@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 from capmoe.frontiers.gate import Gate
 from capmoe.frontiers.result import Frontier
 from capmoe.sweep.engine import Sweep, run_name
-from capmoe.sweep.ranks import Ranks, check_same_task, finish_together
+from capmoe.sweep.ranks import Ranks, check_same_task, finish_together, hand_in
 from capmoe.sweep.report import write_report
 from capmoe.sweep.store import Record
 from capmoe.sweep.task import Run
@@ -20,14 +20,15 @@ def run_sweep(sweep: Sweep, gate: Gate, ranks: Ranks | None) -> None:
     if ranks is not None:
         check_same_task(ranks, sweep)
         if ranks.rank > 0:
-            finish_together(ranks, sweep, [])
+            if ranks.gather("opened", None)[0]:
+                finish_runs(sweep, sweep.grid, ranks)
             return
+    opened = False
     try:
-        sweep.open()
-    except BaseException:
-        if ranks is not None:  # the others are waiting for runs
-            finish_together(ranks, sweep, [])
-        raise
+        opened = bool(sweep.open())
+    finally:
+        if ranks is not None:  # the others are waiting
+            ranks.gather("opened", opened)
     with closing(sweep):
         finish_runs(sweep, sweep.grid, ranks)
         frontier = Frontier(points=sweep.settings(), **vars(gate))
@@ -36,10 +37,17 @@ def run_sweep(sweep: Sweep, gate: Gate, ranks: Ranks | None) -> None:
 
 
 def finish_runs(sweep: Sweep, runs: list[Run], ranks: Ranks | None = None) -> None:
-    pending, total = [run for run in runs if run not in sweep.results.records], len(runs)
-    finished = total - len(pending)
-    resumed = f", {finished} already finished" if finished else ""
-    print(f"{sweep.task.name}: {total} runs{resumed}", file=sys.stderr)
+    if ranks is not None:
+        hand_in(ranks, sweep, "start")
+    pending, leads = [run for run in runs if run not in sweep.results.records], True
+    if ranks is not None:
+        pending, leads = ranks.gather("pending", pending)[0], ranks.rank == 0
+    total, finished = len(runs), len(runs) - len(pending)
+    groups = 1 if ranks is None else ranks.world // ranks.per_run
+    if leads:
+        resumed = f", {finished} already finished" if finished else ""
+        print(f"{sweep.task.name}: {total} runs{resumed}", file=sys.stderr)
+    numbers = {run: number for number, run in enumerate(pending, finished + 1)}
 
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     columns = (
@@ -56,21 +64,22 @@ def finish_runs(sweep: Sweep, runs: list[Run], ranks: Ranks | None = None) -> No
         redirect_stdout=sys.stdout.isatty(),
         refresh_per_second=4,
         speed_estimate_period=300,
-        disable=not console.is_terminal,
+        disable=not (console.is_terminal and leads),
     )
     with progress:
         bar = progress.add_task("", total=total, completed=finished)
 
         def on_start(run: Run) -> OnStep:
-            progress.update(bar, description=run_name(run), completed=finished)
-            return lambda done, steps: progress.update(bar, completed=finished + done / steps)
+            before = numbers[run] - 1  # the other groups keep about the same pace
+            progress.update(bar, description=run_name(run), completed=before)
+            return lambda done, steps: progress.update(
+                bar, completed=before + groups * done / steps
+            )
 
         def on_finish(run: Run, record: Record) -> None:
-            nonlocal finished
-            finished += 1
             loss = "" if record.point.loss is None else f", loss {record.point.loss:.4f}"
             console.print(
-                f"[{finished}/{total}] {run_name(run)}: drops {record.point.drop_rate:.2%}, "
+                f"[{numbers[run]}/{total}] {run_name(run)}: drops {record.point.drop_rate:.2%}, "
                 f"reroutes {record.point.reroute_rate:.2%}{loss}, "
                 f"trained in {record.train_seconds:.1f} s"
             )

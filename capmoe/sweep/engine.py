@@ -55,6 +55,9 @@ class Sweep:
         self._lock = store.lock(self.folder)
         try:
             self.results = store.resume(self.results, self.folder)
+            if aside := store.records_set_aside(self.results, self.folder):
+                self.save(aside)
+                store.remove_set_aside(self.folder)
         except BaseException:
             self.close()
             raise
@@ -66,12 +69,20 @@ class Sweep:
 
     @property
     def grid(self) -> list[Run]:
+        task = self.task
+        cells = [(v, f) for v in task.variants for f in task.only_at.get(v, task.factors)]
+        if task.control:
+            cells += [(self._control_of(variant), None) for variant in task.variants]
+        variants = [variant for variant, _ in cells]
         return [
             Run(variant=variant, capacity_factor=factor, seed=seed)
-            for variant in self.task.variants
-            for factor in self.task.factors
-            for seed in range(self.task.seeds)
+            for variant, factor in sorted(dict.fromkeys(cells), key=lambda c: variants.index(c[0]))
+            for seed in range(task.seeds)
         ]
+
+    def _control_of(self, variant: str) -> str:
+        has_its_own = None in self.task.only_at.get(variant, self.task.factors)
+        return variant if has_its_own else self.task.controls.get(variant, variant)
 
     @property
     def pending(self) -> list[Run]:
@@ -103,15 +114,15 @@ class Sweep:
             history=tuple(tracker.history),
         )
 
-    def save(self, run: Run, record: Record) -> None:
-        self.results.records[run] = record
+    def save(self, records: dict[Run, Record]) -> None:
+        self.results.records.update(records)
         store.save(self.results, self.folder)
 
     def finish(self, run: Run, on_step: OnStep | None = None) -> Record:
         """Trains, measures and saves one run."""
         with forked_rng(run.seed):
             record = self.measured(run, *self.train(run, on_step))
-        self.save(run, record)
+        self.save({run: record})
         self.checkpoints(run).remove()
         return record
 
@@ -120,11 +131,18 @@ class Sweep:
         return Checkpoints(self.folder, json.dumps(identity, sort_keys=True), self.shared_runs)
 
     def settings(self) -> tuple[Setting, ...]:
-        """The finished grid, with the seeds of each variant and factor pooled."""
+        """The finished grid, with the seeds of each variant and factor pooled.
+
+        A run's own weights, run dropless, do not show what training under the limit cost. So its
+        loss is compared with the control's of the same seed, or with nothing.
+        """
+        points = {run: self.results.records[run].point for run in self.grid}
         seeds: dict[tuple[str, float | None], list[Any]] = {}
-        for run in self.grid:
-            point = self.results.records[run].point
-            seeds.setdefault((run.variant, run.capacity_factor), []).append(point)
+        for run, point in points.items():
+            variant = run.variant if run.capacity_factor is None else self._control_of(run.variant)
+            control = points.get(replace(run, variant=variant, capacity_factor=None))
+            compared = replace(point, untouched_loss=control.untouched_loss if control else None)
+            seeds.setdefault((run.variant, run.capacity_factor), []).append(compared)
         return tuple(Setting.pool(variant, points) for (variant, _), points in seeds.items())
 
     def _token_map(self, model: nn.Module, run: Run) -> TokenMap | None:

@@ -1,30 +1,31 @@
-"""A sweep under torchrun. The ranks form groups, and each group takes the next run that is free.
+"""A sweep under torchrun. The ranks form groups, and each group has a fixed share of the runs.
 
 torch.distributed's world is the run's group, so a task's collectives never meet another run's.
-Groups talk through the launcher's store. Only rank 0 reads and writes the results, so the ranks
-need share no file system.
+Each group's first rank sets its finished runs aside in a file, and hands them to rank 0 at the end,
+or at the next start. So a kill loses none, and the ranks need share no file system.
 """
 
 import os
 import pickle
-import threading
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from capmoe.core.ranks import gather
 from capmoe.core.state import forked_rng
+from capmoe.sweep import store
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.store import Record
 from capmoe.sweep.task import Run
 from capmoe.sweep.tracking import OnStep
 
-POLL_SECONDS = 0.2
+# A rank may wait while another tokenizes, evaluates or trains. The launcher notices one that dies.
+PATIENCE = timedelta(days=20)
 
 
 def world_size() -> int:
@@ -46,24 +47,18 @@ class Ranks:
     rank: int
     world: int
     per_run: int
-    store: dist.Store | None  # None if they are all one group
+    link: Any  # the launcher's store; or a gloo group of all, if the world was running already
 
-    def gather(self, topic: str, value: Any) -> list[Any]:
-        if self.store is None:
-            values = [None] * self.world
-            dist.all_gather_object(values, value)
-            return values
-        self.store.set(f"{topic}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        keys = [f"{topic}/{rank}" for rank in range(self.world)]
-        while not self.store.check(keys):  # with no time limit: a rank may be tokenizing
-            time.sleep(POLL_SECONDS)
-        return [pickle.loads(each) for each in self.store.multi_get(keys)]
-
-    def from_leader(self, run: Run | None = None) -> Run | None:
-        box = [run]
-        if self.per_run > 1:
-            dist.broadcast_object_list(box, src=0)
-        return box[0]
+    def gather(self, topic: str, value: Any, own_group: bool = False) -> list[Any]:
+        """Never on NCCL, which would hold the GPU and give up after ten minutes."""
+        if not isinstance(self.link, dist.Store):
+            return gather(self.link, value)
+        first = self.rank - self.rank % self.per_run
+        ranks = range(first, first + self.per_run) if own_group else range(self.world)
+        keys = [f"{topic}/{rank}" for rank in ranks]
+        self.link.set(f"{topic}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        self.link.wait(keys, PATIENCE)
+        return [pickle.loads(self.link.get(key)) for key in keys]
 
 
 @contextmanager
@@ -75,18 +70,21 @@ def joined(per_run: int, cuda: bool) -> Iterator[Ranks | None]:
             f"--ranks-per-run must divide the number of ranks, {world}, got {per_run}; "
             "start them with torchrun"
         )
-    if world == 1 or dist.is_initialized():
-        yield None if world == 1 else Ranks(dist.get_rank(), world, world, None)
+    if world == 1:
+        yield None
+        return
+    if dist.is_initialized():
+        yield Ranks(dist.get_rank(), world, world, dist.new_group(timeout=PATIENCE, backend="gloo"))
         return
     launcher, rank, _ = next(dist.rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    store = dist.PrefixStore(f"capmoe/{attempt}", launcher)
+    link = dist.PrefixStore(f"capmoe/{attempt}", launcher)
     if per_run > 1:
-        own = dist.PrefixStore(f"group{rank // per_run}", store)
+        own = dist.PrefixStore(f"group{rank // per_run}", link)
         backend = "nccl" if cuda else "gloo"
         dist.init_process_group(backend, store=own, rank=rank % per_run, world_size=per_run)
     try:
-        yield Ranks(rank, world, per_run, store if per_run < world else None)
+        yield Ranks(rank, world, per_run, link)
     finally:
         if per_run > 1:
             dist.destroy_process_group()
@@ -107,86 +105,38 @@ def check_same_task(ranks: Ranks, sweep: Sweep) -> None:
                 )
 
 
+def hand_in(ranks: Ranks, sweep: Sweep, topic: str) -> None:
+    """Every rank calls this. Rank 0 saves the runs that any has set aside."""
+    by_rank = ranks.gather(topic, store.records_set_aside(sweep.results, sweep.folder))
+    if ranks.rank == 0:
+        sweep.save({run: record for records in by_rank for run, record in records.items()})
+    ranks.gather(f"{topic}, saved", None)
+    store.remove_set_aside(sweep.folder)
+    ranks.gather(f"{topic}, removed", None)
+
+
 def finish_together(
     ranks: Ranks,
     sweep: Sweep,
     pending: list[Run],
-    on_start: Callable[[Run], OnStep] | None = None,
-    on_finish: Callable[[Run, Record], None] | None = None,
+    on_start: Callable[[Run], OnStep],
+    on_finish: Callable[[Run, Record], None],
 ) -> None:
-    """Every rank calls this. Rank 0's `pending` counts, and there each record is saved."""
-    pending = ranks.gather("pending", pending)[0]
-    if ranks.rank % ranks.per_run:
-        _follow(ranks, sweep)
-    else:
-        with _inbox(ranks, sweep, len(pending), on_finish) as deliver:
-            for run in _claimed(ranks, pending):
-                ranks.from_leader(run)
-                with forked_rng(run.seed):
-                    trained = sweep.train(run, on_start(run) if on_start else None)
-                    deliver(run, sweep.measured(run, *trained))
-                del trained
-                sweep.checkpoints(run).remove()
-            ranks.from_leader(None)
-    ranks.gather("done", None)  # no rank exits while another may need its store or its tensors
-
-
-def _claimed(ranks: Ranks, pending: list[Run]) -> Iterator[Run]:
-    if ranks.store is None:
-        yield from pending
-        return
-    while (number := ranks.store.add("claimed", 1)) <= len(pending):
-        yield pending[number - 1]
-
-
-def _follow(ranks: Ranks, sweep: Sweep) -> None:
-    run = ranks.from_leader()
-    while run is not None:
+    """Every rank calls this, with the same `pending`."""
+    group, place = divmod(ranks.rank, ranks.per_run)
+    own = replace(sweep.results, records={})
+    for number, run in enumerate(pending[group :: ranks.world // ranks.per_run]):
         with forked_rng(run.seed):
-            sweep.train(run, leads=False)
-        finished, run = run, ranks.from_leader()  # by now the leader has delivered it
-        sweep.checkpoints(finished).remove()
-
-
-@contextmanager
-def _inbox(
-    ranks: Ranks, sweep: Sweep, count: int, on_finish: Callable[[Run, Record], None] | None
-) -> Iterator[Callable[[Run, Record], None]]:
-    """A leader's way to hand in a record, which returns once rank 0 has saved it."""
-
-    def save(run: Run, record: Record) -> None:
-        sweep.save(run, record)
-        if on_finish is not None:
-            on_finish(run, record)
-
-    if (store := ranks.store) is None:
-        yield save
-        return
-    stopped, saving = threading.Event(), Future[None]()
-
-    def save_all() -> None:
-        for key in (f"record/{number}" for number in range(1, count + 1)):
-            while not store.check([key]):
-                if stopped.wait(POLL_SECONDS):
-                    return
-            save(*pickle.loads(store.get(key)))
-            store.set(f"{key}/saved", "")
-
-    def deliver(run: Run, record: Record) -> None:
-        key = f"record/{store.add('records', 1)}"
-        store.set(key, pickle.dumps((run, record)))  # type: ignore[arg-type]
-        while not store.check([f"{key}/saved"]):
-            if saving.done():
-                saving.result()  # raises what stopped the saving
-            time.sleep(POLL_SECONDS / 4)
-
-    # In a thread, so that other groups' records are saved while rank 0 trains.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            if ranks.rank == 0:
-                saving = thread.submit(save_all)
-            yield deliver
-            if ranks.rank == 0:
-                saving.result()
-        finally:
-            stopped.set()
+            trained = sweep.train(run, on_start(run), leads=place == 0)
+            if place == 0:
+                own.records[run] = sweep.measured(run, *trained)
+        del trained
+        if ranks.rank == 0:
+            sweep.save({run: own.records[run]})
+        elif place == 0:
+            store.set_aside(own, sweep.folder, ranks.rank)
+        ranks.gather(f"run {number}", None, own_group=True)
+        sweep.checkpoints(run).remove()
+        if place == 0:
+            on_finish(run, own.records[run])
+    hand_in(ranks, sweep, "end")

@@ -1,7 +1,9 @@
 """results.json: what a sweep has finished, and with which settings."""
 
+import contextlib
 import json
 import math
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,14 @@ from filelock import BaseFileLock, FileLock, Timeout
 from capmoe import migrations
 from capmoe.core.files import remove_drafts, write_atomically
 from capmoe.frontiers.points import Assessed, LayerCounts, PoolCounts, PositionCounts
-from capmoe.frontiers.report import FILES
+from capmoe.frontiers.report import FILES, RESULTS_FILE
 from capmoe.sweep import checkpoints
 from capmoe.sweep.task import Logged, Run
 from capmoe.sweep.tracking import TENSORBOARD_FOLDER
 
 FORMAT_VERSION = 3
-RESULTS_FILE = "results.json"
 OUTPUTS = (RESULTS_FILE, *FILES, checkpoints.FOLDER, TENSORBOARD_FOLDER)
+ASIDE = "finished-on-rank*.json"
 LOSSES = ("loss", "position_order_loss", "dropless_loss")
 
 
@@ -69,23 +71,52 @@ def lock(folder: Path) -> BaseFileLock:
     return held
 
 
-def save(results: Results, folder: Path) -> None:
+def save(results: Results, folder: Path, name: str = RESULTS_FILE) -> None:
+    runs = [_encode(run, record) for run, record in results.records.items()]
     stored = {
         "format_version": FORMAT_VERSION,
         "task": results.task,
         "settings": results.settings,
         "fingerprints": results.fingerprints,
-        "runs": [_encode(run, record) for run, record in results.records.items()],
+        "runs": runs,
+        "checksum": _checksum(runs),
     }
-    write_atomically(folder / RESULTS_FILE, json.dumps(stored, allow_nan=False).encode() + b"\n")
+    write_atomically(folder / name, json.dumps(stored, allow_nan=False).encode() + b"\n")
 
 
-def load(folder: Path) -> Results:
-    path = folder / RESULTS_FILE
+def _checksum(runs: list[dict[str, Any]]) -> int:
+    return zlib.crc32(json.dumps(runs, sort_keys=True).encode())
+
+
+def set_aside(results: Results, folder: Path, rank: int) -> None:
+    """For a rank that does not own results.json: the runs that it has finished so far."""
+    (folder / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
+    save(results, folder / checkpoints.FOLDER, ASIDE.replace("*", str(rank)))
+
+
+def records_set_aside(wanted: Results, folder: Path) -> dict[Run, Record]:
+    """Those of a damaged file, or of other settings, are trained again."""
+    records: dict[Run, Record] = {}
+    for path in (folder / checkpoints.FOLDER).glob(ASIDE):
+        with contextlib.suppress(ValueError):
+            if not _changes(found := load(path.parent, path.name), wanted):
+                records |= found.records
+    return records
+
+
+def remove_set_aside(folder: Path) -> None:
+    for path in (folder / checkpoints.FOLDER).glob(ASIDE):
+        path.unlink(missing_ok=True)
+
+
+def load(folder: Path, name: str = RESULTS_FILE) -> Results:
+    path = folder / name
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
         if version in range(1, FORMAT_VERSION + 1):
+            if stored.get("checksum") not in (None, _checksum(stored["runs"])):
+                raise ValueError("its runs do not have its checksum")
             return Results(
                 task=stored["task"],
                 settings=dict(stored["settings"]),
@@ -107,7 +138,7 @@ def resume(wanted: Results, folder: Path) -> Results:
     """The results already in `folder`, if they were made as `wanted` asks; else `wanted`."""
     if (folder / RESULTS_FILE).exists():
         found = load(folder)
-        if found.records or any((folder / checkpoints.FOLDER).glob("*.pt")):
+        if found.records or any((folder / checkpoints.FOLDER).glob("[!.]*")):
             if changes := _changes(found, wanted):
                 raise ValueError(
                     f"{folder} holds results made with other settings ({'; '.join(changes)}); "

@@ -60,6 +60,9 @@ class Task:
         forward: `forward(model, batch)`, as in `capmoe.frontier`; it may return the loss.
         variants: Names, whose meaning is up to `train`.
         factors: Capacity factors; `None` is dropless.
+        only_at: For some variants, fewer factors than those. `--factors` replaces these too.
+        control: Whether each variant is also trained dropless, to compare its loss with.
+        controls: For a variant that is the same as another when it is dropless, that other's name.
         seeds: How many seeds to run, counting from 0.
         settings: Whatever else decides the results, as JSON values. A sweep does not resume from
             results with other settings.
@@ -73,6 +76,9 @@ class Task:
     forward: Forward | None = None
     variants: Sequence[str] = ("default",)
     factors: Sequence[float | None] = (1.0, 1.125, 1.25, 1.5)
+    only_at: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
+    control: bool = False
+    controls: Mapping[str, str] = field(default_factory=dict)
     seeds: int = 3
     settings: Mapping[str, Any] = field(default_factory=dict)
     token_map: Callable[[Any, Any], tuple[Tensor, Routing]] | None = None
@@ -86,7 +92,7 @@ class Task:
         variants = tuple(self.variants)
         if not variants:
             raise ValueError("variants must hold at least one name, got none")
-        for variant in variants:
+        for variant in (*variants, *self.controls.values()):
             _check_name("a variant", variant)
         if type(self.seeds) is not int or self.seeds < 1:
             raise ValueError(f"seeds must be a count of at least 1, got {self.seeds!r}")
@@ -97,6 +103,7 @@ class Task:
             raise TypeError(f"settings must map names to JSON values: {error}") from None
         object.__setattr__(self, "variants", tuple(dict.fromkeys(variants)))
         object.__setattr__(self, "factors", check_factors(self.factors))
+        object.__setattr__(self, "only_at", {v: check_factors(f) for v, f in self.only_at.items()})
         object.__setattr__(self, "settings", settings)
 
 

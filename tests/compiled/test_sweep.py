@@ -7,7 +7,7 @@ from capmoe.sweep.tasks.language.presets import PRESETS
 from train import compare, sweep
 
 # With no --text, it reads the source of Python's standard library.
-FLAGS = "--seeds 1 --factors 1.0 --variants rerouted --preset tiny --device cpu"
+FLAGS = "--no-control --seeds 1 --factors 1.0 --variants rerouted --preset tiny --device cpu"
 
 
 def run_sweep(backend, out):

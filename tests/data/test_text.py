@@ -1,9 +1,13 @@
 import gzip
 import json
+import os
+import shutil
 import tracemalloc
 
+import numpy as np
 import pytest
 
+from capmoe.data.sources import read_tokens
 from tests.support.texts import default_text, text_of
 
 TEXT = "Ein Bär\nin the café.\n"
@@ -78,11 +82,21 @@ def test_gzip_and_another_field(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', r"line 2, has no field 'text' \(it has body"),
-        ("a.jsonl", b'{"text": null}', "line 1, must have text in 'text', got NoneType"),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"body": "b"}',
+            r"line 2, has no field 'text' \(it has 'body'",
+        ),
+        ("a.jsonl", b'{"text": 7}', "line 1, must hold text or a chat's turns, got int"),
         ("a.jsonl", b'{"text": "a', "line 1, is not JSON"),
-        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "is a damaged gzip file"),
-        ("a.parquet", b"PAR1\x15\0\x15", "is not UTF-8 text.*another format"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "is damaged"),
+        ("a.parquet", b"PAR1\x15\0\x15", "is damaged, or not what its name says"),
+        ("a.csv", b"id,body\n1,a", r"has no field 'text' \(it has 'id', 'body'\)"),
+        ("a.csv", b"id,text\n1,a,b", "is damaged.*Expected 2 columns"),
+        ("a.csv", "text\nB\xe4r".encode("cp1252"), "is not UTF-8 text"),
+        ("a.csv", "text\nbear".encode("utf-16"), "is not UTF-8 text"),
+        ("a.json", b'[{"q": "a", "a": "b"}]', r"record 1, has no field 'text' \(it has 'q', 'a'"),
+        ("a.json", b'[{"text": "a"}, {"te', "is not JSON"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
@@ -112,3 +126,19 @@ def test_a_large_binary_file_is_skipped_unread(tmp_path, first):
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_a_pipe_is_named(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="is a pipe or a device"):
+        text_of([tmp_path / "pipe"])
+
+
+def test_a_long_text_is_the_same_from_its_file_even_without_the_cache(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_bytes(default_text()[:300_000].decode(errors="ignore").encode())
+    short = read_tokens([tmp_path / "a.txt"])
+    monkeypatch.setattr("capmoe.data.tokens.MOST_BYTES_IN_MEMORY", 70_000)
+    monkeypatch.setenv("CAPMOE_CACHE", str(tmp_path / "cache"))
+    long, places = read_tokens([tmp_path / "a.txt"]), np.arange(len(short))
+    shutil.rmtree(tmp_path / "cache")
+    assert long.facts == short.facts and long.at(places).equal(short.at(places))

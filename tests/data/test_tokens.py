@@ -1,12 +1,17 @@
 """Token shards, tokenizers, and the split into training and held-out text."""
 
+import os
+import shutil
 import tracemalloc
+import types
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
 from capmoe.data.corpus import Corpus
+from capmoe.data.shards import TOKEN_DTYPES
 from capmoe.data.sources import read_tokens
 from capmoe.data.tokenizing import load_tokenizer
 from capmoe.data.tokens import Tokens
@@ -19,19 +24,81 @@ def everything(tokens):
     return tokens.at(np.arange(len(tokens))).tolist()
 
 
-@pytest.mark.parametrize("kind", ["uint16", "uint32", "npy", "2-D big-endian npy", "llm.c"])
-def test_shards_of_every_kind_are_the_same_tokens(tmp_path, kind):
+def llm_c(ids, count):
+    return np.array([20240520, 1, count] + [0] * 253, "<i4").tobytes() + ids.astype("<u2").tobytes()
+
+
+def write_shard(stem, ids, kind):
+    if kind.endswith("npy"):
+        np.save(stem, ids if kind == "npy" else ids.astype(">i4").reshape(-1, 20))
+    elif kind == "llm.c":
+        stem.with_suffix(".bin").write_bytes(llm_c(ids, len(ids)))
+    elif kind == "Megatron":
+        with warnings.catch_warnings(action="ignore"):
+            theirs = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+        builder = theirs.IndexedDatasetBuilder(f"{stem}.bin", np.int32)
+        builder.add_document(torch.tensor(ids), [100, len(ids) - 100])
+        builder.finalize(f"{stem}.idx")
+    elif kind == "datatrove":
+        ids.astype("<u4").tofile(f"{stem}.ds")
+        stem.with_suffix(".ds.metadata").write_text(f"gpt2|4\n{len(ids)}\n1 kT")
+    else:  # OLMo gives raw ids NumPy's suffix
+        ids.astype(kind).tofile(f"{stem}.npy" if kind == "uint32" else f"{stem}.bin")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [*TOKEN_DTYPES[1:], "npy", "2-D big-endian npy", "llm.c", "Megatron", "datatrove"],
+)
+@pytest.mark.parametrize("by_tokenizer", [False, True])
+def test_shards_of_every_kind_are_the_same_tokens(tmp_path, kind, by_tokenizer):
     for name, ids in (("a", IDS[:400]), ("b", IDS[400:]), ("copy", IDS[:400])):
-        if kind.endswith("npy"):
-            np.save(tmp_path / name, ids if kind == "npy" else ids.astype(">i4").reshape(-1, 20))
-        elif kind == "llm.c":
-            header = np.array([20240520, 1, len(ids)] + [0] * 253, "<i4").tobytes()
-            (tmp_path / f"{name}.bin").write_bytes(header + ids.astype("<u2").tobytes())
-        else:
-            ids.astype(kind).tofile(tmp_path / f"{name}.bin")
+        write_shard(tmp_path / name, ids, kind)
     (tmp_path / "README.md").write_text("Shards")
-    dtype = kind if kind.startswith("uint") else None
-    assert everything(read_tokens([tmp_path], token_dtype=dtype, vocab_size=900)) == IDS.tolist()
+    options = {"token_dtype": kind if kind in TOKEN_DTYPES else None}
+    words = types.SimpleNamespace(get_vocab=lambda: {"last": 899})
+    options |= {"tokenizer": words} if by_tokenizer else {"vocab_size": 900}
+    assert everything(read_tokens([tmp_path], **options)) == IDS.tolist()
+
+
+def test_a_folder_of_shards_and_text_is_refused_by_both_names(tmp_path):
+    np.save(tmp_path / "ids.npy", IDS)
+    (tmp_path / "book.txt").write_text("text")
+    with pytest.raises(ValueError, match=r"could mean .* ids\.npy, or .* book\.txt"):
+        read_tokens([tmp_path])
+
+
+@pytest.mark.parametrize("how", ["replaced", "rewritten"])
+def test_a_shard_that_changes_stops_the_reading(tmp_path, how):
+    np.save(tmp_path / "a.npy", IDS)
+    os.utime(tmp_path / "a.npy", (0, 0))
+    tokens = read_tokens([tmp_path], vocab_size=900)
+    np.save(tmp_path / ("b.npy" if how == "replaced" else "a.npy"), IDS[::-1])
+    if how == "replaced":
+        (tmp_path / "b.npy").replace(tmp_path / "a.npy")
+    with pytest.raises(ValueError, match=r"a\.npy has changed"):
+        everything(tokens)
+
+
+def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPMOE_CACHE", str(cache := tmp_path / "cache"))
+    (tmp_path / "a.txt").write_bytes(default_text()[:50_000])
+    np.save(tmp_path / "a.npy", IDS)
+    tokenizer = load_tokenizer(str(saved_tokenizer(tmp_path / "tokenizer")))
+
+    def read():
+        return [
+            read_tokens([tmp_path / name], vocab_size=size, tokenizer=tokenizer)
+            for name, size in (("a.txt", None), ("a.npy", 900))
+        ]
+
+    expected = [(each.facts, everything(each)) for each in read()]
+    (ids,), (scan,) = cache.glob("tokens/*.npy"), cache.glob("shards/*.json")
+    ids.write_bytes(ids.read_bytes()[:-4096] + bytes(4096))
+    scan.write_text(scan.read_text().replace('"', '"0', 1))
+    again = read()
+    shutil.rmtree(cache)
+    assert [(each.facts, everything(each)) for each in again] == expected
 
 
 @pytest.mark.parametrize(
@@ -41,12 +108,16 @@ def test_shards_of_every_kind_are_the_same_tokens(tmp_path, kind):
         ("a.bin", IDS.astype("<u2"), {"token_dtype": None}, "does not say.*--token-dtype"),
         ("a.bin", IDS.astype("<u2"), {"vocab_size": None}, "needs --vocab-size or --tokenizer"),
         ("a.bin", IDS.astype("<u2"), {"token_dtype": "uint32"}, "has the token id"),
-        ("a.bin", IDS.astype("<u4"), {}, "looks like uint32"),
+        ("a.bin", IDS.astype("<u4"), {}, "looks like ids that are wider than uint16"),
+        ("a.bin", IDS.astype("<i8"), {"token_dtype": "uint32"}, "looks like ids that are wider"),
+        ("a.bin", np.frombuffer(llm_c(IDS, 1001), "u1"), {}, "should have 1,001 token ids"),
+        ("a.npy", IDS.astype("u4"), {}, "says that it holds uint32, not --token-dtype uint16"),
+        ("a.npy", IDS.reshape(2, -1).T, {}, "is in Fortran order"),
         ("a.bin", np.zeros(3, "u1"), {}, "is not a whole number"),
         ("a.bin", np.zeros(0, "u1"), {}, "is empty"),
-        ("a.npy", IDS - 1, {}, "has the token id -1"),
+        ("a.npy", IDS - 1, {"token_dtype": None}, "has the token id -1"),
         ("a.npy", IDS / 2, {}, "must hold integers"),
-        ("a.npy", None, {}, "is not a NumPy array"),
+        ("a.npy", None, {"token_dtype": None}, "does not say what it holds"),
     ],
 )
 def test_a_bad_shard_is_named(tmp_path, name, content, options, message):
@@ -97,7 +168,7 @@ def test_text_is_tokenized_once(tmp_path, capsys):
 
 @pytest.mark.parametrize("as_bytes", [True, False])
 def test_no_held_out_token_is_trained_on(as_bytes):
-    tokens = Tokens.of_bytes(bytes(range(250))) if as_bytes else Tokens([np.arange(250)], 250)
+    tokens = Tokens.of_bytes([bytes(range(250))]) if as_bytes else Tokens([np.arange(250)], 250)
     corpus = Corpus(tokens, context=4, batch_size=2)
     batches = map(corpus.training_batches(2000, seed=0), range(2000))
     trained = set(torch.cat(list(batches)).flatten().tolist())
@@ -107,7 +178,7 @@ def test_no_held_out_token_is_trained_on(as_bytes):
 
 
 def test_the_least_text_gives_one_held_out_batch():
-    (batch,) = Corpus(Tokens.of_bytes(bytes(400)), context=9, batch_size=4).held_out(9)
+    (batch,) = Corpus(Tokens.of_bytes([bytes(400)]), context=9, batch_size=4).held_out(9)
     assert batch.shape == (4, 10)
     with pytest.raises(ValueError, match=r"too short: it has 399 bytes.*at least 400"):
-        Corpus(Tokens.of_bytes(bytes(399)), context=9, batch_size=4)
+        Corpus(Tokens.of_bytes([bytes(399)]), context=9, batch_size=4)

@@ -23,14 +23,14 @@ from tests.support.compare import assert_near
 from tests.support.texts import default_text
 from train.sweep import main
 
-QUICK = "--device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
+QUICK = "--no-control --device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
 TEXT = b"".join(b"%d squared is %d. " % (n, n * n) for n in range(3000))
 
 
 def trained(batch_size, mesh=None):
     preset = replace(PRESETS["small"], steps=3, batch_size=batch_size)
     with mock.patch.object(corpus, "STRETCH_TOKENS", 1):  # or the split follows the batch size
-        task = language_task(Tokens.of_bytes(TEXT), preset, torch.device("cpu"), mesh)
+        task = language_task(Tokens.of_bytes([TEXT]), preset, torch.device("cpu"), mesh)
     torch.manual_seed(0)
     # With no drops and no auxiliary loss, it does not matter how a batch is divided.
     model = task.train(Run(variant="unbalanced", capacity_factor=None, seed=0))

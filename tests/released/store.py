@@ -23,13 +23,18 @@ from tests.sweep.line_task import finished
 from tests.sweep.test_long_runs import long_task
 
 PUBLIC = ("", ".sweep", ".integrations.transformers", ".parallel", ".storage")
+EVERY_OPTION_OF_0_2 = {name: value for name, value in EVERY_OPTION.items() if name != "pools"}
 LAYERS = {
     "plain": {},
     "ungated": {"activation": "gelu", "bias": True, "eval_capacity_factor": None, "z_weight": 0.1},
-    "every option": EVERY_OPTION,
+    "every option": EVERY_OPTION_OF_0_2,
 }
 # Each gets a choice bias from `calibrate`.
-CALIBRATED_LAYERS = {"calibrated": {}, "calibrated again": EVERY_OPTION, "a user's router": {}}
+CALIBRATED_LAYERS = {
+    "calibrated": {},
+    "calibrated again": EVERY_OPTION_OF_0_2,
+    "a user's router": {},
+}
 MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 8}
 
 

@@ -129,7 +129,7 @@ def test_fingerprints_follow_content_and_not_layout():
 def test_results_record_their_format_settings_versions_and_hardware(tmp_path):
     finished(line_task(), tmp_path)
     stored = json.loads((tmp_path / "results.json").read_text())
-    assert (stored["format_version"], stored["settings"]) == (2, {"steps": 2, "shape": [4, 4]})
+    assert (stored["format_version"], stored["settings"]) == (3, {"steps": 2, "shape": [4, 4]})
     environment = stored["runs"][0]["environment"]
     assert (environment["torch"], environment["device"]) == (torch.__version__, "cpu")
     assert environment["cpu"] and environment["capmoe"]
@@ -146,7 +146,7 @@ def test_format_version_1_opens_and_resumes(tmp_path):
     assert (limited.capacity, limited.cost, dropless.cost, dropless.drop_rate) == (8, 1, 4, 0)
     assert limited.drop_rate == 8 / 32
     assert limited.reroute_rate == 0 and limited.weight_drop_rate is None
-    assert limited.loss_increase == limited.loss - limited.dropless_loss
+    assert limited.loss_increase == limited.loss - dropless.loss
     assert limited.seeds[0].by_position.assignments == (4,) * 8
     assert sum(limited.seeds[0].by_position.dropped) == 8
     assert len({limited.loss, limited.position_order_loss, limited.dropless_loss}) == 3
@@ -157,7 +157,7 @@ def test_format_version_1_opens_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"format_version": 3}', "format version 3.*upgrade"),
+        ('{"format_version": 4}', "format version 4.*upgrade"),
         ('{"format_version": 1, "ta', "damaged"),
         ('{"accuracy": 0.9}', "not a sweep's"),
         ("[]", "not a sweep's"),

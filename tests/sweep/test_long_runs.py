@@ -1,5 +1,6 @@
 """Checkpoints, logs, and runs spread over ranks."""
 
+import contextlib
 import csv
 import json
 import random
@@ -62,13 +63,33 @@ def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path):
     assert not list((tmp_path / "resumed" / "checkpoints").iterdir())
 
 
-def test_a_damaged_checkpoint_is_named_and_kept(tmp_path):
-    interrupt(tmp_path)
-    (path,) = (tmp_path / "checkpoints").iterdir()
-    path.write_bytes(path.read_bytes()[:999])
-    with pytest.raises(ValueError, match=f"cannot resume from .*{path.name}"):
-        finished(long_task([]), tmp_path)
-    assert path.exists()
+@pytest.mark.parametrize("damage", ["cut short", "a tensor zeroed"])
+def test_the_steps_of_a_damaged_checkpoint_are_trained_again(tmp_path, damage, capsys):
+    interrupt(tmp_path / "damaged")
+    (path,) = (tmp_path / "damaged" / "checkpoints").iterdir()
+    content = path.read_bytes()
+    weights = torch.load(path)["state"][0]["0.gate.weight"].numpy().tobytes()
+    path.write_bytes(
+        content[:999] if damage == "cut short" else content.replace(weights, bytes(64))
+    )
+    finished(long_task(taken := []), tmp_path / "damaged")
+    assert taken == list(range(10)) and f"{path.name} is damaged" in capsys.readouterr().err
+    finished(long_task([]), tmp_path / "straight")
+    assert outcomes(tmp_path / "damaged") == outcomes(tmp_path / "straight")
+
+
+def test_a_changed_digit_in_the_results_is_noticed(tmp_path):
+    finished(long_task([]), tmp_path)
+    path = tmp_path / "results.json"
+    path.write_text(path.read_text().replace('"tokens": 96', '"tokens": 97'))
+    with pytest.raises(ValueError, match=r"is damaged.*checksum"):
+        store.load(tmp_path)
+
+
+def test_runs_that_another_rank_finished_before_a_kill_are_not_trained_again(tmp_path):
+    store.set_aside(finished(long_task([]), tmp_path / "rank").results, tmp_path / "out", 1)
+    finished(long_task(taken := []), tmp_path / "out")
+    assert not taken and outcomes(tmp_path / "out") == outcomes(tmp_path / "rank")
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
@@ -85,7 +106,7 @@ def language_flags(folder):
     (folder / "a.jsonl").write_text(json.dumps({"body": default_text()[:30_000].decode()}))
     flags = "sweep --field body --device cpu --layers 1 --d-model 16 --d-hidden 8 --experts 6"
     flags += " --top-k 3 --context 16 --batch-size 4 --steps 6 --held-out-batches 2 --seeds 2"
-    flags += " --factors 1 --variants calibrated --variants reroute=1,score=sigmoid"
+    flags += " --no-control --factors 1 --variants calibrated --variants reroute=1,score=sigmoid"
     tokenizer = saved_tokenizer(folder / "tokenizer")
     return [*flags.split(), "--text", str(folder / "a.jsonl"), "--tokenizer", str(tokenizer)]
 
@@ -96,7 +117,7 @@ def test_the_installed_command_sweeps_a_language_model_of_any_size(tmp_path):
     assert [row["capacity"] for row in rows] == ["32", "64"] * 2
     assert [float(row["reroute_rate"]) > 0 for row in rows] == [False, False, True, False]
     calibrated = rows[1]
-    assert calibrated["loss"] == calibrated["dropless_loss"] and float(calibrated["loss_increase"])
+    assert calibrated["loss"] == calibrated["dropless_loss"] and not calibrated["loss_increase"]
     assert any("training loss" in figure for figure in Page(tmp_path / "out").figures)
 
 
@@ -140,3 +161,30 @@ def test_compiled_training_gives_the_eager_losses(tmp_path):
         assert main([*flags, *more, "--out", str(tmp_path / name)]) == 0
         losses.append([point.loss for point, _ in outcomes(tmp_path / name).values()])
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+def test_the_language_model_has_a_control_which_variants_share(tmp_path, capsys):
+    flags = [flag for flag in language_flags(tmp_path) if flag != "--no-control"]
+    flags += ["--variants", "rerouted", "--pools", "2", "--place", "--out", str(tmp_path / "out")]
+    assert main([*flags, "--max-drop-rate", "1"]) == 0
+    rows = list(csv.DictReader((tmp_path / "out" / "frontier.csv").read_text().splitlines()))
+    controls = [row["variant"] for row in rows if row["capacity_factor"] == "dropless"]
+    assert controls == ["balanced,pools=2,placed", "balanced,score=sigmoid,pools=2,placed"]
+    for row, control in zip(rows, (rows[3], rows[4], rows[3]), strict=False):
+        rise = float(row["loss"]) - float(control["loss"])
+        assert float(row["loss_increase"]) == pytest.approx(rise) and float(row["slowest_device"])
+    assert "(standard error 0." in capsys.readouterr().out
+
+
+def test_a_users_task_stays_on_the_cpu_of_a_host_with_gpus(tmp_path, monkeypatch):
+    asked = []
+
+    @contextlib.contextmanager
+    def joined(per_run, cuda):
+        yield asked.append(cuda)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: not asked)
+    monkeypatch.setattr("capmoe.sweep.ranks.joined", joined)
+    flags = ["tests.sweep.line_task:line_task", "--device", "cpu", "--out", str(tmp_path)]
+    assert main(["sweep", *flags]) == 0 and asked == [False]

@@ -103,4 +103,5 @@ def test_a_frontier_writes_its_tables_and_its_report(tmp_path):
     assert [row["capacity_factor"] for row in settings] == ["1.0", "per layer", "dropless"]
     assert [float(row["drop_rate"]) for row in layers[:2]] == [0.02, 0.19]
     page = Page(tmp_path / "new")
-    assert "<Mine>" in page.text and "19.00%" in page.text and len(page.figures) == 3
+    assert "<Mine>" in page.text and "19.00%" in page.text and len(page.figures) == 2
+    assert "held-out loss" in page.figures[0] and "dropless" in page.figures[0]

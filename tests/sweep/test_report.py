@@ -74,7 +74,8 @@ def test_rerouting_three_losses_and_positions_are_reported(tmp_path):
         for name in ("loss", "position_order_loss", "dropless_loss"):
             mean = sum(getattr(seed, name) for seed in setting.seeds) / 2
             assert float(row[name]) == mean
-            assert f"{mean:.4f}" in line and f"{mean:.4f}" in page.text
+            assert f"{mean:.4f}" in page.text
+            assert f"{mean:.4f}" in line or name == "dropless_loss"
     assert len(terminal[0]) <= 100
     drops, loss, positions, *_ = page.figures
     assert "rerouted: reroute rate" in drops and "plain: reroute rate" not in drops

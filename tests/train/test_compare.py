@@ -9,7 +9,7 @@ from capmoe.sweep import store
 from tests.support.texts import default_text
 from train import compare, sweep
 
-TINY = "--preset tiny --seeds 1 --factors 1.0 --variants rerouted"
+TINY = "--no-control --preset tiny --seeds 1 --factors 1.0 --variants rerouted"
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +46,7 @@ def edited(reference, tmp_path):
         stored = json.loads((reference / store.RESULTS_FILE).read_text())
         stored["settings"] |= {"backend": "triton", **dict(settings)}
         stored["runs"][0] |= run
+        del stored["checksum"]
         (tmp_path / store.RESULTS_FILE).write_text(json.dumps(stored))
         return tmp_path
 

@@ -65,5 +65,5 @@ def test_bad_input_is_one_line_before_training(tmp_path, capsys, flag):
 def test_the_committed_results_have_todays_settings():
     """If they had not, no sweep that was stored like them would resume."""
     stored = store.load(DOCS / "results" / "study").settings
-    task = language_task(Tokens.of_bytes(bytes(30_000)), PRESETS["small"], torch.device("cpu"))
+    task = language_task(Tokens.of_bytes([bytes(30_000)]), PRESETS["small"], torch.device("cpu"))
     assert task.settings.keys() == stored.keys()

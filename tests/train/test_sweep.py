@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from capmoe.data.tokens import Tokens
+from capmoe.sweep.engine import Sweep
 from capmoe.sweep.tasks.language.presets import PRESETS
 from capmoe.sweep.tasks.language.task import language_task
 from tests.support.texts import default_text
 from train.sweep import main
 
-QUICK = "--device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
+QUICK = "--no-control --device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
 
 
 def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
@@ -37,7 +38,18 @@ def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
 
 def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
     (tmp_path / "book.txt").write_bytes(default_text()[:30_000])
-    argv = ["--device", "cpu", "--steps", "3", "--seeds", "1", "--factors", "1", "--text"]
+    argv = [
+        "--no-control",
+        "--device",
+        "cpu",
+        "--steps",
+        "3",
+        "--seeds",
+        "1",
+        "--factors",
+        "1",
+        "--text",
+    ]
     argv += [str(tmp_path / "book.txt"), "--out", str(tmp_path)]
 
     def rows(*flags):
@@ -60,14 +72,14 @@ def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
 
 
 def test_the_rerouted_variant_meets_the_tighter_gate_on_held_out_text(tmp_path):
-    argv = "--device cpu --steps 60 --seeds 1 --variants rerouted --factors 1.03125"
+    argv = "--no-control --device cpu --steps 60 --seeds 1 --variants rerouted --factors 1.03125"
     assert main([*argv.split(), "--max-cost", "1.05", "--out", str(tmp_path)]) == 0
     (row,) = csv.DictReader((tmp_path / "frontier.csv").read_text().splitlines())
     assert row["meets_gate"] == "True"
 
 
 def test_it_warns_when_a_run_could_memorise_the_text(capsys):
-    language_task(Tokens.of_bytes(bytes(30_000)), PRESETS["small"], torch.device("cpu"))
+    language_task(Tokens.of_bytes([bytes(30_000)]), PRESETS["small"], torch.device("cpu"))
     assert "may memorise" in capsys.readouterr().err
 
 
@@ -100,3 +112,13 @@ def test_bad_input_is_one_line_before_training(tmp_path, monkeypatch, capsys, ar
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(message, line)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_default_sweep_has_its_controls_within_18_runs(tmp_path):
+    task = language_task(Tokens.of_bytes([default_text()]), PRESETS["small"], torch.device("cpu"))
+    grid = Sweep(task=task, folder=tmp_path).grid
+    assert len(grid) == 18
+    assert {run.variant for run in grid if run.capacity_factor is None} == {
+        "unbalanced",
+        "balanced",
+    }

@@ -39,7 +39,8 @@ PLOT_NOTE = "A setting meets the gate when it lies in the green box; in a sweep,
 TABLE_NOTE = (
     "C is the slots of each expert. Drop counts assignments with no slot, reroute those that got "
     "one with another expert, token drop counts tokens that reached no expert, and weight drop is "
-    "the share of gate weight that was lost. Loss rise is over the untouched dropless model. Cost "
+    "the share of gate weight that was lost. Loss rise is over the untouched dropless model; in a "
+    "sweep, over a control that was trained dropless, with its standard error beside it. Cost "
     "is the FLOPs of full buffers and executed is those of the filled slots, both over full "
     "buffers at factor 1.0. The time is a held-out forward pass. With pools, each is taken for a "
     "device with a batch of its own: slowest device is the most rows over the mean, sent is what "

@@ -19,7 +19,7 @@ from capmoe.sweep import Run, Task
 from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import LanguageModel, next_token_loss
 from capmoe.sweep.tasks.language.presets import Preset
-from capmoe.sweep.tasks.language.variants import DEFAULT_VARIANTS, NAMED, parse_variant
+from capmoe.sweep.tasks.language.variants import DEFAULT_VARIANTS, NAMED, control_of, parse_variant
 
 # The last is the largest round factor within the gate's cost.
 FACTORS = (1.0, 1.03125, 1.1875)
@@ -111,6 +111,9 @@ def language_task(
         forward=loss_of,
         variants=variants,
         factors=FACTORS,
+        only_at={"unbalanced": FACTORS[-1:]},  # it misses the gate by far even there
+        control=True,
+        controls={name: control_of(name) for name in variants},
         seeds=SEEDS,
         settings={
             **sizes.pop("model"),

@@ -55,3 +55,11 @@ def _value(text: str) -> Any:
         return ast.literal_eval(text.capitalize())  # true, false and none in any case
     except (ValueError, SyntaxError):
         return text
+
+
+def control_of(name: str) -> str:
+    """The variant without what makes no difference to training dropless."""
+    idle = ("rerouted", "position", CALIBRATED, "reroute", "priority", "min_capacity")
+    parts = [part.strip() for part in name.split(",")]
+    kept = [part for part in parts if part.partition("=")[0].strip() not in idle]
+    return ",".join(kept if kept and kept[0] in NAMED else ["balanced", *kept])

@@ -1,0 +1,112 @@
+"""The same documents give the same tokens in every format."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from tests.support.texts import text_of
+
+DOCUMENTS = ['Ein "Bär", im; Café\nzwei', None, "007", "NA", "=1+1\tend"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(DOCUMENTS)]
+EXPECTED = "".join(f"{text}\n" for text in DOCUMENTS if text).encode()
+
+
+def spreadsheet(encoding="utf-8", fields=("id", "text"), **dialect):
+    writer = csv.DictWriter(text := io.StringIO(), fields, extrasaction="ignore", **dialect)
+    writer.writeheader()
+    writer.writerows(ROWS)
+    return text.getvalue().encode(encoding)
+
+
+def table(write, rows=ROWS):
+    write(pa.Table.from_pylist(rows), file := io.BytesIO())
+    return file.getvalue()
+
+
+def stream(table, file):
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table, 2)
+
+
+FILES = {
+    "lines.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS).encode(),
+    "lines.json": "".join(json.dumps(row) + "\r\n" for row in ROWS).encode("utf-8-sig"),
+    "array.json": json.dumps(ROWS).encode(),
+    "windows.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+    "strings.json": json.dumps(DOCUMENTS).encode(),
+    "plain.csv": spreadsheet(lineterminator="\n"),
+    "EXCEL.CSV": spreadsheet("utf-8-sig") + b",\r\n\r\n",
+    "german.csv": spreadsheet("utf-8-sig", delimiter=";"),
+    "quoted.csv": spreadsheet(quoting=csv.QUOTE_ALL),
+    "column.csv": spreadsheet(fields=["text"]),
+    "tabs.tsv": spreadsheet(delimiter="\t"),
+    "a.parquet": table(pyarrow.parquet.write_table),
+    "a.feather": table(pyarrow.feather.write_feather),
+    "stream.arrow": table(stream),
+}
+
+
+@pytest.mark.parametrize("codec", ["", ".gz", ".zst", ".bz2"])
+@pytest.mark.parametrize("name", FILES)
+def test_every_format(tmp_path, name, codec):
+    with pa.output_stream(tmp_path / f"{name}{codec}") as file:
+        file.write(FILES[name])
+    assert text_of([tmp_path]) == text_of([tmp_path], field="text") == EXPECTED
+
+
+def test_chats_are_their_turns(tmp_path):
+    chats = [{"messages": [{"role": "user", "content": "a"}, {"role": "bot", "content": "b"}]}]
+    (tmp_path / "a.parquet").write_bytes(table(pyarrow.parquet.write_table, chats))
+    (tmp_path / "b.json").write_text('[{"conversations": [{"from": "human", "value": "c"}]}]')
+    assert text_of([tmp_path]) == b"a\nb\nc\n"
+
+
+def test_what_describes_a_data_set_is_not_its_text(tmp_path):
+    (tmp_path / "README.md").write_text("About")
+    (tmp_path / "dataset_info.json").write_text('{"text": "a description"}')
+    (tmp_path / "settings.json").write_text('{"rows": 5}')
+    (tmp_path / "data.arrow").write_bytes(FILES["stream.arrow"])
+    assert text_of([tmp_path]) == EXPECTED
+    with pytest.raises(ValueError, match=r"data\.arrow has no field 'body' \(it has 'id', 'text'"):
+        text_of([tmp_path], field="body")
+
+
+@pytest.mark.parametrize("name", ["corpus.xz", "corpus.json"])
+def test_a_readme_is_never_all_that_is_left_of_a_folder(tmp_path, name):
+    (tmp_path / "README.md").write_text("About")
+    (tmp_path / name).write_bytes(b"\xfd7zXZ\0" if name.endswith("xz") else b'{"data": ["a"]}')
+    with pytest.raises(ValueError, match=name):
+        text_of([tmp_path])
+
+
+def test_a_field_is_never_ignored(tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.raises(ValueError, match="--field is for records"):
+        text_of([tmp_path], field="body")
+
+
+@pytest.mark.exhaustive
+def test_memory_does_not_grow_with_a_parquet_file(tmp_path):
+    program = (
+        "import pathlib, sys; from capmoe.data.sources import read_tokens\n"
+        "tokens = read_tokens([pathlib.Path(sys.argv[1])])\n"
+        "print(len(tokens), [x for x in open('/proc/self/status') if 'VmHWM' in x][0].split()[1])"
+    )
+    letters, peaks = np.random.default_rng(0).integers(97, 123, (4000, 10_000), np.uint8), []
+    column = pa.array([row.tobytes().decode() for row in letters])
+    for copies in (2, 8):  # in one row group
+        rows = pa.table({"text": pa.chunked_array([column] * copies)})
+        pyarrow.parquet.write_table(rows, tmp_path / "a.parquet", use_dictionary=False)
+        printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "a.parquet"])
+        count, peak = map(int, printed.split())
+        assert count == copies * 4000 * 10_001
+        peaks.append(peak)
+    assert peaks[1] - peaks[0] < 40_000  # kB, for 240 MB more
