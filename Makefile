@@ -12,8 +12,8 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(PINS)
-	# Only its routing functions are used, as an oracle in the tests.
-	$(BIN)/python -m pip install --quiet --no-deps megatron-core
+	# The tests use only the first one's routing functions, as an oracle, and the second one's model.
+	$(BIN)/python -m pip install --quiet --no-deps megatron-core torchtitan==0.2.2 torchdata
 	touch $@
 
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup

@@ -1,16 +1,18 @@
 """A mixture-of-experts layer with exact, repeatable capacity routing."""
 
 from capmoe import migrations, sweep  # noqa: F401
+from capmoe.core.activations import clamped_swiglu
 from capmoe.core.capacity import expert_capacity
 from capmoe.core.records import Routing
 from capmoe.core.stats import Stats
 from capmoe.frontiers.calibration import Calibration, calibrate
 from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import frontier
-from capmoe.layers.balancing import update_choice_bias
+from capmoe.layers.balancing import global_batch, update_choice_bias
 from capmoe.layers.collection import collect
 from capmoe.layers.model import aux_loss, metrics, padding_mask, stats
 from capmoe.layers.moe import MoE
+from capmoe.layers.replay import replay
 from capmoe.ops.choices import assign_slots
 from capmoe.ops.routing import route
 from capmoe.placement.place import Placement, place
@@ -27,12 +29,15 @@ __all__ = [
     "assign_slots",
     "aux_loss",
     "calibrate",
+    "clamped_swiglu",
     "collect",
     "expert_capacity",
     "frontier",
+    "global_batch",
     "metrics",
     "padding_mask",
     "place",
+    "replay",
     "route",
     "stats",
     "update_choice_bias",

@@ -128,14 +128,43 @@ def all_reduce(tensor: Tensor, op: str, group: Any) -> Tensor:
 
 
 def all_to_all(rows: Tensor, group: Any) -> Tensor:
-    """An equal share of the rows to each rank, with a gradient."""
+    """An equal share of the rows to each rank, with a gradient. It returns before they arrive."""
     import torch.distributed._functional_collectives as collectives
 
     if rows.requires_grad:
-        arrived = collectives.all_to_all_single_autograd(rows, None, None, group)
-    else:  # in torch 2.11 the other has no kernel for inference mode
-        arrived = collectives.all_to_all_single(rows, None, None, group)
-    return arrived.wait() if isinstance(arrived, collectives.AsyncCollectiveTensor) else arrived
+        return collectives.all_to_all_single_autograd(rows, None, None, group)
+    # In torch 2.11 the other has no kernel for inference mode.
+    return collectives.all_to_all_single(rows, None, None, group)
+
+
+def waited_for(rows: Tensor) -> Tensor:
+    import torch.distributed._functional_collectives as collectives
+
+    return rows.wait() if isinstance(rows, collectives.AsyncCollectiveTensor) else rows
+
+
+def fsdp_groups() -> list[tuple[nn.Module, Any]]:
+    """Each module in this process that `fully_shard` has given parameters, with their group."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    states = [(module, state()) for module, state in list(_module_state_mapping.items())]
+    found = []
+    for module, state in states:
+        groups = getattr(state, "_fsdp_param_groups", None)  # one group before torch 2.12
+        if group := groups[0] if groups else getattr(state, "_fsdp_param_group", None):
+            found.append((module, group))
+    return found
+
+
+def count_fsdp_modules() -> int:
+    from torch.distributed._composable_state import _module_state_mapping
+
+    return len(_module_state_mapping)
+
+
+def fsdp_divisors(group: Any) -> tuple[float | None, int]:
+    """What `set_gradient_divide_factor` set, and the ranks that the gradients are summed over."""
+    return group.gradient_divide_factor, group.mesh_info.mesh.size()
 
 
 def hide_from_ddp(model: nn.Module, names: list[str]) -> None:

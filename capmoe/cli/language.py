@@ -28,6 +28,7 @@ SIZES = {
     "--top-k": ("top_k", "experts for each token"),
     "--context": ("context", "tokens in a sequence"),
     "--batch-size": ("batch_size", "sequences in each rank's batch"),
+    "--accumulate": ("accumulate", "batches in each step"),
     "--steps": ("steps", "training steps in each run"),
     "--held-out-batches": ("held_out_batches", "the most batches to measure on"),
 }

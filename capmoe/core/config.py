@@ -15,9 +15,11 @@ from capmoe.core import checks
 from capmoe.core.capacity import DROPLESS, as_ratio, is_dropless
 from capmoe.core.options import (
     BACKENDS,
+    BALANCES,
     PRIORITIES,
     SCORES,
     Backend,
+    Balance,
     Priority,
     RouteOptions,
     Score,
@@ -89,7 +91,9 @@ class RoutingConfig:
     num_groups: int = _option(1, Kind.MODEL, _between(1), True)
     top_groups: int | None = _option(None, Kind.MODEL, _check_count, True)
     balance_weight: float = _option(0.01, Kind.TRAINING, checks.check_weight, True)
+    balance: Balance = _option("batch", Kind.TRAINING, _among(*BALANCES), True)
     z_weight: float = _option(0.0, Kind.TRAINING, checks.check_weight, True)
+    recompute: bool = _option(False, Kind.MACHINE, _among(True, False))
     backend: Backend = _option("auto", Kind.MACHINE, _among(*BACKENDS))
 
     def __post_init__(self) -> None:

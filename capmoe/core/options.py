@@ -1,41 +1,21 @@
 """The options that every backend gives the same meaning."""
 
 import struct
-from collections.abc import Callable
 from typing import Literal, NamedTuple, cast
 
 import torch
 
 from capmoe.core.capacity import capacity_of, is_dropless
-from capmoe.core.checks import check_option
 
-Activation = Literal[
-    "swiglu", "geglu", "geglu_tanh", "reglu2", "relu", "relu2", "gelu", "gelu_tanh"
-]
-Nonlinearity = Callable[[torch.Tensor], torch.Tensor]
 Backend = Literal["auto", "triton", "torch"]
+Balance = Literal["batch", "sequence", "global"]
 Priority = Literal["score", "position"]
 Score = Literal["softmax", "sigmoid"]
 
-GATED_ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "reglu2")
-ACTIVATIONS = (*GATED_ACTIVATIONS, "relu", "relu2", "gelu", "gelu_tanh")
 BACKENDS = ("auto", "triton", "torch")
+BALANCES = ("batch", "sequence", "global")
 PRIORITIES = ("score", "position")
 SCORES = ("softmax", "sigmoid")
-
-
-def is_gated(activation: Activation | Nonlinearity, gated: bool | None) -> bool:
-    """A name says whether it is gated. Of a function, the caller must."""
-    if callable(activation):
-        if not isinstance(gated, bool):
-            raise ValueError(
-                f"gated must be True or False when activation is a function, got {gated!r}"
-            )
-        return gated
-    check_option("activation", activation, ACTIVATIONS)
-    named = activation in GATED_ACTIVATIONS
-    check_option(f"with activation={activation!r}, gated", gated, (None, named))
-    return named
 
 
 def as_bits(number: float) -> int:
@@ -92,8 +72,8 @@ class RouteOptions(NamedTuple):
         return min(slots, num_tokens * min(self.top_k, size))
 
     def message_rows(self, num_tokens: int, num_experts: int, size: int) -> int:
-        """The most rows that a rank can have for one that holds `size` experts."""
-        return self.most_pool_rows(num_tokens, num_experts, size)
+        """The most rows that a rank can have for one that holds `size` experts: one a token."""
+        return min(num_tokens, size * self.capacity(num_tokens, num_experts))
 
     def max_rows(self, num_tokens: int, num_experts: int) -> int:
         """R, the most assignments that can be kept."""

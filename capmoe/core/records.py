@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from capmoe.core.activations import is_interleaved
 from capmoe.core.options import RouteOptions
 
 
@@ -150,6 +151,15 @@ class ExpertWeights(NamedTuple):
     down: Tensor  # [E, d, h]
     up_bias: Tensor | None  # [E, 2h] or [E, h]
     down_bias: Tensor | None  # [E, d]
+
+    def sizes(self, activation: str) -> tuple[int, int, int]:
+        """E, d and h."""
+        num_experts, rows, columns = self.down.shape
+        return (
+            (num_experts, columns, rows)
+            if is_interleaved(activation)
+            else (num_experts, rows, columns)
+        )
 
     def local(self, localize: Localize) -> "ExpertWeights":
         if localize is None:

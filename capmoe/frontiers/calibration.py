@@ -27,6 +27,7 @@ from capmoe.frontiers.solver import Gather, Solver, undoing
 from capmoe.frontiers.table import aligned
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
+from capmoe.layers.ranks import check_same_layers
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -84,6 +85,7 @@ def calibrate(
     for name, layer in layers.items():
         if layer.gate is None:
             raise ValueError(f"calibrate needs a router's logits, and {name} has only its choices")
+    check_same_layers(layers, group)
     gather = functools.partial(ranks.gather, group)
     with forked_rng():
         sample = _sample(model, iter(batches), forward, max_tokens, gather)

@@ -23,27 +23,48 @@ class Call:
     finished_by: int | None = None  # which backward pass, if that was seen
     watched = False
     counting: "Counting | None" = None
+    sequence_loss: Tensor | None = None  # with balance="sequence"
+    global_load: Tensor | None = (
+        None  # relative to an even share, once a global batch has counted it
+    )
 
     def __init__(
         self,
         routed: Routed,
+        shape: torch.Size,
         options: RouteOptions,
         flops_per_row: int,
         training: bool,
         witness: Tensor | None = None,
+        sequence_loss: Tensor | None = None,
     ) -> None:
         """Backward runs through the call when it runs through `witness`, by default its losses."""
-        self._describe(options, flops_per_row, training)
+        self._describe(shape, options, flops_per_row, training)
+        self.sequence_loss = sequence_loss
         if routed.gates.requires_grad:  # compiled code would have to take a gradient for these
             routed = routed._replace(scores=routed.scores.detach(), gates=routed.gates.detach())
         self.routed, self.witness = routed, routed.mean_probs if witness is None else witness
 
-    def _describe(self, options: RouteOptions, flops_per_row: int, training: bool) -> None:
+    def _describe(
+        self, shape: torch.Size, options: RouteOptions, flops_per_row: int, training: bool
+    ) -> None:
         self.min_capacity, self.placed_padding = options.min_capacity, options.places_padding
         self.pool_size, self.flops_per_row = options.pool_size, flops_per_row
-        self.training = training
+        self.shape, self.training = shape, training
         self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
         self.reentrant = not self.compiled and _compat.inside_autograd_function()
+
+    @property
+    def balance_loss(self) -> Tensor:
+        if self.global_load is not None:
+            return self.routed.mean_probs.dot(self.global_load)
+        return self.routed.balance_loss if self.sequence_loss is None else self.sequence_loss
+
+    @property
+    def choices(self) -> Tensor:
+        """What each token asked for, before any rerouting, in the leading shape of x."""
+        wishes = self.routed.wishes if len(self.routed.wishes) else self.routed.experts
+        return wishes.view(*self.shape, wishes.shape[1])
 
     @property
     def awaits_backward(self) -> bool:
@@ -92,6 +113,7 @@ class Call:
     def _finish(self, backward: int | None) -> None:
         means, z_loss = self.routed.mean_probs.detach(), self.routed.z_loss.detach()
         self.routed, self.witness = self.routed._replace(mean_probs=means, z_loss=z_loss), means
+        self.sequence_loss = None if self.sequence_loss is None else self.sequence_loss.detach()
         self.finished, self.finished_by = True, backward
 
     def dropped_weight(self) -> Tensor:
@@ -136,9 +158,11 @@ class UnroutedCall(Call):
 
     awaits_backward = False
 
-    def __init__(self, route: Callable[[], Routed], options: RouteOptions, flops: int) -> None:
+    def __init__(
+        self, route: Callable[[], Routed], shape: torch.Size, options: RouteOptions, flops: int
+    ) -> None:
         self._route = route
-        self._describe(options, flops, training=False)
+        self._describe(shape, options, flops, training=False)
 
     @functools.cached_property
     def routed(self) -> Routed:  # type: ignore[override]

@@ -56,6 +56,19 @@ class Collection:
         return totals.weighted_loss(calls, self.layers)
 
     @property
+    def choices(self) -> dict[str, Tensor]:
+        """Each layer's experts for each token, [..., top_k], for `replay`.
+
+        A layer's calls are joined along the positions, as those of `generate` follow each other.
+        """
+        calls: dict[str, list[Tensor]] = {}
+        for name, _, call in self.calls():
+            calls.setdefault(name, []).append(call.choices)
+        return {
+            name: own[0] if len(own) == 1 else torch.cat(own, -2) for name, own in calls.items()
+        }
+
+    @property
     def stats(self) -> Stats:
         """The counts, summed over the calls."""
         return totals.summed_stats(self.calls())

@@ -8,7 +8,7 @@ up in a table, and so compile again for each of a model's layers.
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,9 +26,19 @@ class Link:
         self.call, self.earlier = call, earlier
 
 
+class Replayed(NamedTuple):
+    """Stands where a mask does, so that a recomputation finds its choices as it finds its mask."""
+
+    mask: Tensor | None
+    choices: Tensor
+
+
+Supplied = Tensor | Replayed | None
+
+
 class Context:
     def __init__(self) -> None:
-        self.mask: Tensor | None = None
+        self.mask: Supplied = None
         self.block: MaskBlock | None = None  # the innermost that is open, unless it is compiled
         self.generating = False
         self.collected: Link | None = None  # None while nobody collects
@@ -50,6 +60,9 @@ class Calls:
         self.passed_over: Call | None = None
         self.audit = Audit()
         self.warned_of_tiny_buffers = False
+        self.has_replayed = False
+        self.global_batch: Any = None  # while a `global_batch` block is open
+        self.checked: set[Any] = set()  # the groups of ranks that are known to hold copies
         self.history = MaskHistory()
         self.for_autograd = Context()  # has the mask of the block that was opened last
         self.per_thread = _PerThread(self.for_autograd)
@@ -62,12 +75,20 @@ class Calls:
         self.per_thread.context = Context()  # a user's thread whose first work was a backward
         return self.per_thread.context
 
-    def mask(self) -> Tensor | None:
-        """The mask for a call now. A recomputation gets that of its forward pass."""
+    def supplied(self, only_looking: bool = False) -> Supplied:
+        """For a call now. A recomputation gets that of its forward pass."""
         context = self.context()
         if in_backward() and not (context.block and context.block.opened_in_backward):
-            return self.history.mask_of_running_node()
+            return self.history.mask_of_running_node(only_looking)
         return context.mask
+
+    def mask(self) -> Tensor | None:
+        supplied = self.supplied()
+        return supplied.mask if isinstance(supplied, Replayed) else supplied
+
+    def choices(self, only_looking: bool = False) -> Tensor | None:
+        supplied = self.supplied(only_looking) if self.has_replayed else None
+        return supplied.choices if isinstance(supplied, Replayed) else None
 
     def record(self, call: Call) -> None:
         context = self.context()
@@ -101,7 +122,7 @@ class Calls:
 
     def recompute_compiled(self, node: Any) -> None:
         """Compiled code cannot ask autograd for its mask, so its node sets it while it runs."""
-        before: list[Tensor | None] = []
+        before: list[Supplied] = []
 
         def set_mask(*_: object) -> None:
             before.append(self.context().mask)
@@ -123,11 +144,19 @@ def _record_compiled(calls: Calls, context: Context, call: Call) -> None:
         calls.passed_over, calls.unread = calls.unread, call
 
 
+def _setting(
+    contexts: Sequence[Context], name: str, value: object
+) -> contextlib.AbstractContextManager[None]:
+    return _setting_each(contexts, name, [value] * len(contexts))
+
+
 @contextlib.contextmanager
-def _setting(contexts: Sequence[Context], name: str, value: object) -> Iterator[None]:
+def _setting_each(
+    contexts: Sequence[Context], name: str, values: Sequence[object]
+) -> Iterator[None]:
     before = [getattr(context, name) for context in contexts]
     try:
-        for context in contexts:
+        for context, value in zip(contexts, values, strict=True):
             setattr(context, name, value)
         yield
     finally:
@@ -143,6 +172,39 @@ def generating(layers: Sequence[Calls]) -> contextlib.AbstractContextManager[Non
 @contextlib.contextmanager
 def masked(layers: Sequence[Calls], mask: Tensor | None) -> Iterator[None]:
     """Calls inside that have no mask of their own get this one, and so do their recomputations."""
+    choices = [calls.choices(only_looking=True) for calls in layers]
+    if all(each is None for each in choices):
+        with _supplying(layers, mask):
+            yield
+    else:
+        with _supplying_each(layers, [mask if x is None else Replayed(mask, x) for x in choices]):
+            yield
+
+
+def replaying(
+    layers: Sequence[Calls], choices: Sequence[Tensor]
+) -> contextlib.AbstractContextManager[None]:
+    """Calls inside take these experts, and so do their recomputations."""
+    for calls in layers:
+        calls.has_replayed = True
+    pairs = zip(layers, choices, strict=True)
+    return _supplying_each(layers, [Replayed(calls.mask(), own) for calls, own in pairs])
+
+
+@contextlib.contextmanager
+def _supplying_each(layers: Sequence[Calls], supplied: Sequence[Supplied]) -> Iterator[None]:
+    if torch.compiler.is_compiling():  # which cannot follow an ExitStack
+        with _setting_each([calls.context() for calls in layers], "mask", supplied):
+            yield
+        return
+    with contextlib.ExitStack() as blocks:
+        for calls, own in zip(layers, supplied, strict=True):
+            blocks.enter_context(_supplying([calls], own))
+        yield
+
+
+@contextlib.contextmanager
+def _supplying(layers: Sequence[Calls], mask: Supplied) -> Iterator[None]:
     contexts = [calls.context() for calls in layers]
     if torch.compiler.is_compiling():  # the graph carries the mask
         with _setting(contexts, "mask", mask):

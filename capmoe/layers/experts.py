@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.activations import Activation, Nonlinearity
 from capmoe.core.checks import check_option
-from capmoe.core.options import Activation, Nonlinearity
 from capmoe.core.records import ExpertWeights, Localize, RowPlan
 from capmoe.ops.experts import run_experts
 from capmoe.ops.rows import run_unfused
@@ -66,12 +66,18 @@ class Experts(nn.Module):
                 _draw(bias, bound)
 
     def forward(
-        self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
+        self,
+        x: Tensor,
+        gates: Tensor,
+        plan: RowPlan,
+        backend: str,
+        localize: Localize = None,
+        recompute: bool = False,
     ) -> Tensor:
         weights = self.weights.local(localize)
         if not callable(self.activation):
-            return run_experts(x, gates, weights, plan, self.activation, backend)
-        return run_unfused(x, gates, weights, plan, self._activate, backend)
+            return run_experts(x, gates, weights, plan, self.activation, backend, recompute)
+        return run_unfused(x, gates, weights, plan, self._activate, backend, recompute=recompute)
 
     def fused(self) -> tuple[ExpertWeights, str | None]:
         """The weights, and the activation if the fused kernels have it."""
@@ -79,6 +85,10 @@ class Experts(nn.Module):
 
     def _activate(self, pre: Tensor) -> Tensor:
         return activate(self.activation, *(pre.chunk(2, 1) if self.gated else (pre,)))
+
+    @property
+    def num_experts(self) -> int:
+        return len(self.down_proj)
 
     @property
     def gated(self) -> bool:

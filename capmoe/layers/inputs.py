@@ -60,6 +60,18 @@ def checked_logits(logits: Tensor, tokens: Tensor, num_experts: int) -> Tensor:
     return as_dtype(logits, score_dtype(tokens.dtype))
 
 
+def replayed_choices(layer: "MoE", x: Tensor) -> Tensor | None:
+    """[T, k], inside a `replay` block."""
+    if (choices := layer.calls.choices()) is None:
+        return None
+    if choices.shape != (*x.shape[:-1], layer.routing.top_k):
+        raise ValueError(
+            f"the replayed choices must have shape {(*x.shape[:-1], layer.routing.top_k)}, got "
+            f"{tuple(choices.shape)}: give -1 for tokens that have none, such as a rollout's last"
+        )
+    return choices.to(x.device).reshape(-1, choices.shape[-1])
+
+
 def check_routing(routing: Routing, layer: "MoE", tokens: Tensor) -> None:
     wanted = (len(tokens), layer.num_experts, tokens.device)
     if (found := (len(routing.slots), len(routing.load), routing.slots.device)) != wanted:

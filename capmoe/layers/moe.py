@@ -8,16 +8,9 @@ from torch import Tensor, nn
 
 from capmoe import _compat, migrations
 from capmoe.core import checks
+from capmoe.core.activations import Activation, Nonlinearity, is_gated
 from capmoe.core.config import OPTIONS, RoutingConfig
-from capmoe.core.options import (
-    Activation,
-    Backend,
-    Nonlinearity,
-    Priority,
-    RouteOptions,
-    Score,
-    is_gated,
-)
+from capmoe.core.options import Backend, Balance, Priority, RouteOptions, Score
 from capmoe.core.records import Choices, Routed, Routing
 from capmoe.core.stats import Stats
 from capmoe.layers import inputs, shortcuts
@@ -26,6 +19,7 @@ from capmoe.layers.choice_bias import BiasState, ChoiceBias
 from capmoe.layers.context import Calls
 from capmoe.layers.dispatch import Dispatched, Dispatcher
 from capmoe.layers.experts import Experts, are_offloaded, unwrapped
+from capmoe.layers.losses import sequence_loss
 from capmoe.layers.router import BIAS, HoldsBias, Router
 from capmoe.layers.shared import SharedExpert, accept_plural_keys
 from capmoe.ops.backend import resolve
@@ -58,7 +52,8 @@ class MoE(HoldsBias):
         top_k: How many experts each token asks for, at most 32.
         capacity_factor: An expert's slots over its fair share of the tokens. None is dropless.
         activation: "swiglu", "geglu", "geglu_tanh" or "reglu2", which are gated; "relu", "relu2",
-            "gelu" or "gelu_tanh"; or any elementwise function, which is not fused.
+            "gelu" or "gelu_tanh"; what `clamped_swiglu` gives; or any elementwise function, which
+            is not fused.
         gated: With a function as `activation`, whether its result multiplies a second projection.
         bias: Whether the experts' projections have biases.
         eval_capacity_factor: The factor in eval mode: None for dropless, "same", or a number.
@@ -76,7 +71,10 @@ class MoE(HoldsBias):
         shared_hidden: The hidden width of a dense expert that every real token passes through.
         shared_gate: Whether that expert is weighted by a sigmoid gate of its own.
         balance_weight: The weight of the balance loss in `aux_loss`.
+        balance: Where that loss wants the loads even: in each call's "batch", in each "sequence",
+            or in the "global" batch of a `global_batch` block.
         z_weight: The weight of the z-loss in `aux_loss`.
+        recompute: Whether backward computes the up projection again, so that forward keeps less.
         backend: "triton", "torch", or "auto" for Triton on the GPUs that it supports.
         device: Where the parameters are made, as for `nn.Linear`.
         dtype: The parameters' dtype, as for `nn.Linear`.
@@ -125,7 +123,9 @@ class MoE(HoldsBias):
         shared_hidden: int | None = None,
         shared_gate: bool = False,
         balance_weight: float = 0.01,
+        balance: Balance = "batch",
         z_weight: float = 0.0,
+        recompute: bool = False,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -181,7 +181,12 @@ class MoE(HoldsBias):
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> Tensor | tuple[Tensor, Routing]:
         """`mask` has the leading shape of x, and is true for a real token."""
-        y, routed = self.compute(x, mask, shown=return_routing)
+        if hasattr(x, "device_mesh"):  # a DTensor, which is slow to import
+            from capmoe.parallel.sequences import compute_on_shard
+
+            y, routed = compute_on_shard(self, x, mask, return_routing)
+        else:
+            y, routed = self.compute(x, mask, shown=return_routing)
         if routed is None or not return_routing:
             return y
         return y, routed.public(self.route_options())
@@ -211,7 +216,7 @@ class MoE(HoldsBias):
         tokens = (x if x.dim() == 2 else x.reshape(-1, self.d_model)).contiguous()
         checks.check_assignments(tokens.shape[0], options.top_k)
         made = given if isinstance(given, Routing) else None
-        is_a_call, skipped = made is None, None
+        is_a_call, skipped, of_sequences = made is None, None, None
         if is_a_call:
             if not (self.training or options.dropless or torch.compiler.is_compiling()):
                 inputs.warn_if_tiny(self, len(tokens), options)
@@ -224,11 +229,15 @@ class MoE(HoldsBias):
             logits = inputs.checked_logits(self.gate(tokens), tokens, self.num_experts)
             bias = ChoiceBias(self).value if self.bias_state.present else None
             call = shortcuts.ScoredCall(tokens, logits, mask, bias, options, backend)
-            quick = not shown and dtype == x.dtype and shortcuts.needs_only_the_output(self, call)
+            forced = inputs.replayed_choices(self, x)
+            plain = not shown and forced is None and dtype == x.dtype
+            quick = plain and shortcuts.needs_only_the_output(self, call)
             if quick and (taken := self.shortcut(self, call)) is not None:
-                self.calls.record(UnroutedCall(taken[1], options, self.flops_per_row))
+                self.calls.record(UnroutedCall(taken[1], x.shape[:-1], options, self.flops_per_row))
                 return _shaped_like(x, taken[0]), None
-            routed = route_logits(logits, mask, options, backend, bias)
+            routed = route_logits(logits, mask, options, backend, bias, forced)
+            if self.routing.balance == "sequence" and (self.training or x.dim() > 2):
+                of_sequences = sequence_loss(x.shape[:-1], logits, mask, routed, options)
         elif isinstance(given, Routing):
             inputs.check_routing(given, self, tokens)
             routed = route_as(given, backend)
@@ -238,15 +247,17 @@ class MoE(HoldsBias):
             routed = routed._replace(gates=as_dtype(routed.gates, score_dtype(dtype)))
 
         sent = self.dispatcher.dispatch(as_dtype(tokens, dtype), routed, made, options, backend)
-        shared = self.shared_output(tokens) if is_a_call else None
-        y = self.dispatcher.combine(self.experts_output(sent, backend), sent, backend)
+        shared = self.shared_output(tokens) if is_a_call else None  # while any tokens travel
+        y = self.dispatcher.combine(self.experts_output(sent.arrived(), backend), sent, backend)
         if shared is not None:
             y = y + (shared if skipped is None else shared.masked_fill(skipped, 0.0))
 
         if is_a_call:
-            self._record(routed, options, None if given is None else y)
+            self._record(routed, x.shape[:-1], options, None if given is None else y, of_sequences)
         if shown and options.places_padding:  # with `return_routing`, padding gets slot -1
-            routed = route_logits(logits, mask, options._replace(places_padding=0), backend, bias)
+            routed = route_logits(
+                logits, mask, options._replace(places_padding=0), backend, bias, forced
+            )
         return _shaped_like(x, y), routed
 
     def _mask_of_call(
@@ -257,11 +268,22 @@ class MoE(HoldsBias):
                 options = options._replace(places_padding=1)
         return None if mask is None else checks.flat_mask(mask, "x", x), options
 
-    def _record(self, routed: Routed, options: RouteOptions, witness: Tensor | None) -> None:
+    def _record(
+        self,
+        routed: Routed,
+        shape: torch.Size,
+        options: RouteOptions,
+        witness: Tensor | None,
+        of_sequences: Tensor | None,
+    ) -> None:
         if self.bias_state.present and self.training and not self.calls.context().generating:
             ChoiceBias(self).count(routed.load)
         if not in_backward():
-            self.calls.record(Call(routed, options, self.flops_per_row, self.training, witness))
+            self.calls.record(
+                Call(
+                    routed, shape, options, self.flops_per_row, self.training, witness, of_sequences
+                )
+            )
 
     # An integration overrides these three where its block differs.
 
@@ -271,7 +293,8 @@ class MoE(HoldsBias):
         return None if mask is None else mask.to(x.device)
 
     def experts_output(self, sent: Dispatched, backend: str) -> Tensor:
-        return self.experts(sent.tokens, sent.gates, sent.plan, backend, sent.localize)
+        more = {"recompute": True} if self.routing.recompute else {}  # a user's experts may lack it
+        return self.experts(sent.tokens, sent.gates, sent.plan, backend, sent.localize, **more)
 
     def shared_output(self, tokens: Tensor) -> Tensor | None:
         if self.shared_expert is None:

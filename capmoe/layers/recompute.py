@@ -11,9 +11,9 @@ the mask of the node that asked for that recomputation.
 
 import math
 import threading
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from capmoe import _compat
 from capmoe.layers.call import Call
@@ -54,7 +54,7 @@ class Recomputation:
 class MaskBlock:
     """One `with` block's mask, and the autograd nodes that were created inside it."""
 
-    def __init__(self, mask: Tensor | None) -> None:
+    def __init__(self, mask: Any) -> None:
         self.mask, self.thread = mask, threading.get_ident()
         self.opened_in_backward = in_backward()
         self.opened_in_a_checkpoint = _compat.saved_tensors_are_hooked()
@@ -124,12 +124,13 @@ class MaskHistory:
                     self._forgotten = max(self._forgotten, oldest.end_node)
             self._blocks = blocks
 
-    def mask_of_running_node(self) -> Tensor | None:
+    def mask_of_running_node(self, only_looking: bool = False) -> Any:
+        """A block that only looks, to pass on its choices, may find itself: they are the same."""
         running = Recomputation.running()
         block = self._block_of(running)
         if block is None:
             return None
-        running.used_a_block_from_a_checkpoint |= block.opened_in_a_checkpoint
+        running.used_a_block_from_a_checkpoint |= block.opened_in_a_checkpoint and not only_looking
         return block.mask
 
     def _block_of(self, recomputation: Recomputation) -> MaskBlock | None:

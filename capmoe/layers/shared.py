@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe.core.options import Activation, Nonlinearity
+from capmoe.core.activations import Activation, Nonlinearity
 from capmoe.reference.experts import activate
 
 

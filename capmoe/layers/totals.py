@@ -42,8 +42,27 @@ def _sum(values: list[Tensor]) -> Tensor:
     return functools.reduce(lambda total, value: total + value.to(total.device), values)
 
 
+def _count_in_global_batches(calls: list[NamedCall]) -> None:
+    """Each training call counts once, when its loss is first read."""
+    new = [
+        (layer, call)
+        for _, layer, call in calls
+        if layer.balance == "global" and layer.balance_weight and call.global_load is None
+        if call.training and call.grad_enabled
+    ]
+    while new:
+        if (batch := new[0][0].calls.global_batch) is None:
+            raise RuntimeError(
+                "balance='global' must know where an optimizer step ends: put each step's "
+                "micro-batches, and their aux_loss, inside `with capmoe.global_batch(model):`"
+            )
+        batch.add([(layer, call) for layer, call in new if layer.calls.global_batch is batch])
+        new = [(layer, call) for layer, call in new if layer.calls.global_batch is not batch]
+
+
 def weighted_loss(calls: list[NamedCall], layers: dict[str, MoE]) -> Tensor:
     terms = []
+    _count_in_global_batches(calls)
     for name, layer, call in calls:
         if layer.balance_weight and layer.gate is None:
             raise ValueError(
@@ -53,7 +72,7 @@ def weighted_loss(calls: list[NamedCall], layers: dict[str, MoE]) -> Tensor:
         if call.reentrant and call.training and torch.is_grad_enabled():
             refuse_lost_gradient(layer)
         if layer.balance_weight:
-            terms.append(layer.balance_weight * call.routed.balance_loss)
+            terms.append(layer.balance_weight * call.balance_loss)
         if layer.z_weight:
             terms.append(layer.z_weight * call.routed.z_loss)
     if terms:
@@ -111,7 +130,8 @@ def rates(stats: Stats) -> dict[str, Tensor]:
 def _mean_losses(calls: list[NamedCall]) -> dict[str, Tensor]:
     if not (calls := [each for each in calls if each.layer.gate is not None]):
         return {}
-    return {
-        key: _sum([getattr(call.routed, key).detach() for _, _, call in calls]) / len(calls)
-        for key in ("balance_loss", "z_loss")
+    losses = {
+        "balance_loss": [call.balance_loss for _, _, call in calls],
+        "z_loss": [call.routed.z_loss for _, _, call in calls],
     }
+    return {key: _sum([x.detach() for x in each]) / len(calls) for key, each in losses.items()}

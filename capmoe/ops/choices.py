@@ -83,7 +83,9 @@ def route_choices(
 
 def route_all(choices: Choices, num_experts: int, backend: str, priority: Priority) -> Routed:
     """Every choice gets a row."""
-    options = route_options(num_experts, choices.experts.shape[1], None, priority=priority)
+    # A token may have more choices than there are experts here, if others are another rank's.
+    options = route_options(num_experts, 1, None, priority=priority)
+    options = options._replace(top_k=choices.experts.shape[1])
     return route_choices(choices, None, num_experts, options, backend)
 
 

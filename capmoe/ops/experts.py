@@ -5,22 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe.core.activations import is_interleaved
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.ops.backend import contiguous, stages_for
 from capmoe.ops.register import register
 
 
 def run_experts(
-    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, backend: str
+    x: Tensor,
+    gates: Tensor,
+    weights: ExpertWeights,
+    plan: RowPlan,
+    activation: str,
+    backend: str,
+    recompute: bool = False,
 ) -> Tensor:
     """Each token's sum over its kept choices of gate * expert(x): [T, d] and [T, k] to [T, d].
 
-    The weights are used in x's dtype, and get their gradients in their own.
+    The weights are used in x's dtype, and get their gradients in their own. With `recompute`,
+    backward makes the pre-activations again, and they are not kept.
     """
     inputs = (x, gates, *weights)
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     casts = cast_of(weights.up, x.dtype), cast_of(weights.down, x.dtype)
-    return _experts(*inputs, *casts, *plan, activation, keep, backend)[0]
+    return _experts(*inputs, *casts, *plan, activation, keep and not recompute, backend)[0]
 
 
 def cast_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -60,9 +68,9 @@ def _forward(
 
 
 def _forward_fake(x: Tensor, gates: Tensor, up: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    assignment_of_row, _, _, keep, _ = args[-5:]
+    assignment_of_row, _, activation, keep, _ = args[-5:]
     rows = assignment_of_row.shape[0] if keep else 0
-    return x.new_empty(x.shape), x.new_empty(rows, up.shape[1])
+    return x.new_empty(x.shape), x.new_empty(rows, up.shape[2 if is_interleaved(activation) else 1])
 
 
 def _gradients(
@@ -86,6 +94,8 @@ def _gradients(
     plan = RowPlan(*contiguous(offsets, assignment_of_row, row_of_assignment))
     grad, x, gates, saved = contiguous(grad, x, gates, saved)
     with stages_for(backend, x) as stages:
+        if len(saved) < len(assignment_of_row):
+            saved = stages.pre_activations(x, weights, plan, activation)
         return stages.experts_backward(
             grad, x, gates, saved, weights, plan, activation, ExpertNeeds(*needs), weight_dtype
         )

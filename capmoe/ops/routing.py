@@ -79,22 +79,27 @@ def route_logits(
     options: RouteOptions,
     backend: str,
     choice_bias: Tensor | None = None,
+    forced: Tensor | None = None,
 ) -> Routed:
-    """`route` for checked arguments, with the row plan that the experts need."""
+    """`route` for checked arguments, with the row plan that the experts need.
+
+    `forced` [T, k] replaces the wishes of each token whose first is not negative.
+    """
     bias = None if choice_bias is None else choice_bias.detach().to(logits)
-    return Routed(*_route(logits, mask, bias, list(options), backend))
+    return Routed(*_route(logits, mask, bias, forced, list(options), backend))
 
 
 def _forward(
     logits: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
+    forced: Tensor | None,
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
-    logits, mask, bias = contiguous(logits, mask, bias)
+    logits, mask, bias, forced = contiguous(logits, mask, bias, forced)
     with stages_for(backend, logits) as stages:
-        return tuple(stages.route_forward(logits, mask, bias, RouteOptions(*options)))
+        return tuple(stages.route_forward(logits, mask, bias, RouteOptions(*options), forced))
 
 
 def _forward_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -127,7 +132,7 @@ def _gradient_fake(*args: Any) -> Tensor:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, mask, _, *ctx.settings = inputs
+    logits, mask, _, _, *ctx.settings = inputs
     routed = Routed(*output)
     ctx.mark_non_differentiable(routed.relative_load)
     ctx.set_materialize_grads(False)
@@ -138,12 +143,12 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     d_logits = _route_backward(
         *grads[: len(RoutedGrads._fields)], *ctx.saved_tensors, *ctx.settings
     )
-    return d_logits, None, None, None, None
+    return d_logits, None, None, None, None, None
 
 
 RETURNS_ROUTED = f" -> ({', '.join('Tensor' for _ in Routed._fields)})"
 _SCHEMA = (
-    f"(Tensor logits, Tensor? mask, Tensor? bias, SymInt[] options, str backend){RETURNS_ROUTED}"
+    "(Tensor logits, Tensor? mask, Tensor? bias, Tensor? forced, SymInt[] options, str backend)"
 )
-_route = register("route", _forward, _forward_fake, _setup, _backward, _SCHEMA)
+_route = register("route", _forward, _forward_fake, _setup, _backward, _SCHEMA + RETURNS_ROUTED)
 _route_backward = register("route_backward", _gradient, _gradient_fake)

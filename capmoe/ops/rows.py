@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from capmoe.core.records import ExpertWeights, RowMap, RowPlan
 from capmoe.ops.backend import contiguous, stages_for
@@ -24,15 +25,20 @@ def run_unfused(
     backend: str,
     inputs_first: bool = False,
     finish: Callable[[Tensor], Tensor] | None = None,
+    recompute: bool = False,
 ) -> Tensor:
     """As `run_experts`, with any function between the projections, and any after them."""
     layout = plan, inputs_first, backend
-    pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
-    rows = grouped_linear(activate(pre).to(x.dtype), weights.down, weights.down_bias, *layout)
-    return combine(rows if finish is None else finish(rows).to(x.dtype), gates, plan, backend)
+
+    def run(x: Tensor, gates: Tensor) -> Tensor:
+        pre = grouped_linear(spread(x, plan, backend), weights.up, weights.up_bias, *layout)
+        rows = grouped_linear(activate(pre).to(x.dtype), weights.down, weights.down_bias, *layout)
+        return combine(rows if finish is None else finish(rows).to(x.dtype), gates, plan, backend)
+
+    return checkpoint(run, x, gates, use_reentrant=False) if recompute else run(x, gates)
 
 
-def spread(x: Tensor, plan: RowPlan, backend: str) -> Tensor:
+def spread(x: Tensor, plan: RowPlan | RowMap, backend: str) -> Tensor:
     """Each row's token: [T, d] to [R, d]."""
     return _spread(x, plan.assignment_of_row, plan.row_of_assignment, backend)
 

@@ -22,7 +22,13 @@ class Stages(Protocol):
     """Every tensor is contiguous, and no stage changes its inputs."""
 
     def route_forward(
-        self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions, /
+        self,
+        logits: Tensor,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        options: RouteOptions,
+        forced: Tensor | None,
+        /,
     ) -> Routed: ...
 
     def assign_choices(
@@ -43,6 +49,11 @@ class Stages(Protocol):
         keep: bool,
         /,
     ) -> tuple[Tensor, Tensor]: ...
+
+    def pre_activations(
+        self, x: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, /
+    ) -> Tensor:
+        """The bits that `experts_forward` would have kept."""
 
     def experts_backward(
         self,

@@ -1,22 +1,28 @@
-"""A layer's tokens to the ranks that hold their experts, and back: two all-to-alls."""
+"""A layer's tokens to the ranks that hold their experts, and back.
+
+A token travels to a rank once, and one row comes back: the sum over its choices there. Its choices
+and gates go ahead in a small message of their own, in the gates' dtype.
+"""
 
 import warnings
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
-from capmoe._compat import all_reduce, all_to_all, assert_without_sync
+from capmoe._compat import all_reduce, all_to_all, assert_without_sync, waited_for
 from capmoe.core.checks import MAX_ASSIGNMENTS
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Routed, Routing, RowPlan
+from capmoe.core.records import Choices, Routed, Routing, RowMap
 from capmoe.layers.dispatch import Dispatched, Dispatcher
 from capmoe.layers.moe import MoE
-from capmoe.ops.rows import combine
+from capmoe.ops.choices import route_all
+from capmoe.ops.rows import spread
 from capmoe.parallel import messages, packing
-from capmoe.parallel.local import local_part
+from capmoe.parallel.local import gradient_divisor, local_part
 
 
 def check_whole_pools(pools: int, ranks: int) -> None:
@@ -34,8 +40,12 @@ class Exchange(Dispatcher):
     is_local = False
     experts: nn.Module | None = None
 
-    def __init__(self, layer: MoE, mesh: DeviceMesh, dim: int, max_tokens: int | None) -> None:
-        self.experts = layer.experts
+    gradient_divisor: float | None = None
+
+    def __init__(
+        self, layer: MoE, mesh: DeviceMesh, dim: int, max_tokens: int | None, divisor: float | None
+    ) -> None:
+        self.experts, self.gradient_divisor = layer.experts, divisor
         self.mesh, self.dim, self.max_tokens = mesh, dim, max_tokens
         self.ranks = mesh.size(dim)
         self.local_experts = layer.num_experts // self.ranks
@@ -50,72 +60,96 @@ class Exchange(Dispatcher):
         options: RouteOptions,
         backend: str,
     ) -> Dispatched:
-        plan = routed.plan
         check_whole_pools(len(routed.load) // options.pool_size, self.ranks)
         if made is not None and made.pools is not None:
             check_whole_pools(made.pools, self.ranks)
+        experts, group = messages.kept_experts(routed), (self.mesh, self.dim)
+        counts = messages.choices_by_rank(experts, self.ranks, self.local_experts)
         if self.max_tokens is None:
-            rows = self._agreed_rows(tokens, plan)
+            rows, assignments, top_k = self._agreed_sizes(tokens, counts, experts.shape[1])
         else:
-            rows = self._fixed_rows(self.max_tokens, len(routed.load), made, options)
-        layout = messages.Layout.of(self.ranks, len(plan.offsets) - 1, tokens.shape[1], rows)
-        if self.ranks * layout.rows > MAX_ASSIGNMENTS:
+            rows, assignments, top_k = self._fixed_sizes(self.max_tokens, made, options)
+        if self.ranks * rows * top_k > MAX_ASSIGNMENTS:
             raise ValueError(
-                f"a rank can receive at most {MAX_ASSIGNMENTS} rows in one call, "
-                f"got {self.ranks} messages of {layout.rows}"
+                f"a rank can receive at most {MAX_ASSIGNMENTS} choices in one call, "
+                f"got {self.ranks} messages of {rows} x {top_k}"
             )
-        places = messages.outbound_places(plan, layout)
-        headers = messages.make_headers(plan, layout)
-        received = all_to_all(packing.pack(tokens, headers, places, backend), (self.mesh, self.dim))
+        places = messages.places_of(counts > 0, rows)
+        notes = all_to_all(self._notes(experts, routed.gates, top_k, places, backend), group)
+        travelling = all_to_all(packing.pack(tokens, places, backend), group)
 
-        counts, num_tokens = messages.read_headers(received, layout)
+        ids, gates, excess = waited_for(notes).split([top_k, top_k, 1], 1)
+        ids = ids.detach().long() - (1 + self.mesh.get_local_rank(self.dim) * self.local_experts)
         if self.max_tokens is not None:
-            counts = _counts_if_all_fit(counts, self._most(num_tokens), self.max_tokens)
-        # The gates stay with the sender, in fp32, so the experts are given ones.
-        ones = routed.gates.new_ones(received.shape[0], 1)
-        inbound = messages.inbound_plan(counts, layout)
-        return Dispatched(received, ones, inbound, self._local, (routed.gates, places))
+            ids = _if_all_fit(ids, self._most(excess.detach().flatten()), self.max_tokens)
+        # Another rank's experts are out of range here, so they ask for no row.
+        inbound = route_all(
+            Choices(ids, torch.ones_like(gates)), self.local_experts, backend, "position"
+        ).plan
+        inbound = inbound._replace(
+            assignment_of_row=inbound.assignment_of_row[: self.ranks * assignments]
+        )
+        return Dispatched(
+            travelling, gates.contiguous(), inbound, self._local, (routed.gates, places)
+        )
 
     def combine(self, outputs: Tensor, sent: Dispatched, backend: str) -> Tensor:
+        replies = waited_for(all_to_all(outputs, (self.mesh, self.dim)))
         gates, places = sent.way_back
-        return combine(all_to_all(outputs, (self.mesh, self.dim)), gates, places, backend)
+        return packing.unpack(replies, gates, places, backend)
 
-    def _fixed_rows(
-        self, max_tokens: int, num_experts: int, made: Routing | None, options: RouteOptions
-    ) -> int:
-        if made is not None:
-            (num_tokens, top_k), most = made.slots.shape, options.capacity(max_tokens, num_experts)
-            # Too many tokens are refused later, by all ranks together.
-            if top_k > options.top_k or (num_tokens <= max_tokens and made.capacity > most):
-                raise ValueError(
-                    f"with max_tokens, this layer's messages hold {options.top_k} choices and a "
-                    f"capacity of {most}, but routing has {top_k} and {made.capacity}"
-                )
-        return options.message_rows(max_tokens, num_experts, self.local_experts)
+    def _notes(
+        self, experts: Tensor, gates: Tensor, top_k: int, places: RowMap, backend: str
+    ) -> Tensor:
+        """For each row: its experts plus one, so that a spare row's zeros name none; their gates;
+        and how many tokens this rank has over `max_tokens`."""
+        spare = (0, top_k - experts.shape[1])
+        choices = torch.cat([F.pad((experts + 1).to(gates.dtype), spare), F.pad(gates, spare)], 1)
+        notes = spread(choices, places, backend)
+        excess = experts.new_zeros(len(notes), 1) + (experts.shape[0] - (self.max_tokens or 0))
+        return torch.cat([notes, excess.to(notes.dtype)], 1)
+
+    def _fixed_sizes(
+        self, max_tokens: int, made: Routing | None, options: RouteOptions
+    ) -> tuple[int, int, int]:
+        """The most rows in a message, the most choices in it for its rank, and a row's choices."""
+        sizes = max_tokens, self.ranks * self.local_experts, self.local_experts
+        if made is None:
+            return options.message_rows(*sizes), options.most_pool_rows(*sizes), options.top_k
+        (num_tokens, top_k), most = made.slots.shape, options.capacity(*sizes[:2])
+        # Too many tokens are refused later, by all ranks together.
+        if top_k > options.top_k or (num_tokens <= max_tokens and made.capacity > most):
+            raise ValueError(
+                f"with max_tokens, this layer's messages hold {options.top_k} choices and a "
+                f"capacity of {most}, but routing has {top_k} and {made.capacity}"
+            )
+        rows = options.message_rows(*sizes)
+        return rows, rows * options.top_k, options.top_k  # a token may name an expert twice
 
     @torch.compiler.disable(reason="the size of the messages depends on routing: set max_tokens")
-    def _agreed_rows(self, tokens: Tensor, plan: RowPlan) -> int:
-        """The most rows that any rank has for another. This is the one host sync."""
-        facts = plan.offsets.new_zeros(3)
-        facts[0] = plan.offsets[:: self.local_experts].diff().max()
-        facts[1 + tokens.requires_grad] = 1
+    def _agreed_sizes(self, tokens: Tensor, counts: Tensor, top_k: int) -> tuple[int, int, int]:
+        """The same, as the most that any rank has for another. This is the one host sync."""
+        facts = counts.new_zeros(5)
+        facts[0], facts[1], facts[2] = (counts > 0).sum(1).max(), counts.sum(1).max(), top_k
+        facts[3 + tokens.requires_grad] = 1
         dist.all_reduce(facts, dist.ReduceOp.MAX, self.mesh.get_group(self.dim))
-        rows, some_need_no_gradient, some_need_one = facts.tolist()
+        rows, assignments, top_k, some_need_no_gradient, some_need_one = facts.tolist()
         if some_need_one and some_need_no_gradient:
             raise ValueError(
                 "x must require a gradient on all ranks or on none, even where it is empty, or "
                 "some would wait in backward for the others"
             )
-        return max(rows, 1)
+        return max(rows, 1), max(assignments, 1), top_k
 
     def _local(self, weight: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             self._warn_of_other_copies(weight)
-        return local_part(weight, self.mesh, self.replica_dims)
+        divisor = gradient_divisor(self.experts, self.mesh.size(), self.gradient_divisor)
+        return local_part(weight, self.mesh, self.replica_dims, divisor)
 
-    def _most(self, num_tokens: Tensor) -> Tensor:
+    def _most(self, excess: Tensor) -> Tensor:
         """Replicas must hear of too many tokens too, or they would wait for this one's gradient."""
-        most = num_tokens.amax(0, keepdim=True)
+        most = excess.amax(0, keepdim=True)
         for dim in self.replica_dims:
             most = all_reduce(most, "max", (self.mesh, dim))
         return most
@@ -135,18 +169,18 @@ class Exchange(Dispatcher):
 
 
 # An op with a result, so that a compiler can neither drop it nor move the reply ahead of it.
-@torch.library.custom_op("capmoe::counts_if_all_fit", mutates_args=())
-def _counts_if_all_fit(counts: Tensor, most_tokens: Tensor, max_tokens: int) -> Tensor:
+@torch.library.custom_op("capmoe::if_all_fit", mutates_args=())
+def _if_all_fit(experts: Tensor, excess: Tensor, max_tokens: int) -> Tensor:
     """Stops every rank at once. One that raised before it had sent would leave the rest waiting."""
     message = f"an MoE layer takes at most max_tokens = {max_tokens} tokens a call on each rank"
     remedy = "padding included: pass fewer, or give expert_parallel a larger max_tokens"
-    if not most_tokens.is_cpu:  # reading the value would be a host sync
-        assert_without_sync(most_tokens <= max_tokens, f"{message}, but a rank got more, {remedy}")
-    elif (most := int(most_tokens)) > max_tokens:
-        raise ValueError(f"{message}, but a rank got {most}, {remedy}")
-    return counts.clone(memory_format=torch.contiguous_format)
+    if not excess.is_cpu:  # reading the value would be a host sync
+        assert_without_sync(excess <= 0, f"{message}, but a rank got more, {remedy}")
+    elif excess > 0:
+        raise ValueError(f"{message}, but a rank got {max_tokens + int(excess)}, {remedy}")
+    return experts.clone(memory_format=torch.contiguous_format)
 
 
-@_counts_if_all_fit.register_fake
-def _(counts: Tensor, most_tokens: Tensor, max_tokens: int) -> Tensor:
-    return counts.new_empty(counts.shape)
+@_if_all_fit.register_fake
+def _(experts: Tensor, excess: Tensor, max_tokens: int) -> Tensor:
+    return experts.new_empty(experts.shape)

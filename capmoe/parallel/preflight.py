@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from capmoe.core.checks import MAX_ASSIGNMENTS, check_int
+from capmoe.core.checks import MAX_ASSIGNMENTS, check_int, check_weight
 from capmoe.core.config import Kind
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
@@ -17,7 +17,11 @@ from capmoe.parallel.exchange import Exchange, check_whole_pools
 
 
 def check_on_all_ranks(
-    model: nn.Module, mesh: DeviceMesh, dim: str | int | None, max_tokens: int | None
+    model: nn.Module,
+    mesh: DeviceMesh,
+    dim: str | int | None,
+    max_tokens: int | None,
+    divisor: float | None,
 ) -> int:
     """The index of the mesh dimension."""
     if not isinstance(mesh, DeviceMesh):
@@ -26,6 +30,8 @@ def check_on_all_ranks(
         raise ValueError(f"mesh must hold this rank, {dist.get_rank()}, got {mesh.mesh.tolist()}")
     try:
         facts = _checked_facts(model, mesh, dim, max_tokens)
+        if divisor is not None:
+            facts["gradient_divisor"] = check_weight("gradient_divisor", divisor, positive=True)
     except (TypeError, ValueError) as error:
         _gather(str(error), mesh)
         raise

@@ -16,7 +16,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def expert_parallel(
-    model: Model, mesh: DeviceMesh, *, dim: str | int | None = None, max_tokens: int | None = None
+    model: Model,
+    mesh: DeviceMesh,
+    *,
+    dim: str | int | None = None,
+    max_tokens: int | None = None,
+    gradient_divisor: float | None = None,
 ) -> Model:
     """Shard the experts of every MoE layer in `model`, in place, and return it.
 
@@ -31,8 +36,10 @@ def expert_parallel(
         max_tokens: The most tokens, padding included, that a rank gives a layer in one call. It
             fixes the size of the messages. Without it, the ranks agree on a size in each call,
             which takes a host sync.
+        gradient_divisor: What the sum of the ranks' gradients is divided by: 1 if you sum the
+            other weights' yourself. By default it is that of any FSDP around them, or the mean's.
     """
-    index = check_on_all_ranks(model, mesh, dim, max_tokens)
+    index = check_on_all_ranks(model, mesh, dim, max_tokens, gradient_divisor)
     placements = [Shard(0) if each == index else Replicate() for each in range(mesh.ndim)]
     # Found first, since layers may share experts; by id, so that each whole tensor is freed early.
     layers = moe_layers(model).values()
@@ -47,7 +54,7 @@ def expert_parallel(
                     shard = distribute_tensor(weight.detach().contiguous(), mesh, placements)
                     shards[id(weight)] = nn.Parameter(shard, weight.requires_grad)
                 experts.register_parameter(name, shards[id(weight)])
-        layer.dispatcher = Exchange(layer, mesh, index, max_tokens)
+        layer.dispatcher = Exchange(layer, mesh, index, max_tokens, gradient_divisor)
     _hide_from_ddp(model)
     return model
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from capmoe.core.checks import check_int
 from capmoe.core.options import RouteOptions
-from capmoe.core.ranks import gather, sum_by_layer
+from capmoe.core.ranks import gather
 from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.measure import (
     Forward,
@@ -26,6 +26,7 @@ from capmoe.frontiers.table import aligned
 from capmoe.frontiers.trial import trial, with_pools
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.ranks import sum_by_layer
 from capmoe.placement.moves import renumber
 from capmoe.placement.solver import best_order
 
@@ -96,10 +97,10 @@ def place(
     together, held_out = _loads(model, batches, forward)
     if not all(gather(group, len(held_out))):
         raise ValueError("batches must hold at least two batches: one to place on, one to measure")
-    totals = sum_by_layer(together, group)
+    totals = sum_by_layer(layers, list(together.values()), group)
     orders = {
-        name: best_order(totals[name].cpu(), pools, _groups(config.encoded("training")))
-        for name, config in zip(layers, configs, strict=True)
+        name: best_order(total.cpu(), pools, _groups(config.encoded("training")))
+        for name, total, config in zip(layers, totals, configs, strict=True)
     }
 
     def measured() -> Point:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.core.options import GATED_ACTIVATIONS, Nonlinearity
+from capmoe.core.activations import Clamp, Nonlinearity, clamp_of, halves_of, is_interleaved
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.reference.linear import product_into
 
@@ -40,15 +40,51 @@ NONLINEARITIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] =
 }
 
 
+def _clamped(gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
+    gate = gate.clamp(max=clamp.limit)
+    return (
+        gate * (gate * clamp.alpha).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + clamp.shift)
+    )
+
+
+def _clamped_backward(
+    grad: Tensor, pre: Tensor, activation: str, clamp: Clamp
+) -> tuple[Tensor, Tensor]:
+    (gate, up), d_pre = _halves(pre, activation), torch.empty_like(pre)
+    d_gate, d_up = _halves(d_pre, activation)
+    low, other = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit).add_(clamp.shift)
+    opened = low * (low * clamp.alpha).sigmoid_()
+    d_up.copy_(grad * opened).masked_fill_(up.abs() > clamp.limit, 0.0)
+    # g * sigmoid(alpha * g) has the slope that SiLU has at alpha * g.
+    d_gate.copy_(_aten.silu_backward(grad * other, low * clamp.alpha))
+    d_gate.masked_fill_(gate > clamp.limit, 0.0)
+    return opened.mul_(other), d_pre
+
+
+def _halves(pre: Tensor, activation: str) -> tuple[Tensor, ...]:
+    return (pre[:, 0::2], pre[:, 1::2]) if is_interleaved(activation) else pre.chunk(2, dim=1)
+
+
+def _outputs_first(weights: ExpertWeights, activation: str) -> ExpertWeights:
+    if not is_interleaved(activation):
+        return weights
+    return weights._replace(up=weights.up.mT, down=weights.down.mT)
+
+
 def activate(activation: str | Nonlinearity, pre: Tensor, up: Tensor | None = None) -> Tensor:
     """With autograd, for experts whose two projections are apart."""
+    if isinstance(activation, str) and (clamp := clamp_of(activation)) and up is not None:
+        return _clamped(pre, up, clamp)
     opened = activation(pre) if callable(activation) else NONLINEARITIES[activation][0](pre)
     return opened if up is None else opened * up
 
 
 def _activate(pre: Tensor, activation: str) -> Tensor:
+    if clamp := clamp_of(activation):
+        gate, up = _halves(pre, activation)
+        return _clamped(gate, up, clamp)
     function, _ = NONLINEARITIES[activation]
-    if activation not in GATED_ACTIVATIONS:
+    if halves_of(activation) == 1:
         return function(pre)
     gate, up = pre.chunk(2, dim=1)
     return function(gate).mul_(up)
@@ -56,8 +92,10 @@ def _activate(pre: Tensor, activation: str) -> Tensor:
 
 def _activate_backward(grad: Tensor, pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The activations again, and the gradient of the pre-activations. Overwrites `grad`."""
+    if clamp := clamp_of(activation):
+        return _clamped_backward(grad, pre, activation, clamp)
     function, backward = NONLINEARITIES[activation]
-    if activation not in GATED_ACTIVATIONS:
+    if halves_of(activation) == 1:
         return function(pre), backward(grad, pre)
     gate, up = pre.chunk(2, dim=1)
     opened, d_pre = function(gate), torch.empty_like(pre)
@@ -85,10 +123,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, out: Te
     return torch.addmm(bias[expert], x, weight[expert].T, out=out)
 
 
-def _can_group(x: Tensor, weights: ExpertWeights) -> bool:
-    """What torch's grouped_mm takes: no float64, no bias, and rows of whole 16-byte pieces."""
+def _has_few_rows(x: Tensor, weights: ExpertWeights, plan: RowPlan) -> bool:
+    """And torch's grouped_mm takes them: no float64, no bias, and whole 16-byte pieces."""
     return (
-        x.dtype != torch.float64
+        x.is_cpu
+        and len(plan.assignment_of_row) <= FEW_ROWS
+        and weights.up.is_contiguous()
+        and x.dtype != torch.float64
         and weights.up_bias is weights.down_bias is None
         and all(width * x.itemsize % 16 == 0 for width in weights.down.shape[1:])
     )
@@ -122,7 +163,8 @@ def experts_forward(
     x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """The output [T, d] and, if `keep`, the pre-activations [R, 2h or h] that backward needs."""
-    if x.is_cpu and len(plan.assignment_of_row) <= FEW_ROWS and _can_group(x, weights):
+    weights = _outputs_first(weights, activation)
+    if _has_few_rows(x, weights, plan):
         return _forward_of_few_rows(x, gates, weights, plan, activation, keep)
     width = weights.up.shape[1]
     saved = x.new_empty(len(plan.assignment_of_row) if keep else 0, width)
@@ -138,6 +180,19 @@ def experts_forward(
     return out.to(x.dtype), saved
 
 
+def pre_activations(x: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str) -> Tensor:
+    weights, used = _outputs_first(weights, activation), int(plan.offsets[-1])
+    saved = x.new_empty(len(plan.assignment_of_row), weights.up.shape[1])
+    saved[used:] = 0
+    if _has_few_rows(x, weights, plan):
+        tokens = plan.assignment_of_row[:used].long() // plan.row_of_assignment.shape[1]
+        saved[:used] = _grouped(x.index_select(0, tokens), weights.up, plan.offsets[1:])
+        return saved
+    for expert, rows, tokens in _segments(plan):
+        _linear(x.index_select(0, tokens), weights.up, weights.up_bias, expert, out=saved[rows])
+    return saved
+
+
 def experts_backward(
     grad: Tensor,
     x: Tensor,
@@ -150,7 +205,7 @@ def experts_backward(
     weight_dtype: torch.dtype,
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, in its order."""
-    wide = gates.dtype
+    wide, weights = gates.dtype, _outputs_first(weights, activation)
     d_x = x.new_zeros(x.shape if needs.x else 0, dtype=wide)
     row_gates = _row_gates(gates, plan)
     d_row_gates = gates.new_zeros(len(row_gates) + 1)  # row -1 stays zero
@@ -185,5 +240,7 @@ def experts_backward(
             d_x.index_add_(0, tokens, torch.mm(d_pre, weights.up[expert], out=d_out).to(wide))
 
     d_gates = d_row_gates[plan.row_of_assignment]
+    if is_interleaved(activation):
+        d_up, d_down = (each.mT.contiguous() if len(each) else each for each in (d_up, d_down))
     grads = (d_x.to(x.dtype), d_gates, d_up, d_down, d_up_bias, d_down_bias)
     return [tensor for tensor, needed in zip(grads, needs, strict=True) if needed]

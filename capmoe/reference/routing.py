@@ -64,7 +64,11 @@ def _rerouted(
 
 
 def route_forward(
-    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
+    logits: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    options: RouteOptions,
+    forced: Tensor | None,
 ) -> Routed:
     (num_tokens, num_experts), k = logits.shape, options.top_k
     scored = Scored(logits, mask, options)
@@ -72,6 +76,8 @@ def route_forward(
     num_counted = num_real if scored.counted is None else int(scored.counted.sum())
 
     wishes, preferences = choose(scored, bias, options)
+    if forced is not None:
+        wishes = forced.long().where(forced[:, :1] >= 0, wishes)
     experts, scores, asked = wishes, scored.scores.gather(1, wishes), None
     if scored.usable is not None:
         asked = scored.usable & (scored.logits.gather(1, wishes) > -torch.inf)

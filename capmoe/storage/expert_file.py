@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.activations import GATED_ACTIVATIONS
 from capmoe.core.checks import check_option
-from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS

@@ -113,7 +113,13 @@ class MappedExperts(nn.Module):
         return Step(self.stored, self.biases, self.activation, self.exact)
 
     def forward(
-        self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: None = None
+        self,
+        x: Tensor,
+        gates: Tensor,
+        plan: RowPlan,
+        backend: str,
+        localize: None = None,
+        recompute: bool = False,
     ) -> Tensor:
         _refuse_gradients(self.stored[0]["up"], x, gates)
         offsets = plan.offsets.cpu().numpy()  # on a GPU, a host sync

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from capmoe.core.options import ACTIVATIONS
+from capmoe.core.activations import ACTIVATIONS
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import capmoe
+from tests.kernels.test_clamped import check_clamped
 from tests.support.compare import assert_equals_the_reference, assert_near, assert_same_bits, step
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -86,3 +87,8 @@ def test_under_autocast_the_weights_gradients_are_never_rounded_to_bf16(gpu, act
         ours, theirs = (step(layer, x)[0][-4:] for layer in (wide, narrow))
     assert_same_bits([grad.to(BF16) for grad in ours], theirs)
     assert all(grad.dtype == F32 and (grad != grad.to(BF16)).any() for grad in ours)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_clamped_swiglu(gpu, interleaved):
+    check_clamped("triton", 200, 72, 136, torch.bfloat16, interleaved, recompute=True)

@@ -105,6 +105,8 @@ def test_the_other_defaults_fit(arch):
     [
         ("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}),
         ("qwen3:bfloat16:geglu_tanh", {"up", "hidden_grad"}),
+        ("qwen3:bfloat16:clamped_swiglu(10.0, 1.0, 0.0)", {"up", "hidden_grad"}),
+        ("16384,2880,2880,32,4:bfloat16:clamped_swiglu(7.0, 1.702, 1.0) interleaved:bias", {"up"}),
         ("qwen3:bfloat16:relu2", {"up", "hidden_grad"}),
         ("16384,2048,1024,8,2:bfloat16:swiglu:::float32", {"weight_grad"}),
         ("unfused", {"project", "bias_grad"}),
@@ -115,6 +117,8 @@ def test_the_other_defaults_fit(arch):
     ids=[
         "router options",
         "tanh GELU",
+        "clamped",
+        "gpt-oss",
         "relu2",
         "autocast",
         "unfused experts",

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import capmoe
+from capmoe.core.config import route_options
 from capmoe.kernels import tiles
+from capmoe.ops.routing import route_logits
 from tests.ops.test_assign_slots import check_choices, draw
 from tests.ops.test_route_properties import make_logits
 
@@ -75,3 +77,14 @@ def test_queues_too_long_to_sort_in_one_program(gpu, pools):
 @pytest.mark.parametrize(("kind", "factor"), [("broken", 0.8), ("collapsed", None)])
 def test_choices_made_elsewhere(gpu, tokens, kind, factor):
     check_choices("triton", *draw(tokens, 13, 3, kind), 13, factor, torch.rand(tokens) > 0.1)
+
+
+@pytest.mark.parametrize("tokens", [FEW - 3, 2 * FEW + 22])
+def test_replayed_choices(gpu, tokens):
+    logits, forced = torch.randn(tokens, 13), torch.rand(tokens, 13).topk(3).indices.int()
+    forced[::4] = -1
+    ours, theirs = (
+        route_logits(logits, None, route_options(13, 3, 0.8), backend, None, forced)
+        for backend in ("triton", "torch")
+    )
+    torch.testing.assert_close(ours, theirs)

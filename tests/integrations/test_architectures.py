@@ -13,6 +13,7 @@ from tests.support.marks import exhaustive
 from tests.support.tiny_models import transformers
 
 # isort: split
+from capmoe.core.activations import ACTIVATIONS
 from capmoe.integrations.transformers import convert, load_mapped
 from capmoe.layers.model import layers_in
 
@@ -71,7 +72,7 @@ def test_load_mapped_gives_the_original(name, tmp_path):
     model = built(name)
     model.save_pretrained(tmp_path)
     layers = layers_in(convert(copy.deepcopy(model)))
-    if any(layer.gate is None or layer.activation == "its own" for layer in layers):
+    if any(layer.gate is None or layer.activation not in ACTIVATIONS for layer in layers):
         assert name in re.findall(r"\w+", NOT_PLAIN) or not transformers.__version__.startswith(
             "5.27."
         )

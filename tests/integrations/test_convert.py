@@ -418,3 +418,40 @@ def test_padding_takes_no_slot_however_it_generates(family, path, attention):
         model.generate(ids, attention_mask=mask, max_new_tokens=2, **path)
     real = 2 * 17 + 2 if "use_cache" in path else 17 + 2
     assert calls.stats.tokens == real * len(model.model.layers)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_rollouts_choices_are_replayed_in_training(checkpointing):
+    model, prompt = convert(tiny_model("Qwen2Moe").eval()), text_batch()["input_ids"][:, :5]
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    with capmoe.collect(model) as rollout:
+        out = model.generate(prompt, **options)
+    choices, ids = rollout.choices, out.sequences[:, :-1]
+    with capmoe.replay(model, choices):
+        assert_near([model(ids).logits[:, 4:]], [torch.stack(out.logits, 1)], 1e-5)
+    for layer in layers_of(model):
+        layer.gate.weight.data.neg_()
+
+    def grads():
+        model.zero_grad()
+        with capmoe.replay(model, choices), capmoe.collect(model) as step:
+            loss = model(ids, torch.ones_like(ids), labels=ids, use_cache=False).loss
+        loss.backward()
+        assert_same_bits(step.choices.values(), choices.values())
+        return [weight.grad for weight in model.parameters()]
+
+    expected = grads()
+    if checkpointing:
+        model.train().gradient_checkpointing_enable()
+    assert_near(grads(), expected, 1e-6)
+
+
+def test_deepseek_v4s_clamped_experts_are_fused():
+    from tests.support.architectures import build, is_installed
+
+    if not is_installed("deepseek_v4"):
+        pytest.skip("this transformers lacks it")
+    with torch.device("cpu"), torch.profiler.profile() as trace:
+        convert(build("deepseek_v4"))(text_batch()["input_ids"].cpu())
+    names = {event.name.removesuffix("_torch") for event in trace.events()}
+    assert "capmoe::experts" in names and "capmoe::grouped_linear" not in names

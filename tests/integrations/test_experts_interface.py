@@ -19,8 +19,7 @@ def test_a_model_gives_its_eager_results(family):
     model, batch = tiny_model(family, "capmoe"), text_batch()
     with torch.profiler.profile() as trace:
         ours = results(model, batch)
-    expected = "capmoe::grouped_linear" if family == "GptOss" else "capmoe::experts"
-    assert expected in {event.name.removesuffix("_torch") for event in trace.events()}
+    assert "capmoe::experts" in {event.name.removesuffix("_torch") for event in trace.events()}
     assert_near(ours, results(tiny_model(family), batch), 1e-4)
 
 

@@ -155,3 +155,14 @@ def test_the_balance_loss_is_the_checkpoints_once(family, coefficient, in_config
         assert line["moe/aux_loss"] == pytest.approx(2 * coefficient * line["moe/balance_loss"])
     else:
         assert ("moe/balance_loss" in line) == (coefficient > 0)
+
+
+def test_the_global_batch_is_each_steps_window(tmp_path):
+    def trained(balance, window):
+        model = convert(tiny_model("Qwen3Moe"), balance=balance, balance_weight=1.0)
+        options = {"gradient_accumulation_steps": window, "save_strategy": "no", "optim": "sgd"}
+        prepare_trainer(trainer_of(model, tmp_path, **options)).train()
+        return model.model.layers[0].mlp.gate.weight
+
+    assert_near([trained("global", 1)], [trained("batch", 1)], 1e-6)
+    assert (trained("global", 3) - trained("batch", 3)).abs().max() > 1e-4

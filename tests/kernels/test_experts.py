@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import capmoe
 from capmoe.bench.shapes import Shape
 from capmoe.bench.tune.stages import Stages
-from capmoe.core.options import ACTIVATIONS
+from capmoe.core.activations import ACTIVATIONS
 from capmoe.core.records import ExpertWeights, RowPlan
 from capmoe.kernels import tiles
 from capmoe.kernels.device import current_gpu, dot_precision
@@ -59,7 +59,7 @@ def test_a_users_own_tiles(kernels, monkeypatch, tile):
     arch_of_tiles=st.sampled_from([80, 90]),
     d=st.integers(1, 24).map(lambda n: 16 * n),
     h=st.integers(1, 24).map(lambda n: 16 * n),
-    activation=st.sampled_from(ACTIVATIONS),
+    activation=st.sampled_from([*ACTIVATIONS, capmoe.clamped_swiglu(0.5, 1.702, 1)]),
     bias=st.booleans(),
 )
 @example(arch_of_tiles=80, d=64, h=192, activation="swiglu", bias=False)

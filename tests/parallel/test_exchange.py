@@ -1,12 +1,13 @@
 """Sharded experts give one process's outputs and gradients."""
 
 import copy
-import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -79,7 +80,7 @@ def test_uneven_and_empty_batches(factor, max_tokens):
 @on_ranks(2, 4)
 def test_every_option(max_tokens):
     for options in [
-        EVERY_OPTION,
+        EVERY_OPTION | {"pools": 4},
         {"num_experts": dist.get_world_size(), "top_k": 2},
         {"top_k": 1, "activation": "relu", "bias": True},
         {"num_experts": 12, "top_k": 7, "priority": "position", "min_capacity": 9},
@@ -228,19 +229,22 @@ class Calls(TorchDispatchMode):
         return [args for op, args in self.calls if any(word in op.name() for word in words)]
 
 
-@pytest.mark.parametrize("factor", [1.25, None])
+@pytest.mark.parametrize("factor", [0.25, 1.25, None])
 @on_ranks(2, 4)
-def test_a_fixed_size_step_is_four_all_to_alls_of_the_documented_size(factor):
-    layer, _ = sharded(moe(top_k=3, capacity_factor=factor), 12)
-    x = mine(batches())
+def test_a_fixed_size_step_sends_a_token_to_a_rank_once(factor):
+    ranks, (tokens, d, experts, top_k) = dist.get_world_size(), (32, 1024, 16, 8)
+    layer = capmoe.MoE(d, 4, experts, top_k, factor, dtype=torch.bfloat16)
+    expert_parallel(layer, line(), max_tokens=tokens)
     with Calls() as seen:
-        backward(layer, x)
-    ranks = dist.get_world_size()
-    local = 8 // ranks
-    rows = min(local * capmoe.expert_capacity(12, 8, factor, 3), 12 * min(3, local))
-    rows += math.ceil(4 * (local + 1) / D)
+        backward(layer, torch.randn(tokens, d, dtype=torch.bfloat16))
+    local = experts // ranks
+    for_each_choice = min(
+        local * capmoe.expert_capacity(tokens, experts, factor, top_k), tokens * local
+    )
+    rows = ranks * min(for_each_choice, tokens)
     sent = [args[0].nbytes for args in seen.named("all_to_all")]
-    assert sent == [ranks * rows * D * x.element_size()] * 4
+    assert sorted(sent) == [rows * 4 * (2 * top_k + 1)] * 2 + [rows * d * 2] * 4
+    assert sum(sent) <= 1.1 * 4 * rows * d * 2
     assert not seen.named("all_reduce", "allreduce", "all_gather", "allgather", "broadcast")
     assert not seen.named("_local_scalar_dense", "nonzero", "masked_select")
     assert not seen.named("index_add", "scatter_add", "index_put")
@@ -255,3 +259,28 @@ def test_spare_rows_are_not_computed():
     computed, stats = arguments[8][-1].long(), capmoe.parallel.sum_stats(layer.stats)
     dist.all_reduce(computed)
     assert computed == stats.assignments - stats.dropped < len(arguments[0])
+
+
+@on_ranks(2)
+def test_the_shared_expert_runs_while_the_tokens_travel():
+    layer, _ = sharded(moe(shared_hidden=3), 12)
+    events = []
+    layer.shared_expert.register_forward_hook(lambda *_: events.append("shared"))
+    wait = AsyncCollectiveTensor.wait
+
+    def noting(rows):
+        events.append("tokens" if rows.shape[1] == D else "choices")
+        return wait(rows)
+
+    with mock.patch.object(AsyncCollectiveTensor, "wait", noting):
+        layer(mine(batches()))
+    assert events == ["choices", "shared", "tokens", "tokens"]
+
+
+@both_sizings
+@on_ranks(2)
+def test_recomputation_sequences_and_replay(max_tokens):
+    layer, twin = sharded(moe(recompute=True, balance="sequence", pools=2), max_tokens)
+    xs, choices = [x.view(2, 6, D) for x in batches((12, 12))], torch.rand(2, 6, 1, 8).topk(2)[1]
+    with capmoe.replay(layer, choices), capmoe.replay(twin, choices):
+        assert_same_step(layer, twin, xs)

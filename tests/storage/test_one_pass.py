@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.core.options import ACTIVATIONS
+from capmoe.core.activations import ACTIVATIONS
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near
 from tests.support.stored import (

@@ -31,6 +31,8 @@ OTHER_VALUES = {
     "top_groups": {"top_groups": 1, "num_groups": 2},
     "balance_weight": {"balance_weight": 0.5},
     "z_weight": {"z_weight": 0.5},
+    "balance": {"balance": "sequence"},
+    "recompute": {"recompute": True},
     "backend": {"backend": "torch"},
 }
 

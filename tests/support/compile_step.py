@@ -15,8 +15,8 @@ from capmoe.bench.dry_run import compile_only
 from capmoe.bench.shapes import Shape, parse_shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import Stages
+from capmoe.core.activations import halves_of, is_interleaved
 from capmoe.core.config import route_options
-from capmoe.core.options import GATED_ACTIVATIONS
 from capmoe.core.records import Choices, ExpertWeights
 from capmoe.kernels import multiply_quantized, tiles
 from capmoe.kernels.tiles.matmul import Tile
@@ -37,14 +37,15 @@ def training_step(
 ):
     """The layer's ops, less the router's matmul, which is cuBLAS's and would really run."""
     tokens, d, h, experts, top_k = parse_shape(shape)
-    width = 2 * h if activation in GATED_ACTIVATIONS else h
+    width = halves_of(activation) * h
 
     def leaf(*size, dtype=getattr(torch, dtype)):  # noqa: B008
         return torch.empty(size, dtype=dtype, requires_grad=True)
 
     weight = functools.partial(leaf, experts, dtype=getattr(torch, weight_dtype or dtype))
     biases = [weight(width), weight(d)] if bias else [None, None]
-    weights = ExpertWeights(weight(width, d), weight(d, h), *biases)
+    shapes = [(d, width), (h, d)] if is_interleaved(activation) else [(width, d), (d, h)]
+    weights = ExpertWeights(*(weight(*shape) for shape in shapes), *biases)
     x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
     options = route_options(experts, top_k, 1.25, **ROUTERS[router])
     routed = route_logits(logits, None, options, "triton", torch.empty(experts) if router else None)

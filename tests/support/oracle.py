@@ -138,6 +138,19 @@ ACTIVATIONS = {
 }
 
 
+def _clamped(limit, alpha, shift):
+    def function(pre):
+        gate, up = pre.chunk(2, -1)
+        gate, up = gate.where(gate <= limit, limit), up.where(up.abs() <= limit, limit * up.sign())
+        return gate * torch.sigmoid(alpha * gate) * (up + shift)
+
+    return function
+
+
+# The limit is low, so that small random layers reach it.
+ACTIVATIONS["clamped_swiglu(0.5, 1.702, 1.0)"] = _clamped(0.5, 1.702, 1.0)
+
+
 def dense_layer(layer, x, mask, routing, d_out):
     """Output, auxiliary loss and gradients, by fp64 autograd with every expert on every token."""
     x, router, *weights = leaves = [

@@ -25,6 +25,7 @@ BOUND = "bmm bound"
 LOOP = "mm loop"
 DOUBLE_FACTOR = "capmoe at factor 2.0"
 POOLS, POOLED = 8, "capmoe with pools"
+RECOMPUTING = "capmoe, recomputing"
 EMPTY_LAUNCHES = "four empty launches"
 BASELINES = ("bound", "grouped_mm", "compiled", "loop", "padded", "transformers", "liger")
 # Relative error in norm. In fp32, a near-tie that rounds the other way moves a whole row.
@@ -78,9 +79,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return (norm(actual - expected) / norm(expected).clamp(min=1e-30)).item()
 
 
-def _at_factor(layer: MoE, factor: float | None) -> Forward:
+def _at_factor(layer: MoE, factor: float | None, recompute: bool = False) -> Forward:
     def forward(x: Tensor) -> Tensor:
-        layer.capacity_factor = factor
+        layer.capacity_factor, layer.recompute = factor, recompute
         return layer(x)
 
     return forward
@@ -230,6 +231,16 @@ def autocast_case(shape: Shape, settings: Settings) -> Iterator[Row]:
     yield case | _compare(contestants, True, False, flops, settings)
 
 
+def recompute_case(shape: Shape, settings: Settings) -> Iterator[Row]:
+    """The time that `recompute=True` costs, and the saved memory that it spares."""
+    layer, x = make_layer(shape, settings.device, settings.dtype)
+    forwards = {"capmoe": _at_factor(layer, None), RECOMPUTING: _at_factor(layer, None, True)}
+    contestants = _contestants(forwards, x, torch.randn_like(x), list(layer.parameters()))
+    flops = {"capmoe": 6 * shape.d_model * shape.d_hidden * shape.tokens * shape.top_k}
+    case = {"what": "recompute", "router": "balanced", "factor": None}
+    yield case | _compare(contestants, True, False, flops, settings)
+
+
 def host_case(shape: Shape, settings: Settings) -> Iterator[Row]:
     case: Row = {"what": "host", "router": "balanced", "factor": None, "pass": "forward"}
     case |= {"cuda_graph": False, "results": {}, "not_timed": {}}
@@ -296,4 +307,5 @@ def cases(shape: Shape, settings: Settings) -> Iterator[Row]:
     if not shape.decoding:
         yield from autocast_case(shape, settings)
         yield from factor_case(shape, settings)
+        yield from recompute_case(shape, settings)
         yield from routing_cases(shape, settings)

@@ -46,9 +46,15 @@ class AdoptedExperts(Adopted):
         return weights_of(self), fused_activation(self)
 
     def forward(
-        self, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
+        self,
+        x: Tensor,
+        gates: Tensor,
+        plan: RowPlan,
+        backend: str,
+        localize: Localize = None,
+        recompute: bool = False,
     ) -> Tensor:
-        return run_planned(self, x, gates, plan, backend, localize)
+        return run_planned(self, x, gates, plan, backend, localize, recompute)
 
 
 @functools.cache

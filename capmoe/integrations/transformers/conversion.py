@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 
 from capmoe.core.config import Kind
-from capmoe.core.options import Backend, Priority
+from capmoe.core.options import Backend, Balance, Priority
 from capmoe.integrations.transformers.blocks import ConvertedBlock, router_name
 from capmoe.integrations.transformers.own_router import OwnRouterLayer
 from capmoe.integrations.transformers.recognition import goes_through_the_interface, replacement_for
@@ -32,7 +32,9 @@ def convert(
     priority: Priority = "score",
     reroute: int = 0,
     balance_weight: float | None = None,
+    balance: Balance = "batch",
     z_weight: float = 0.0,
+    recompute: bool = False,
     backend: Backend = "auto",
 ) -> Model:
     """Put the model's MoE blocks on capmoe, in place, and return it. The options are `MoE`'s.
@@ -49,7 +51,9 @@ def convert(
         "pools": pools,
         "priority": priority,
         "reroute": reroute,
+        "balance": balance,
         "z_weight": z_weight,
+        "recompute": recompute,
         "backend": backend,
     }
     if not isinstance(model, nn.Module):

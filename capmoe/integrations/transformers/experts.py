@@ -6,6 +6,7 @@ the module's own `_apply_gate` between them, so that no activation is ever guess
 
 import functools
 import math
+import types
 from typing import Any
 
 import torch
@@ -21,13 +22,18 @@ from transformers.activations import (
 )
 from transformers.integrations.moe import _default_apply_gate
 
+from capmoe._compat import constant_when_compiled
 from capmoe.core import checks
+from capmoe.core.activations import INTERLEAVED, clamped_swiglu
 from capmoe.core.records import Choices, ExpertWeights, Localize, RowPlan
 from capmoe.ops.backend import resolve
 from capmoe.ops.choices import route_all
 from capmoe.ops.experts import run_experts
 from capmoe.ops.logits import autocast_dtype, score_dtype
 from capmoe.ops.rows import run_unfused
+from capmoe.reference.experts import activate
+
+GATE_NUMBERS = ("limit", "alpha", "swiglu_limit", "swiglu_alpha")
 
 
 def known_activation(function: Any, gated: bool) -> str | None:
@@ -50,10 +56,46 @@ def _has_default_gate(experts: Any) -> bool:
 
 def fused_activation(experts: Any) -> str | None:
     """The activation that the fused kernels would use, or None if they cannot serve the module."""
-    usual_gate = not experts.has_gate or (experts.is_concatenated and _has_default_gate(experts))
-    if not usual_gate or experts.is_transposed or getattr(experts, "has_post_expert_norm", False):
+    usual_layout = experts.is_concatenated and not experts.is_transposed
+    if getattr(experts, "has_post_expert_norm", False) or "_apply_gate" in vars(experts):
         return None
-    return known_activation(experts.act_fn, experts.has_gate)
+    if not experts.has_gate or _has_default_gate(experts):
+        plain = usual_layout or not (experts.has_gate or experts.is_transposed)
+        return known_activation(experts.act_fn, experts.has_gate) if plain else None
+    function = getattr(experts, "act_fn", F.silu)
+    if (
+        experts.is_concatenated == experts.is_transposed
+        or known_activation(function, True) != "swiglu"
+    ):
+        return None
+    numbers = [getattr(experts, name, None) for name in GATE_NUMBERS]
+    return _own_gate(type(experts), usual_layout, *numbers)
+
+
+@constant_when_compiled
+def _own_gate(kind: Any, usual_layout: bool, *numbers: Any) -> str | None:
+    return _tried_gate(kind, usual_layout, numbers)
+
+
+@functools.cache
+def _tried_gate(kind: Any, usual_layout: bool, numbers: tuple[Any, ...]) -> str | None:
+    """The SwiGLU, clamped or not, that the class's `_apply_gate` makes of these numbers alone."""
+    known = dict(zip(GATE_NUMBERS, numbers, strict=True))
+    limit, alpha = (known[name] or known[f"swiglu_{name}"] for name in ("limit", "alpha"))
+    if not all(each is None or type(each) in (int, float) for each in numbers):
+        return None
+    steps = torch.linspace(-3, 3, 31, device="cpu", dtype=torch.float32) ** 5
+    gate, up = torch.cartesian_prod(steps, steps).T * (limit or 10) / 20
+    pre = torch.cat([gate, up]) if usual_layout else torch.stack([gate, up], 1).flatten()
+    try:
+        theirs = kind._apply_gate(types.SimpleNamespace(act_fn=F.silu, **known), pre[None])[0]
+        names = [clamped_swiglu(limit, alpha or 1, shift) for shift in (0, 1) if limit]
+    except (AttributeError, TypeError, ValueError, RuntimeError):  # it wants more than these
+        return None
+    for name in [*names, *(["swiglu"] if usual_layout else [])]:
+        if theirs.shape == gate.shape and theirs.allclose(activate(name, gate, up), 1e-5, 1e-6):
+            return name if usual_layout else name + INTERLEAVED
+    return None
 
 
 def weights_of(experts: Any) -> ExpertWeights:
@@ -92,11 +134,17 @@ def _activate(experts: Any, pre: Tensor) -> Tensor:
 
 
 def run_planned(
-    experts: Any, x: Tensor, gates: Tensor, plan: RowPlan, backend: str, localize: Localize = None
+    experts: Any,
+    x: Tensor,
+    gates: Tensor,
+    plan: RowPlan,
+    backend: str,
+    localize: Localize = None,
+    recompute: bool = False,
 ) -> Tensor:
     weights, activation = weights_of(experts).local(localize), fused_activation(experts)
     if activation is not None:
-        return run_experts(x, gates, weights, plan, activation, backend)
+        return run_experts(x, gates, weights, plan, activation, backend, recompute)
 
     def norm(rows: Tensor) -> Tensor:
         places = torch.arange(len(rows), dtype=torch.int32, device=x.device)
@@ -104,8 +152,10 @@ def run_planned(
         return experts._apply_post_expert_norm(rows, owners)
 
     finish = norm if getattr(experts, "has_post_expert_norm", False) else None
-    activate = functools.partial(_activate, experts)
-    return run_unfused(x, gates, weights, plan, activate, backend, experts.is_transposed, finish)
+    between = functools.partial(_activate, experts)
+    return run_unfused(
+        x, gates, weights, plan, between, backend, experts.is_transposed, finish, recompute
+    )
 
 
 def experts_forward(

@@ -63,7 +63,9 @@ class OwnRouterLayer(MoE):
         return self.compute(tokens, given=choices)[0].to(x.dtype)
 
     def experts_output(self, sent: Dispatched, backend: str) -> Tensor:
-        return run_planned(self.experts, sent.tokens, sent.gates, sent.plan, backend)
+        return run_planned(
+            self.experts, sent.tokens, sent.gates, sent.plan, backend, recompute=self.recompute
+        )
 
     def supplied_mask(self, x: Tensor) -> Tensor | None:
         mask = super().supplied_mask(x)

@@ -1,5 +1,6 @@
 """What a transformers `Trainer`, or one of TRL's, needs for a model with MoE layers."""
 
+import contextlib
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from capmoe.core.stats import Stats
 from capmoe.integrations.transformers import adapters, checkpoints, folders, objectives, settings
 from capmoe.integrations.transformers.sharded_trainer import WithShardedExperts
 from capmoe.layers import totals
-from capmoe.layers.balancing import DEFAULT_RATE, step_biases
+from capmoe.layers.balancing import DEFAULT_RATE, global_batch, step_biases
 from capmoe.layers.collection import collect
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.parallel import sum_stats
@@ -45,8 +46,11 @@ def prepare_trainer(trainer: Trainer, *, bias_rate: float | None = None) -> Trai
         from transformers import TrainerCallback
 
         prepared.__class__ = type(type(trainer).__name__, (_WithMoE, type(trainer)), {})
-        step_bias = {"on_optimizer_step": lambda *_, **__: prepared.step_choice_bias()}
-        prepared.add_callback(type("ChoiceBiasCallback", (TrainerCallback,), step_bias))
+        events = {
+            "on_step_begin": lambda *_, **__: prepared.begin_step(),
+            "on_optimizer_step": lambda *_, **__: prepared.step_choice_bias(),
+        }
+        prepared.add_callback(type("ChoiceBiasCallback", (TrainerCallback,), events))
     return trainer
 
 
@@ -91,14 +95,15 @@ class _WithMoE(WithShardedExperts):
             calls = totals.of_the_latest_step(step.calls())
             calls = [each for each in calls if each.call.is_for_training and not each.call.finished]
             if calls:
-                # Each layer's own would make a line of the log pages long.
-                found = {k: v for k, v in totals.metrics_of(calls).items() if k.count("/") == 1}
+                found = {}
                 if ours := [each for each in calls if each.layer.gate is not None]:
                     # The mean over passes, since some trainers run the model on a batch in parts.
                     passes = max(Counter(each.name for each in ours).values())
                     aux_loss = totals.weighted_loss(ours, step.layers).to(loss.device) / passes
                     loss = loss + aux_loss / self.current_gradient_accumulation_steps
                     found["moe/aux_loss"] = aux_loss
+                # Each layer's own would make a line of the log pages long.
+                found |= {k: v for k, v in totals.metrics_of(calls).items() if k.count("/") == 1}
                 self.moe_log.add(found, totals.summed_stats(calls))
             backward(loss, **options)
 
@@ -117,10 +122,21 @@ class _WithMoE(WithShardedExperts):
             finally:
                 del self.accelerator.backward
 
+    def begin_step(self) -> None:
+        self.open_step.close()
+        if any(layer.balance == "global" for layer in layers_in(self.model)):
+            self.open_step.enter_context(global_batch(self.model))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as self.open_step:
+            return super().train(*args, **kwargs)
+
     def step_choice_bias(self) -> None:
-        layers, rate = [x for x in layers_in(self.model) if x.choice_bias], self.bias_rate
+        layers, rate = moe_layers(self.model), self.bias_rate
+        layers = {name: layer for name, layer in layers.items() if layer.choice_bias}
         if rate is None:
-            layers, rate = list(filter(objectives.trains_its_router, layers)), DEFAULT_RATE
+            layers = {name: x for name, x in layers.items() if objectives.trains_its_router(x)}
+            rate = DEFAULT_RATE
         if layers and rate:
             step_biases(layers, rate, None)
 

@@ -3,6 +3,20 @@
 import triton
 import triton.language as tl
 
+from capmoe.core.activations import Activation, clamp_of, is_interleaved
+
+
+def activation_constants(activation: Activation) -> dict[str, object]:
+    """A limit of 0 means that nothing is clamped."""
+    limit, alpha, shift = clamp_of(activation) or (0.0, 1.0, 0.0)
+    return {
+        "ACTIVATION": "clamped" if limit else activation,
+        "LIMIT": limit,
+        "ALPHA": alpha,
+        "SHIFT": shift,
+        "INTERLEAVED": is_interleaved(activation),
+    }
+
 
 @triton.jit
 def _sigmoid(x):
@@ -12,12 +26,25 @@ def _sigmoid(x):
 
 
 @triton.jit
-def nonlinearity(x, ACTIVATION: tl.constexpr):
+def multiplier(up, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
+    """What the gate's nonlinearity is multiplied by. NaN stays NaN, as in torch."""
+    if LIMIT > 0:
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + SHIFT
+    return up
+
+
+@triton.jit
+def nonlinearity(x, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
     """The value and the slope at x. The compiler removes whichever is not used."""
     if ACTIVATION == "swiglu":
         sigmoid = _sigmoid(x)
         value = x * sigmoid
         slope = sigmoid + value * (1 - sigmoid)
+    elif ACTIVATION == "clamped":
+        gate = tl.where(x > LIMIT, LIMIT, x)
+        sigmoid = _sigmoid(gate * ALPHA)
+        value = gate * sigmoid
+        slope = tl.where(x > LIMIT, 0.0, sigmoid + value * (1 - sigmoid) * ALPHA)
     elif ACTIVATION == "gelu_tanh" or ACTIVATION == "geglu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), and u = sqrt(2 / pi) * (x + 0.044715 x^3).
         sigmoid = _sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))

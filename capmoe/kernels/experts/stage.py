@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from capmoe.core.activations import is_interleaved
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.kernels.experts.bias_grad import bias_grad
 from capmoe.kernels.experts.combine import combine
@@ -20,9 +21,16 @@ def experts_forward(
 ) -> tuple[Tensor, Tensor]:
     tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
     hidden, saved = up(x, weights, plan, activation, keep, tiles.up)
-    y = project(hidden, weights.down, weights.down_bias, plan, True, tiles.down)
+    y = project(
+        hidden, weights.down, weights.down_bias, plan, not is_interleaved(activation), tiles.down
+    )
     del hidden
     return combine(y, gates, plan.row_of_assignment), saved
+
+
+def pre_activations(x: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str) -> Tensor:
+    tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
+    return up(x, weights, plan, activation, True, tiles.up)[1]
 
 
 def experts_backward(
@@ -40,22 +48,24 @@ def experts_backward(
     d_pre, gated_hidden, d_gate_parts = hidden_grad(
         grad, gates, saved, weights.down, plan, activation, needs, tiles.hidden_grad
     )
-    grads = {}
+    grads, turned = {}, is_interleaved(activation)  # its matrices have their inputs first
     if d_gate_parts is not None:
         grads["gates"] = gate_grad(d_gate_parts, grad, weights.down_bias, plan)
     if gated_hidden is not None:
-        grads["down"] = weight_grad(grad, gated_hidden, plan, True, tiles.down_grad, weight_dtype)
+        tile = tiles.up_grad if turned else tiles.down_grad
+        grads["down"] = weight_grad(grad, gated_hidden, plan, not turned, tile, weight_dtype)
     if needs.down_bias:
         grads["down_bias"] = bias_grad(grad, gates, plan, weight_dtype)
     # Each [R, ...] temporary is freed before the next large allocation, to keep the peak low.
     del gated_hidden
     if d_pre is not None:
         if needs.x:
-            d_rows = project(d_pre, weights.up, None, plan, False, tiles.input_grad)
+            d_rows = project(d_pre, weights.up, None, plan, turned, tiles.input_grad)
             grads["x"] = combine(d_rows, None, plan.row_of_assignment)
             del d_rows
         if needs.up:
-            grads["up"] = weight_grad(x, d_pre, plan, False, tiles.up_grad, weight_dtype)
+            tile = tiles.down_grad if turned else tiles.up_grad
+            grads["up"] = weight_grad(x, d_pre, plan, turned, tile, weight_dtype)
         if needs.up_bias:
             grads["up_bias"] = bias_grad(d_pre, None, plan, weight_dtype)
     return [grads[name] for name in ExpertNeeds._fields if name in grads]

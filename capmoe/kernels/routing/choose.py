@@ -78,10 +78,23 @@ def store_partials(
     tl.store(tallies_ptr + program * 3 + 2, z_sum)
 
 
+@triton.jit
+def _replayed(forced_ptr, tokens, T, chosen, taken, K: tl.constexpr):
+    """The given experts, and a mask of them, for each token that has any."""
+    experts = tl.arange(0, taken.shape[1])[None, :]
+    choices = tl.arange(0, chosen.shape[1])[None, :]
+    given = (tl.load(forced_ptr + tokens * K, tokens < T, -1) >= 0)[:, None]
+    forced = tl.load(forced_ptr + tokens[:, None] * K + choices, given & (choices < K), 0)
+    taken &= ~given
+    for choice in range(K):
+        taken |= experts == tl.load(forced_ptr + tokens[:, None] * K + choice, given, -1)
+    return tl.where(given, forced, chosen), taken
+
+
 @triton.jit(do_not_specialize=["T", "R", "tokens_per_program"])
 def choose_kernel(
-    logits_ptr, mask_ptr, bias_ptr, experts_ptr, wishes_ptr, scores_ptr, gates_ptr, slots_ptr,
-    rows_ptr, assignments_ptr, counts_ptr, loads_ptr, probs_ptr, tallies_ptr,
+    logits_ptr, mask_ptr, bias_ptr, forced_ptr, experts_ptr, wishes_ptr, scores_ptr, gates_ptr,
+    slots_ptr, rows_ptr, assignments_ptr, counts_ptr, loads_ptr, probs_ptr, tallies_ptr,
     T, R, tokens_per_program, scale,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -105,6 +118,8 @@ def choose_kernel(
         probs, total = normalized_scores(logits, peak, SIGMOID)
         keys = preferences(logits, probs, usable, bias_ptr, E, SIGMOID, GROUPS, TOP_GROUPS)
         chosen, taken = top_k(keys, K)
+        if forced_ptr is not None:
+            chosen, taken = _replayed(forced_ptr, tokens, T, chosen, taken, K)
         best = pick_logits(logits_ptr, tokens, chosen, usable, E, K)
 
         asks = taken & usable[:, None] & (logits > -float("inf"))
@@ -155,15 +170,20 @@ def router_constants(num_experts: int, options: RouteOptions) -> dict[str, int]:
 
 
 def choose(
-    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions, out: Routed
+    logits: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    forced: Tensor | None,
+    options: RouteOptions,
+    out: Routed,
 ) -> Partials:
     num_tokens, num_experts = logits.shape
     constants = router_constants(num_experts, options)
     partials = Partials.empty(out, constants["BLOCK_T"], options)
     launch(
         choose_kernel, (len(partials.counts),),
-        logits, mask, bias, out.experts, out.wishes if options.reroute else None, out.scores,
-        out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
+        logits, mask, bias, forced, out.experts, out.wishes if options.reroute else None,
+        out.scores, out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
         partials.counts, partials.loads, partials.probs, partials.tallies,
         num_tokens, out.assignment_of_row.shape[0], partials.tokens_per_program,
         options.gate_scale, **constants,

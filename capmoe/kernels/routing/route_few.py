@@ -81,7 +81,7 @@ def _queue(
 
 @triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
 def route_few_kernel(
-    logits_ptr, given, mask_ptr, bias_ptr, out, bids, held_ptr, counts_ptr, probs_ptr,
+    logits_ptr, given, mask_ptr, bias_ptr, forced_ptr, out, bids, held_ptr, counts_ptr, probs_ptr,
     T, R, scale, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
@@ -101,10 +101,10 @@ def route_few_kernel(
         )  # fmt: skip
     else:
         choose_kernel(
-            logits_ptr, mask_ptr, bias_ptr, out.experts, wishes_ptr, out.scores, out.gates,
-            out.slots, out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr,
-            probs_ptr, tallies_ptr, T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS,
-            BLOCK_T,
+            logits_ptr, mask_ptr, bias_ptr, forced_ptr, out.experts, wishes_ptr, out.scores,
+            out.gates, out.slots, out.row_of_assignment, out.assignment_of_row, counts_ptr,
+            loads_ptr, probs_ptr, tallies_ptr, T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS,
+            TOP_GROUPS, BLOCK_T,
         )  # fmt: skip
     _queue(
         out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, None, T, factor,
@@ -152,6 +152,7 @@ def route_few(
     given: Choices | None,
     mask: Tensor | None,
     bias: Tensor | None,
+    forced: Tensor | None,
     options: RouteOptions,
     out: Routed,
 ) -> None:
@@ -163,7 +164,7 @@ def route_few(
         held = out.offsets.new_empty(num_experts + 1)
     launch(
         route_few_kernel, (1,),
-        logits, given, mask, bias, out, bids, held,
+        logits, given, mask, bias, forced, out, bids, held,
         out.offsets.new_empty(3 * num_experts + 1), out.scores.new_empty(num_experts + 3),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,

@@ -37,20 +37,24 @@ def assign_choices(
 ) -> Routed:
     out = Routed.empty(choices.weights, num_experts, options)
     if out.slots.shape[0] <= tiles.FEW_TOKENS[-1]:
-        route_few(None, choices, mask, None, options, out)
+        route_few(None, choices, mask, None, None, options, out)
     else:  # a token may name one expert in all its choices
         _assign(take(choices, mask, options, out), out.slots.numel(), options, out)
     return out
 
 
 def route_forward(
-    logits: Tensor, mask: Tensor | None, bias: Tensor | None, options: RouteOptions
+    logits: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    options: RouteOptions,
+    forced: Tensor | None = None,
 ) -> Routed:
     out = Routed.empty(logits, logits.shape[1], options)
     if (num_tokens := logits.shape[0]) <= tiles.FEW_TOKENS[-1]:
-        route_few(logits, None, mask, bias, options, out)
+        route_few(logits, None, mask, bias, forced, options, out)
         return out
-    partials = choose(logits, mask, bias, options, out)
+    partials = choose(logits, mask, bias, forced, options, out)
     _assign(partials, num_tokens, options, out)
     for _ in range(options.reroute):
         # A round routes the bids of those who wait, with the same stages.

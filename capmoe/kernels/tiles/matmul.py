@@ -58,7 +58,7 @@ class Problem(NamedTuple):
 
     @staticmethod
     def of(weights: ExpertWeights, num_rows: int, activation: str) -> "Problem":
-        num_experts, d_model, d_hidden = weights.down.shape
+        num_experts, d_model, d_hidden = weights.sizes(activation)
         rows = next_power_of_2(cdiv(num_rows, num_experts))
         return Problem(
             current_gpu().arch,

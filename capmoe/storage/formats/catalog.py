@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from capmoe.core.options import GATED_ACTIVATIONS
+from capmoe.core.activations import GATED_ACTIVATIONS
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS
 from capmoe.storage.formats.checkpoint import read_checkpoint, read_json, read_safetensors

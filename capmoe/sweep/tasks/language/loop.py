@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,14 @@ def train(
     steps: int,
     learning_rate: float,
     loss_of: Callable[[nn.Module, Tensor], Tensor] = next_token_loss,
+    accumulate: int = 1,
     run: Run | None = None,
     after_step: Callable[[int, torch.optim.Optimizer], None] | None = None,
 ) -> Tensor:
     """Takes the steps, from `run`'s checkpoint if it has one, and returns the losses of those.
 
-    Only logging reads a value from the device, so the host can run ahead of a GPU.
+    A step takes `accumulate` batches. Only logging reads a value from the device, so the host can
+    run ahead of a GPU.
     """
     run = run or Run(variant="", capacity_factor=None, seed=0)
     # Gains do not decay, and a fused step cannot mix sharded and plain tensors.
@@ -43,14 +45,17 @@ def train(
         fused=True,
     )
     biased = any(isinstance(m, capmoe.MoE) and m.choice_bias for m in model.modules())
+    is_global = any(isinstance(m, capmoe.MoE) and m.balance == "global" for m in model.modules())
     model.train()
     losses = []
     for step in run.steps(steps, model, optimizer):
         pace = _schedule(step, steps)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate * pace
-        loss = loss_of(model, batch_at(step))
-        (loss + capmoe.aux_loss(model)).backward()
+        with capmoe.global_batch(model) if is_global else nullcontext():
+            for number in range(step * accumulate, (step + 1) * accumulate):
+                loss = loss_of(model, batch_at(number))
+                ((loss + capmoe.aux_loss(model)) / accumulate).backward()
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -13,6 +13,7 @@ class Preset:
     learning_rate: float
     held_out_batches: int
     bf16_on_cpu: bool = False
+    accumulate: int = 1  # batches in a step
 
 
 PRESETS = {

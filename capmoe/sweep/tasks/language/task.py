@@ -51,7 +51,8 @@ def language_task(
             raise ValueError(f"in the variant {name!r}: {error}") from None
     corpus = Corpus(tokens, context=config.context, batch_size=preset.batch_size)
     batch_tokens = preset.batch_size * config.context
-    if (epochs := steps * world * batch_tokens / corpus.train_tokens) > MAX_EPOCHS and rank == 0:
+    drawn = steps * preset.accumulate  # batches on each rank
+    if (epochs := drawn * world * batch_tokens / corpus.train_tokens) > MAX_EPOCHS and rank == 0:
         print(
             f"Each run reads the text {epochs:.0f} times and may memorise it; "
             "give more --text or fewer --steps.",
@@ -70,17 +71,23 @@ def language_task(
         if compiled:
             torch.compiler.reset()  # or each variant would count towards the limit on recompiles
             wrapped = torch.compile(wrapped)
-        windows_at = corpus.training_batches(steps, run.seed, rank, world)
+        windows_at = corpus.training_batches(drawn, run.seed, rank, world)
         variant = parse_variant(run.variant)
-        count = max(min(CALIBRATION_TOKENS // (world * batch_tokens), steps), 1 + variant.placed)
+        count = max(min(CALIBRATION_TOKENS // (world * batch_tokens), drawn), 1 + variant.placed)
 
         def batches(first: int) -> list[Tensor]:
-            return [_sent(windows_at(step % steps), device) for step in range(first, first + count)]
+            return [_sent(windows_at(step % drawn), device) for step in range(first, first + count)]
 
         def place(step: int, optimizer: torch.optim.Optimizer) -> None:
             if (step + 1) * PLACEMENTS % steps < PLACEMENTS:
                 pools = variant.options["pools"]
-                capmoe.place(model, batches(step), pools, forward=loss_of, optimizer=optimizer)
+                capmoe.place(
+                    model,
+                    batches(step * preset.accumulate),
+                    pools,
+                    forward=loss_of,
+                    optimizer=optimizer,
+                )
 
         loop.train(
             wrapped,
@@ -88,6 +95,7 @@ def language_task(
             steps=steps,
             learning_rate=preset.learning_rate,
             loss_of=loss_of,
+            accumulate=preset.accumulate,
             run=run,
             after_step=place if variant.placed else None,
         )
@@ -102,6 +110,8 @@ def language_task(
     # What 0.1.0 did not have is recorded only when it is set, so that its results resume.
     if not preset.bf16_on_cpu:
         del sizes["bf16_on_cpu"]
+    if preset.accumulate == 1:
+        del sizes["accumulate"]
     if tokens.are_bytes:
         del sizes["model"]["vocabulary"]
     return Task(

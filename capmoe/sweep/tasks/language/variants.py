@@ -15,6 +15,7 @@ NAMED: dict[str, dict[str, Any]] = {
     "biased": {"balance_weight": BALANCE_WEIGHT, "choice_bias": True},
     "position": {"balance_weight": BALANCE_WEIGHT, "priority": "position"},
 }
+BALANCES = ("sequence", "global")  # short for balance=sequence and balance=global
 CALIBRATED, PLACED = "calibrated", "placed"
 DEFAULT_VARIANTS = ("unbalanced", "balanced", "rerouted")
 # The sweep sets these itself.
@@ -37,11 +38,13 @@ def parse_variant(name: str) -> Variant:
         if part in NAMED:
             own = NAMED[part].items() - NAMED["balanced"].items()
             options |= dict(own)
+        elif part in BALANCES:
+            options["balance"] = part
         elif equals and option in allowed:
             options[option] = _value(value)
         elif part not in (CALIBRATED, PLACED):
             raise ValueError(
-                f"--variants must be among {[*NAMED, CALIBRATED, PLACED]}, or those and "
+                f"--variants must be among {[*NAMED, *BALANCES, CALIBRATED, PLACED]}, or those and "
                 f"OPTION=VALUE pairs joined by commas, with options among {', '.join(allowed)}; "
                 f"got {part!r}"
             )
@@ -62,4 +65,4 @@ def control_of(name: str) -> str:
     idle = ("rerouted", "position", CALIBRATED, "reroute", "priority", "min_capacity")
     parts = [part.strip() for part in name.split(",")]
     kept = [part for part in parts if part.partition("=")[0].strip() not in idle]
-    return ",".join(kept if kept and kept[0] in NAMED else ["balanced", *kept])
+    return ",".join(kept if kept and kept[0] in (*NAMED, *BALANCES) else ["balanced", *kept])

@@ -1,0 +1,58 @@
+"""Sums of the same layers' values over ranks. Ranks that hold other layers are refused."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from capmoe.core.ranks import gather, is_distributed
+from capmoe.layers.moe import MoE
+
+
+def check_same_layers(layers: dict[str, MoE], group: "dist.ProcessGroup | None") -> None:
+    """Once for each model and group, since it waits for the device."""
+    if not is_distributed():
+        return
+    key, checked = (
+        (group or dist.group.WORLD, tuple(layers)),
+        next(iter(layers.values())).calls.checked,
+    )
+    if key in checked:
+        return
+    first, *others = gather(group, {name: _router_sums(layer) for name, layer in layers.items()})
+    for rank, theirs in enumerate(others, 1):
+        # Stages may give their layers the same names. Copies of a layer have nearly one router.
+        differing = sorted(first.keys() ^ theirs.keys()) or [
+            name
+            for name, sums in first.items()
+            if sums.shape != theirs[name].shape or sums.dist(theirs[name]) > sums.norm() / 2
+        ]
+        if differing:
+            raise ValueError(
+                f"ranks 0 and {rank} of the group hold different MoE layers, such as "
+                f"{differing[0]!r}, whose loads must not be added: pass as `group` the ranks that "
+                "train copies of these layers, such as a pipeline stage's"
+            )
+    checked.add(key)
+
+
+def _router_sums(layer: MoE) -> Tensor:
+    weight: Any = None if layer.gate is None else next(layer.gate.parameters(), None)
+    if weight is None or weight.is_meta:
+        return torch.zeros(layer.num_experts, device="cpu")
+    weight = weight.full_tensor() if hasattr(weight, "device_mesh") else weight
+    return torch.atleast_2d(weight.detach()).float().flatten(1).sum(1).cpu()
+
+
+def sum_by_layer(
+    layers: dict[str, MoE], values: list[Tensor], group: "dist.ProcessGroup | None"
+) -> list[Tensor]:
+    """Each layer's value, summed over the ranks in one collective."""
+    if not is_distributed():
+        return values
+    check_same_layers(layers, group)
+    flat = torch.cat([value.flatten().to(values[0].device) for value in values])
+    dist.all_reduce(flat, group=group)
+    sums = flat.split([value.numel() for value in values])
+    return [total.view_as(value) for value, total in zip(values, sums, strict=True)]

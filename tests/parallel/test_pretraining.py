@@ -1,0 +1,203 @@
+"""Global balance, summed gradients, pipelines, sharded sequences and torchtitan."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import capmoe
+from capmoe.parallel import expert_parallel, expert_parameters
+from tests.parallel.ranks import ROOT, on_ranks, torchrun
+from tests.parallel.twins import (
+    EXACT,
+    Block,
+    D,
+    Net,
+    backward,
+    batches,
+    gathered,
+    gradients,
+    line,
+    mine,
+    moe,
+    pair,
+    square,
+)
+from tests.support.compare import assert_near
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2)
+def test_the_global_loss_has_every_ranks_loads_and_its_own_probabilities(compiled):
+    layer, loads = moe(balance="global", z_weight=0), 0
+
+    def loss_of(x):
+        layer(x)
+        return capmoe.aux_loss(layer)
+
+    torch.compiler.reset()
+    loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True) if compiled else loss_of
+    with capmoe.global_batch(layer):
+        for x in (mine(batches((12, 8))) for _ in range(2)):
+            (loss := loss_of(x)).backward()
+            loads += sum(gathered(layer.stats.load))
+            expected = 0.5 * 8 * layer.gate(x).softmax(1).mean(0).dot(loads.double() / loads.sum())
+            assert_near([loss], [expected], EXACT)
+
+
+@pytest.mark.parametrize("same_names", [False, True])
+@on_ranks(2)
+def test_nothing_adds_the_loads_of_different_layers(same_names):
+    torch.manual_seed(dist.get_rank())
+    name = "layer" if same_names else f"layer{dist.get_rank()}"
+    stage = nn.Sequential()
+    stage.add_module(name, layer := moe(choice_bias=True, balance="global"))
+    xs, own = batches(), mine([dist.new_group([rank]) for rank in range(2)])
+    for call in (
+        capmoe.update_choice_bias,
+        lambda stage, **group: capmoe.global_batch(stage, **group).__enter__(),
+        lambda stage, **group: capmoe.calibrate(stage, xs, **group),
+        lambda stage, **group: capmoe.place(stage, xs, 2, **group),
+    ):
+        layer(xs[0])
+        with pytest.raises(ValueError, match="hold different MoE layers"):
+            call(stage)
+        call(stage, group=own)
+
+
+@pytest.mark.parametrize("how", ["ignored", "compiled", "sharded too", "by hand"])
+@on_ranks(4)
+def test_the_experts_follow_gradients_that_are_summed(how):
+    (model, twin), xs = pair(Net(depth=1)), batches()
+    options = {"max_tokens": 12, "gradient_divisor": 1.0 if how == "by hand" else None}
+    expert_parallel(model, square()["ep"] if how == "sharded too" else line(), **options)
+    if how == "compiled":
+        torch.compiler.reset()
+        model.blocks[0].compile(backend="aot_eager", fullgraph=True)
+    wrapped = []
+    if how == "sharded too":
+        wrapped = [fully_shard(model.blocks[0].mlp.experts, mesh=square()["dp"])]
+        wrapped.append(fully_shard(model, mesh=line()))
+    elif how != "by hand":
+        wrapped = [fully_shard(model, mesh=line(), ignored_params=set(expert_parameters(model)))]
+    for module in wrapped:
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)  # gloo has no other way to scale
+    backward(model, mine(xs))
+    for weight in model.parameters() if how == "by hand" else ():
+        if weight not in expert_parameters(model):
+            dist.all_reduce(weight.grad)
+    for x in xs:
+        backward(twin, x)
+    assert_near(gradients(model), gradients(twin), EXACT)
+
+
+class Stage(nn.Module):
+    """As docs/parallel.md has it."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x, earlier=0):
+        with capmoe.collect(self) as step:
+            x = self.block(x)
+        return x, earlier + step.aux_loss.reshape(1)
+
+
+@on_ranks(2)
+def test_a_pipeline_carries_each_stages_loss_with_the_activations():
+    whole, x = nn.Sequential(Block(), Block()), torch.randn(4, 6, D, dtype=torch.float64)
+    stage = Stage(copy.deepcopy(mine(whole)))
+
+    def loss_of(outputs, target):
+        y, aux_loss = outputs
+        return (y - target).square().mean() + aux_loss.sum()
+
+    schedule = Schedule1F1B(
+        PipelineStage(stage, dist.get_rank(), 2, torch.device("cpu")), 4, loss_of
+    )
+    if dist.get_rank() == 0:
+        schedule.step(x)
+    else:
+        schedule.step(target=x.sin(), return_outputs=False)
+    for each in x.split(1):
+        (((whole(each) - each.sin()).square().mean() + capmoe.aux_loss(whole)) / 4).backward()
+    assert_near(gradients(stage), gradients(mine(whole)), EXACT)
+
+
+@pytest.mark.parametrize("experts_sharded", [False, True])
+@pytest.mark.parametrize("placement", [Shard(1), Replicate()], ids=str)
+@on_ranks(2)
+def test_an_input_that_is_sharded_by_position(placement, experts_sharded):
+    layer, twin = pair(moe(shared_hidden=3))
+    if experts_sharded:
+        expert_parallel(layer, line())
+    x, mask = torch.randn(2, 7, D, dtype=torch.float64, requires_grad=True), torch.rand(2, 7) > 0.2
+    ours = distribute_tensor(x.detach(), line(), [placement]).requires_grad_()
+    y = layer(ours, distribute_tensor(mask, line(), [placement]))
+    assert y.placements == (placement,)
+    (y.full_tensor().sin().sum() + capmoe.aux_loss(layer)).backward()
+    parts = 2 if placement.is_shard() else 1
+    with capmoe.collect(twin) as step:
+        expected = torch.cat(list(map(twin, x.chunk(parts, 1), mask.chunk(parts, 1))), 1)
+    (expected.sin().sum() + step.aux_loss / parts).backward()
+    found = [y.full_tensor(), ours.grad.full_tensor(), *gradients(layer)]
+    assert_near(found, [expected, x.grad, *gradients(twin)], EXACT)
+    with pytest.raises(ValueError, match="replicated or sharded by its tokens"):
+        layer(distribute_tensor(x.detach(), line(), [Shard(2)]))
+
+
+@pytest.mark.exhaustive
+@on_ranks(2)
+def test_optimizer_steps_inside_torchtitans_model_equal_one_processs():
+    from torchtitan.models.llama4.infra.parallelize import apply_fsdp
+    from torchtitan.models.qwen3 import Qwen3Model, Qwen3ModelArgs
+
+    sizes = {"dim": 16, "n_heads": 2, "n_kv_heads": 2, "head_dim": 8, "vocab_size": 32}
+    model = Qwen3Model(Qwen3ModelArgs(n_layers=2, max_seq_len=8, moe_enabled=True, **sizes))
+    for block in model.layers.values():
+        block.moe = capmoe.MoE(16, 16, 4, pools=2)
+    twin, mesh = (
+        copy.deepcopy(model),
+        dist.device_mesh.init_device_mesh("cpu", (1, 2), mesh_dim_names=("efsdp", "ep")),
+    )
+    expert_parallel(model, mesh["ep"], max_tokens=16)
+    apply_fsdp(
+        model, line(), torch.float32, torch.float32, False, ep_degree=2, edp_mesh=mesh["efsdp"]
+    )
+    for module in model.modules():
+        if hasattr(module, "set_force_sum_reduction_for_comms"):
+            module.set_force_sum_reduction_for_comms(True)  # gloo has no other way to scale
+
+    def trained(model, own):
+        optimizer = torch.optim.SGD(model.parameters(), 0.5, foreach=False)
+        for step in torch.randint(32, (3, 2, 2, 9), generator=torch.Generator().manual_seed(0)):
+            for ids in step[own]:
+                logits, targets = model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()
+                # Its convention: a sum over this rank's tokens, over the tokens of all ranks.
+                loss = nn.functional.cross_entropy(logits, targets, reduction="sum")
+                ((loss + len(targets) * capmoe.aux_loss(model)) / 32).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
+
+    assert_near(trained(model, [dist.get_rank()]), trained(twin, [0, 1]), 1e-5)
+
+
+@pytest.mark.exhaustive
+def test_the_example_resumes_to_the_same_bits(tmp_path):
+    def last_line(folder, steps):
+        flags = ["--out", tmp_path / folder, "--steps", steps, "--every", 2]
+        printed = torchrun(2, ROOT / "examples" / "pretrain.py", *flags)
+        return printed, next(line for line in printed.splitlines() if line.startswith("weights"))
+
+    (printed, whole), _ = last_line("whole", 6), last_line("resumed", 2)
+    assert "busiest pool" in printed
+    printed, resumed = last_line("resumed", 6)
+    assert resumed == whole and "step 1:" not in printed and "step 3:" in printed
