@@ -43,7 +43,7 @@ class GlobalBatch:
         self.was_stepped = False
 
     def add(self, calls: Sequence[tuple[Any, Call]]) -> None:
-        """Count these calls of layers, in one collective, and give each its layer's loads so far."""
+        """Count these calls, in one collective, and give each its layer's loads so far."""
         if self.was_stepped:
             raise RuntimeError(
                 "the optimizer has stepped inside this global_batch block, so its loads are of "
