@@ -143,16 +143,14 @@ def waited_for(rows: Tensor) -> Tensor:
     return rows.wait() if isinstance(rows, collectives.AsyncCollectiveTensor) else rows
 
 
-def fsdp_groups() -> list[tuple[nn.Module, Any]]:
-    """Each module in this process that `fully_shard` has given parameters, with their group."""
+def fsdp_groups() -> dict[nn.Module, Any]:
+    """Each module in this process that has been through `fully_shard`, with its group or None."""
     from torch.distributed._composable_state import _module_state_mapping
 
-    states = [(module, state()) for module, state in list(_module_state_mapping.items())]
-    found = []
-    for module, state in states:
-        groups = getattr(state, "_fsdp_param_groups", None)  # one group before torch 2.12
-        if group := groups[0] if groups else getattr(state, "_fsdp_param_group", None):
-            found.append((module, group))
+    found = {}
+    for module, reference in list(_module_state_mapping.items()):
+        groups = getattr(state := reference(), "_fsdp_param_groups", None)  # one before torch 2.12
+        found[module] = groups[0] if groups else getattr(state, "_fsdp_param_group", None)
     return found
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -172,6 +173,22 @@ def test_all_reduce_and_all_to_all(world):
     assert _compat.all_reduce(rows.detach(), "max", world).tolist() == [0, 1, 2]
     _compat.all_to_all(rows, world).square().sum().backward()
     assert rows.grad.tolist() == [0, 2, 4]
+
+
+def test_waited_for(world):
+    rows = _compat.waited_for(_compat.all_to_all(torch.arange(3.0), world))
+    assert type(rows) is torch.Tensor and rows.tolist() == [0, 1, 2]
+
+
+def test_fsdp_groups_and_divisors(world):
+    model, mesh = nn.Sequential(nn.Linear(2, 2)), dist.device_mesh.init_device_mesh("cpu", (1,))
+    gc.collect()
+    before = _compat.count_fsdp_modules()
+    fully_shard(model[0], mesh=mesh).set_gradient_divide_factor(3.0)
+    fully_shard(model, mesh=mesh)
+    groups = _compat.fsdp_groups()
+    assert _compat.count_fsdp_modules() == before + 2 and groups[model] is None
+    assert _compat.fsdp_divisors(groups[model[0]]) == (3.0, 1)
 
 
 def test_hide_from_ddp(world):

@@ -1,6 +1,7 @@
 """What a file's name says that it holds, and opening it through any compression."""
 
 import io
+import re
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,13 +12,18 @@ class NotText(ValueError):
     """A file of another kind, which a folder may hold beside its text."""
 
 
+class NoRecords(NotText):
+    """JSON that describes something, such as a data set or a model, and holds no documents."""
+
+
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in CODECS
 
 
 def format_of(path: Path) -> str:
-    """The suffix, but for that of any compression."""
-    return (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
+    """The suffix, but for that of any compression, and a part's number as in -00000-of-01024."""
+    suffix = (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
+    return re.sub(r"-\d+-of-\d+$", "", suffix)
 
 
 def open_bytes(path: Path) -> Any:

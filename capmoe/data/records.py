@@ -10,13 +10,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from capmoe.data.files import NotText, format_of, is_compressed, not_text, open_bytes, open_text
+from capmoe.data.files import NoRecords, format_of, is_compressed, not_text, open_bytes, open_text
 
-# Without --field, the first of these that a record has. The last two hold a chat's turns.
-DEFAULT_FIELDS = ("text", "messages", "conversations")
-TURN_FIELDS = ("content", "value")
+CHAT_FIELDS = ("messages", "conversations")
+# Without --field, the first of these in which a record has something.
+DEFAULT_FIELDS = ("text", *CHAT_FIELDS)
+TURN_FIELDS = ("content", "value", "text")
 ROWS_AT_ONCE = 256
-LONGEST_CSV_ROW = 1 << 24
+LONGEST_CSV_FIELD = 1 << 24
 
 
 def documents(path: Path, field: str | None) -> Iterator[str]:
@@ -24,10 +25,9 @@ def documents(path: Path, field: str | None) -> Iterator[str]:
         yield _text_of(value, f"--text {path}, {place},")
 
 
-def _chosen(names: Collection[str], field: str | None, where: str) -> str:
-    for name in (field,) if field else DEFAULT_FIELDS:
-        if name in names:
-            return name
+def _chosen(names: Collection[str], field: str | None, where: str) -> list[str]:
+    if found := [name for name in ((field,) if field else DEFAULT_FIELDS) if name in names]:
+        return found
     raise ValueError(
         f"{where} has no field {field or DEFAULT_FIELDS[0]!r} (it has "
         f"{', '.join(map(repr, names))[:300] or 'none'}); name the text's with --field"
@@ -46,8 +46,10 @@ def _text_of(value: Any, where: str) -> str:
 def _turn(turn: Any, where: str) -> Any:
     if not isinstance(turn, dict):
         return turn
-    if name := next((name for name in (*TURN_FIELDS, "text") if name in turn), None):
-        return turn[name]
+    if values := [turn[name] for name in TURN_FIELDS if name in turn]:
+        return next((value for value in values if value is not None), None)
+    if turn.keys() & {"tool_calls", "function_call"} or turn.get("type", "text") != "text":
+        return None  # a call or a picture
     raise ValueError(f"{where} has a turn with no 'content' (it has {', '.join(map(repr, turn))})")
 
 
@@ -59,7 +61,16 @@ def _parsed(text: str, where: str) -> Any:
 
 
 def _value_in(record: Any, field: str | None, where: str) -> Any:
-    return record[_chosen(record, field, where)] if isinstance(record, dict) else record
+    if not isinstance(record, dict):
+        if field and isinstance(record, list):
+            raise ValueError(f"{where} is an array, which has no field {field!r}")
+        return record
+    for name in _chosen(record, field, where):
+        if (value := record[name]) not in (None, ""):
+            # A table's cell holds a chat as JSON.
+            is_json = name in CHAT_FIELDS and isinstance(value, str) and value.startswith("[")
+            return _parsed(value, where) if is_json else value
+    return None
 
 
 def _json(path: Path, field: str | None) -> Iterator[tuple[str, Any]]:
@@ -88,42 +99,48 @@ def _in_one_value(path: Path, whole: Any, field: str | None) -> Iterator[tuple[s
         except ValueError as error:
             # One object with no records inside is a description, such as a data set's or a model's.
             is_data = isinstance(whole, list) or path.stat().st_size > 1 << 16
-            raise error if is_data else NotText(str(error)) from None
+            raise error if is_data else NoRecords(str(error)) from None
 
 
-def _column(batches: Any, name: str) -> Iterator[tuple[str, Any]]:
-    values = (
-        value
+def _rows(
+    path: Path, batches: Any, names: list[str], field: str | None
+) -> Iterator[tuple[str, Any]]:
+    rows = (
+        row
         for batch in batches
         for start in range(0, len(batch), ROWS_AT_ONCE)
-        for value in batch.column(name).slice(start, ROWS_AT_ONCE).to_pylist()
+        for row in batch.select(names).slice(start, ROWS_AT_ONCE).to_pylist()
     )
-    return ((f"row {number}", value) for number, value in enumerate(values, 1))
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", _value_in(row, field, f"--text {path}, row {number},")
 
 
 def _csv(path: Path, field: str | None) -> Iterator[tuple[str, Any]]:
-    import pyarrow.csv
-
     with open_text(path) as file:
         header = next((line for line in file if line.strip()), "")
-    if "\0" in header:
-        raise not_text(path, "it has NUL bytes, as UTF-16 and binary files do")
-    # A spreadsheet's separator follows its language.
-    names = {each: next(csv.reader([header], delimiter=each), []) for each in ",;\t"}
-    separator = max(names, key=lambda each: len(names[each]))
-    name = _chosen(names[separator], field or DEFAULT_FIELDS[0], f"--text {path}")
-    if names[separator].count(name) > 1:
-        raise ValueError(f"--text {path} has two columns named {name!r}")
-    # With one column, a line is not split at all.
-    separator = separator if len(names[separator]) > 1 else "\x1f"
-    with open_bytes(path) as file:
-        batches = pyarrow.csv.open_csv(
-            file,
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=LONGEST_CSV_ROW),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types={name: "binary"}, include_columns=[name]),
-        )
-        yield from ((place, value.decode()) for place, value in _column(batches, name))
+        if "\0" in header:
+            raise not_text(path, "it has NUL bytes, as UTF-16 and binary files do")
+        # A spreadsheet's separator follows its language.
+        splits = {each: next(csv.reader([header], delimiter=each), []) for each in ",;\t"}
+        separator, names = max(splits.items(), key=lambda each: len(each[1]))
+        for name in _chosen(names, field, f"--text {path}"):
+            if names.count(name) > 1:
+                raise ValueError(f"--text {path} has two columns named {name!r}")
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CSV_FIELD))
+        # With one column, a line is not split at all.
+        rows = csv.reader(file, delimiter=separator if len(names) > 1 else "\x1f", strict=True)
+        number = 0
+        try:
+            for number, row in enumerate(filter(None, rows), 1):
+                where = f"--text {path}, row {number},"
+                if len(row) != len(names):
+                    raise ValueError(f"{where} has {len(row)} columns, and its header {len(names)}")
+                yield f"row {number}", _value_in(dict(zip(names, row, strict=True)), field, where)
+        except csv.Error as error:
+            raise ValueError(
+                f"--text {path}, row {number + 1}, is cut short, too long or wrongly quoted "
+                f"({error}): a field that starts with a quote must end with one, and double others"
+            ) from None
 
 
 @contextlib.contextmanager
@@ -146,10 +163,9 @@ def _parquet(path: Path, field: str | None) -> Iterator[tuple[str, Any]]:
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        name = _chosen(table.schema_arrow.names, field, f"--text {path}")
-        yield from _column(
-            table.iter_batches(ROWS_AT_ONCE, columns=[name], use_threads=False), name
-        )
+        names = _chosen(table.schema_arrow.names, field, f"--text {path}")
+        batches = table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False)
+        yield from _rows(path, batches, names, field)
 
 
 def _arrow(path: Path, field: str | None) -> Iterator[tuple[str, Any]]:
@@ -161,10 +177,13 @@ def _arrow(path: Path, field: str | None) -> Iterator[tuple[str, Any]]:
         file.seek(0)
         reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(file)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        yield from _column(batches, _chosen(reader.schema.names, field, f"--text {path}"))
+        yield from _rows(
+            path, batches, _chosen(reader.schema.names, field, f"--text {path}"), field
+        )
 
 
 READERS = {
-    ".json": _json, ".jsonl": _json, ".ndjson": _json, ".csv": _csv, ".tsv": _csv,
+    ".json": _json, ".jsonl": _json, ".ndjson": _json, ".jsonlines": _json, ".jl": _json,
+    ".csv": _csv, ".tsv": _csv,
     ".parquet": _parquet, ".pq": _parquet, ".arrow": _arrow, ".feather": _arrow,
 }  # fmt: skip

@@ -20,7 +20,7 @@ from capmoe.core.files import cache_folder, write_atomically
 SUFFIXES = (".bin", ".npy", ".ds")
 TOKEN_DTYPES = ("uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 # llm.c's shards start with 256 int32s: a number that tells the type, a version, and the length.
-LLM_C_TYPES, LLM_C_HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
+LLM_C_KINDS, LLM_C_HEADER_BYTES = {20240520: ("uint16", 1), 20240801: ("uint32", 7)}, 1024
 # Megatron's index starts with a name, a version, the type's code, and two counts.
 INDEX_HEADER, INDEX_NAME = struct.Struct("<9sQBQQ"), b"MMIDIDX\0\0"
 INDEX_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
@@ -103,8 +103,11 @@ def _stated(path: Path) -> tuple[np.dtype[Any], int, int] | None:
         start = file.read(12)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return _of_numpy(path)
-    if len(start) == 12 and (name := LLM_C_TYPES.get(int.from_bytes(start[:4], "little"))):
-        count = int.from_bytes(start[8:], "little")
+    magic, version, count = struct.unpack("<3I", start) if len(start) == 12 else (0, 0, 0)
+    if magic in LLM_C_KINDS:
+        name, known = LLM_C_KINDS[magic]
+        if version != known:
+            raise ValueError(f"--text {path} has version {version} of llm.c's header, not {known}")
         return np.dtype(name).newbyteorder("<"), LLM_C_HEADER_BYTES, count
     if (index := path.with_suffix(".idx")).is_file():
         return _of_megatron(index)

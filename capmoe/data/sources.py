@@ -1,15 +1,16 @@
 """From the paths after `--text` to tokens."""
 
+import mimetypes
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from capmoe.data import text, tokenizing
-from capmoe.data.files import NotText, format_of
+from capmoe.data.files import NoRecords, NotText
 from capmoe.data.shards import SUFFIXES, states_its_type
 from capmoe.data.tokens import Tokens, of_shards
 
@@ -20,7 +21,7 @@ NOT_TEXT_FOLDERS = (".", "__pycache__", "__MACOSX")
 DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|notice|citation|copying|meta|metadata|md5sums|sha256sums)(\.\w{1,4})?"
     r"|(dataset_infos?|dataset_dict|state|config|tokenizer\w*|special_tokens_map)\.json"
-    r"|.*\.(idx|ds\.index|ds\.metadata|ds\.loss)|_success",
+    r"|.*\.(idx|ds\.index|ds\.metadata|ds\.loss)|_success|_(committed|started)_\d+",
     re.IGNORECASE,
 )
 
@@ -88,9 +89,9 @@ def _contents(
     if shards and (wants_shards or not others):
         _note_left_out([f"{file} is no token shard" for file in others])
         return shards, {}
-    if stated := next(filter(states_its_type, shards), None):
+    if shards and (any(map(states_its_type, shards)) or _bytes(shards) > _bytes(others)):
         raise ValueError(
-            f"--text {path} could mean its token shards, such as {stated.name}, or its other "
+            f"--text {path} could mean its token shards, such as {shards[0].name}, or its other "
             f"files, such as {others[0].name}: give --vocab-size for the shards, or name the files"
         )
     # Among plain texts a README is one more, but it is never all that is left of a folder.
@@ -98,6 +99,11 @@ def _contents(
     found = _usable(described, field, set(files) - set(data) if data else ())
     if not found:
         raise ValueError(f"--text {path} is empty: it holds no UTF-8 text")
+    plain = [file for file in found if not text.has_records(file)]
+    if plain and len(plain) < len(found):
+        print(
+            f"Reading {len(plain)} other file(s) beside records, first: {plain[0]}", file=sys.stderr
+        )
     return [], found
 
 
@@ -123,19 +129,33 @@ def _usable(
     files: list[Path], field: str | None, descriptions: Collection[Path] = ()
 ) -> dict[Path, str]:
     """Each text's digest. A folder may hold pictures too, which are named and left out."""
-    digests, problems = {}, []
+    digests, problems = {}, {}
     for file in files:
         try:
             if digest := text.digest(file, field):
                 digests[file] = digest
         except NotText as error:
-            if text.has_records(file) and format_of(file) != ".json":  # this is data that we miss
+            if text.has_records(file) and not isinstance(error, NoRecords):  # data that we miss
                 raise
-            problems.append(str(error))
+            problems[file] = str(error)
     if problems and all(file in descriptions for file in digests):
-        raise ValueError(problems[0])
-    _note_left_out(problems)
+        raise ValueError(next(iter(problems.values())))
+    unknown = [file for file in problems if file not in descriptions and not _is_media(file)]
+    if _bytes(unknown) > _bytes(digests):
+        raise ValueError(
+            f"{problems[max(unknown, key=os.path.getsize)]}. That would leave the smaller part "
+            f"of its folder, such as {next(iter(digests)).name}: if that is meant, name those files"
+        )
+    _note_left_out(list(problems.values()))
     return digests
+
+
+def _bytes(files: Iterable[Path]) -> int:
+    return sum(map(os.path.getsize, files))
+
+
+def _is_media(file: Path) -> bool:
+    return (mimetypes.guess_type(file)[0] or "").startswith(("image/", "audio/", "video/"))
 
 
 def _note_left_out(problems: list[str]) -> None:

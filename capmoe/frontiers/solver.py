@@ -24,11 +24,12 @@ Gather = Callable[[Any], list[Any]]
 
 
 def undoing(layers: Iterable[MoE]) -> Callable[[], None]:
-    saved = [(bias, bias.save()) for bias in map(ChoiceBias, layers)]
+    """It also holds if the experts are placed in between."""
+    saved = [(layer, ChoiceBias(layer).save()) for layer in layers]
 
     def undo() -> None:
-        for bias, before in saved:
-            bias.restore(before)
+        for layer, before in saved:
+            ChoiceBias(layer).restore(before)
 
     return undo
 

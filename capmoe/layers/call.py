@@ -24,9 +24,8 @@ class Call:
     watched = False
     counting: "Counting | None" = None
     sequence_loss: Tensor | None = None  # with balance="sequence"
-    global_load: Tensor | None = (
-        None  # relative to an even share, once a global batch has counted it
-    )
+    global_load: Tensor | None = None  # over an even share, once a global batch has counted it
+    among_beams = False
 
     def __init__(
         self,

@@ -27,6 +27,8 @@ class BiasState:
 
 
 class Saved(NamedTuple):
+    """By the numbers that the experts had before any placing."""
+
     value: Tensor | None
     calibrated: bool
     uncalibrated: Tensor | None
@@ -79,24 +81,33 @@ class ChoiceBias:
         setattr(self._home(), BIAS, stored)
         self.clear_demand()
 
-    def beside_the_buffer(self) -> list[Tensor | None]:
+    def beside_the_buffer(self) -> list[Tensor]:
         """What else has a value for each expert."""
-        return [self.state.demand, self.state.last, self.state.uncalibrated]
+        kept = (self.state.demand, self.state.last, self.state.uncalibrated)
+        return [each for each in kept if each is not None]
 
     def was_changed(self) -> None:
         self.state.calibrated, self.state.uncalibrated, self.state.last = False, None, None
 
     def set_calibrated(self, bias: Tensor) -> None:
         before = self.state.uncalibrated if self.state.calibrated else self.value
-        self.restore(Saved(bias, True, before))
+        self.set(bias)
+        self.state.calibrated, self.state.uncalibrated = True, before
 
     def save(self) -> Saved:
-        return Saved(self.value, self.state.calibrated, self.state.uncalibrated)
+        places = self._order().argsort()
+        value, before = (_taken(each, places) for each in (self.value, self.state.uncalibrated))
+        return Saved(value, self.state.calibrated, before)
 
     def restore(self, saved: Saved) -> None:
-        if self.value is not saved.value:
-            self.set(saved.value)
-        self.state.calibrated, self.state.uncalibrated = saved.calibrated, saved.uncalibrated
+        value, now = _taken(saved.value, self._order()), self.value
+        if value is None or now is None or not torch.equal(value.to(now), now):
+            self.set(value)
+        self.state.calibrated = saved.calibrated
+        self.state.uncalibrated = _taken(saved.uncalibrated, self._order())
+
+    def _order(self) -> Tensor:
+        return torch.tensor(self.layer.order or range(self.layer.num_experts), device="cpu")
 
     @contextlib.contextmanager
     def without_calibration(self) -> Iterator[None]:
@@ -143,3 +154,8 @@ class ChoiceBias:
         self.was_changed()
         self.state.last = bias.add_(steps.to(bias)).clone()
         self.demand().zero_()
+
+
+@torch.inference_mode(False)
+def _taken(bias: Tensor | None, places: Tensor) -> Tensor | None:
+    return None if bias is None else bias[places.to(bias.device)]

@@ -63,6 +63,11 @@ class Collection:
         """
         calls: dict[str, list[Tensor]] = {}
         for name, _, call in self.calls():
+            if call.among_beams:
+                raise ValueError(
+                    "beam search moves sequences between rows at each step, so its choices belong "
+                    "to no one sequence: collect them in a pass over the sequences that it returned"
+                )
             calls.setdefault(name, []).append(call.choices)
         return {
             name: own[0] if len(own) == 1 else torch.cat(own, -2) for name, own in calls.items()

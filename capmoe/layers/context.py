@@ -34,13 +34,14 @@ class Replayed(NamedTuple):
 
 
 Supplied = Tensor | Replayed | None
+BEAMS = "beams"
 
 
 class Context:
     def __init__(self) -> None:
         self.mask: Supplied = None
         self.block: MaskBlock | None = None  # the innermost that is open, unless it is compiled
-        self.generating = False
+        self.generating: bool | str = False  # or BEAMS
         self.collected: Link | None = None  # None while nobody collects
 
 
@@ -60,9 +61,9 @@ class Calls:
         self.passed_over: Call | None = None
         self.audit = Audit()
         self.warned_of_tiny_buffers = False
-        self.has_replayed = False
+        self.has_replayed = self.may_drop_replayed = False
         self.global_batch: Any = None  # while a `global_batch` block is open
-        self.checked: set[Any] = set()  # the groups of ranks that are known to hold copies
+        self.uses: dict[Any, int] = {}  # how often each group of ranks has summed its values
         self.history = MaskHistory()
         self.for_autograd = Context()  # has the mask of the block that was opened last
         self.per_thread = _PerThread(self.for_autograd)
@@ -92,6 +93,7 @@ class Calls:
 
     def record(self, call: Call) -> None:
         context = self.context()
+        call.among_beams = context.generating == BEAMS
         if call.compiled:
             _compat.call_with_side_effects(_record_compiled, self, context, call)
             return
@@ -122,6 +124,10 @@ class Calls:
 
     def recompute_compiled(self, node: Any) -> None:
         """Compiled code cannot ask autograd for its mask, so its node sets it while it runs."""
+        # Each of several nested blocks asks, and a second pair of hooks would undo the first's.
+        if id(self) in (served := node.metadata.setdefault("capmoe", set())):
+            return
+        served.add(id(self))
         before: list[Supplied] = []
 
         def set_mask(*_: object) -> None:
@@ -164,9 +170,11 @@ def _setting_each(
             setattr(context, name, earlier)
 
 
-def generating(layers: Sequence[Calls]) -> contextlib.AbstractContextManager[None]:
+def generating(
+    layers: Sequence[Calls], beams: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """Calls inside are dropless, unless `eval_capacity_factor` is a number, and train no bias."""
-    return _setting([calls.context() for calls in layers], "generating", True)
+    return _setting([calls.context() for calls in layers], "generating", BEAMS if beams else True)
 
 
 @contextlib.contextmanager
@@ -182,11 +190,11 @@ def masked(layers: Sequence[Calls], mask: Tensor | None) -> Iterator[None]:
 
 
 def replaying(
-    layers: Sequence[Calls], choices: Sequence[Tensor]
+    layers: Sequence[Calls], choices: Sequence[Tensor], may_drop: bool
 ) -> contextlib.AbstractContextManager[None]:
     """Calls inside take these experts, and so do their recomputations."""
     for calls in layers:
-        calls.has_replayed = True
+        calls.has_replayed, calls.may_drop_replayed = True, may_drop
     pairs = zip(layers, choices, strict=True)
     return _supplying_each(layers, [Replayed(calls.mask(), own) for calls, own in pairs])
 

@@ -27,6 +27,7 @@ class Dispatcher:
     """For experts on this device. `capmoe.parallel` has one for experts on other ranks."""
 
     is_local = True
+    sharing = 1  # how many ranks share the running call's loss
 
     def dispatch(
         self,

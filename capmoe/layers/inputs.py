@@ -12,6 +12,7 @@ from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routing
 from capmoe.layers.experts import are_offloaded, unwrapped
 from capmoe.ops.logits import as_dtype, autocast_dtype, score_dtype
+from capmoe.ops.tally import in_backward
 
 if TYPE_CHECKING:
     from capmoe.layers.moe import MoE
@@ -60,10 +61,15 @@ def checked_logits(logits: Tensor, tokens: Tensor, num_experts: int) -> Tensor:
     return as_dtype(logits, score_dtype(tokens.dtype))
 
 
-def replayed_choices(layer: "MoE", x: Tensor) -> Tensor | None:
+def replayed_choices(layer: "MoE", x: Tensor, options: RouteOptions) -> Tensor | None:
     """[T, k], inside a `replay` block."""
     if (choices := layer.calls.choices()) is None:
         return None
+    if not (options.dropless or layer.calls.may_drop_replayed or in_backward()):
+        raise ValueError(
+            "under a capacity, some replayed choices would be dropped, which a rollout's were not: "
+            "set capacity_factor=None, or give replay allow_drops=True"
+        )
     if choices.shape != (*x.shape[:-1], layer.routing.top_k):
         raise ValueError(
             f"the replayed choices must have shape {(*x.shape[:-1], layer.routing.top_k)}, got "

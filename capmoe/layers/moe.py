@@ -229,14 +229,15 @@ class MoE(HoldsBias):
             logits = inputs.checked_logits(self.gate(tokens), tokens, self.num_experts)
             bias = ChoiceBias(self).value if self.bias_state.present else None
             call = shortcuts.ScoredCall(tokens, logits, mask, bias, options, backend)
-            forced = inputs.replayed_choices(self, x)
-            plain = not shown and forced is None and dtype == x.dtype
+            forced = inputs.replayed_choices(self, x, options)
+            by_sequence = self.routing.balance == "sequence" and (self.training or x.dim() > 2)
+            plain = not (shown or by_sequence) and forced is None and dtype == x.dtype
             quick = plain and shortcuts.needs_only_the_output(self, call)
             if quick and (taken := self.shortcut(self, call)) is not None:
                 self.calls.record(UnroutedCall(taken[1], x.shape[:-1], options, self.flops_per_row))
                 return _shaped_like(x, taken[0]), None
             routed = route_logits(logits, mask, options, backend, bias, forced)
-            if self.routing.balance == "sequence" and (self.training or x.dim() > 2):
+            if by_sequence:
                 of_sequences = sequence_loss(x.shape[:-1], logits, mask, routed, options)
         elif isinstance(given, Routing):
             inputs.check_routing(given, self, tokens)
@@ -289,7 +290,8 @@ class MoE(HoldsBias):
 
     def supplied_mask(self, x: Tensor) -> Tensor | None:
         """That of a `with` block. A model's layers may be on several devices."""
-        mask = self.calls.mask()
+        mask: Any = self.calls.mask()
+        mask = mask.to_local() if hasattr(mask, "device_mesh") else mask
         return None if mask is None else mask.to(x.device)
 
     def experts_output(self, sent: Dispatched, backend: str) -> Tensor:

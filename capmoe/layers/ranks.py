@@ -9,32 +9,37 @@ from torch import Tensor
 from capmoe.core.ranks import gather, is_distributed
 from capmoe.layers.moe import MoE
 
+LAST_CHECK = 1024
+
 
 def check_same_layers(layers: dict[str, MoE], group: "dist.ProcessGroup | None") -> None:
-    """Once for each model and group, since it waits for the device."""
+    """It waits for the device, so a group that was named is checked once.
+
+    Stages that start from one seed differ only after some steps. So without a group, it is also
+    checked at the 2nd call, the 4th and so on, when copies must still be all but equal.
+    """
     if not is_distributed():
         return
-    key, checked = (
-        (group or dist.group.WORLD, tuple(layers)),
-        next(iter(layers.values())).calls.checked,
-    )
-    if key in checked:
+    key, uses = (group or dist.group.WORLD, tuple(layers)), next(iter(layers.values())).calls.uses
+    uses[key] = number = uses.get(key, 0) + 1
+    if number > (1 if group else LAST_CHECK) or number.bit_count() > 1:
         return
+    tolerance = 0.5 if group else 1e-4
     first, *others = gather(group, {name: _router_sums(layer) for name, layer in layers.items()})
     for rank, theirs in enumerate(others, 1):
         # Stages may give their layers the same names. Copies of a layer have nearly one router.
         differing = sorted(first.keys() ^ theirs.keys()) or [
             name
             for name, sums in first.items()
-            if sums.shape != theirs[name].shape or sums.dist(theirs[name]) > sums.norm() / 2
+            if sums.shape != theirs[name].shape or sums.dist(theirs[name]) > sums.norm() * tolerance
         ]
         if differing:
+            del uses[key]
             raise ValueError(
                 f"ranks 0 and {rank} of the group hold different MoE layers, such as "
                 f"{differing[0]!r}, whose loads must not be added: pass as `group` the ranks that "
                 "train copies of these layers, such as a pipeline stage's"
             )
-    checked.add(key)
 
 
 def _router_sums(layer: MoE) -> Tensor:

@@ -13,13 +13,15 @@ from capmoe.layers.moe import MoE
 
 
 def replay(
-    model: nn.Module, choices: Mapping[str, Tensor] | Tensor
+    model: nn.Module, choices: Mapping[str, Tensor] | Tensor, *, allow_drops: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     """A block in which each token asks for the given experts, whatever its logits now prefer.
 
     Its gates come from the present logits, and get their gradient. `choices` is what `collect`
     gives, [..., top_k] for each layer's name; or one tensor [..., layers, top_k], as inference
     engines give. A token whose experts are -1 chooses as usual.
+
+    A rollout is dropless, so a call under a capacity is refused, unless you `allow_drops`.
     """
     layers = moe_layers(model)
     if isinstance(choices, Tensor):
@@ -36,7 +38,7 @@ def replay(
             f"choices must name the model's MoE layers, but only one has {differing[0]!r}"
         )
     checked = [_checked(name, layer, choices[name]) for name, layer in layers.items()]
-    return replaying([layer.calls for layer in layers.values()], checked)
+    return replaying([layer.calls for layer in layers.values()], checked, allow_drops)
 
 
 def _checked(name: str, layer: MoE, choices: Tensor) -> Tensor:

@@ -144,7 +144,9 @@ class Exchange(Dispatcher):
     def _local(self, weight: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             self._warn_of_other_copies(weight)
-        divisor = gradient_divisor(self.experts, self.mesh.size(), self.gradient_divisor)
+        divisor = gradient_divisor(
+            self.experts, self.mesh.size(), self.gradient_divisor, self.sharing
+        )
         return local_part(weight, self.mesh, self.replica_dims, divisor)
 
     def _most(self, excess: Tensor) -> Tensor:

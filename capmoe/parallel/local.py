@@ -22,26 +22,32 @@ _around: weakref.WeakKeyDictionary[nn.Module, tuple[int, list[Any]]] = weakref.W
 
 
 @constant_when_compiled
-def gradient_divisor(experts: Any, ranks: int, given: float | None) -> float:
+def gradient_divisor(experts: Any, ranks: int, given: float | None, sharing: int) -> float:
     """What a sum over `ranks` is divided by, so that the experts follow the rest of the model.
 
-    That takes a mean, unless its FSDP has been told another divisor, as torchtitan's is.
+    That takes a mean, unless its FSDP has been told another divisor, as torchtitan's is. Such a
+    divisor counts losses, and `sharing` ranks have one between them if x is a DTensor.
     """
     if _around.get(experts, (None,))[0] != (count := count_fsdp_modules()):
         _around[experts] = count, [group and weakref.ref(group) for group in _fsdp_around(experts)]
     own, outer = (group and group() for group in _around[experts][1])
     own_divisor, copies = fsdp_divisors(own) if own else (None, 1)
-    whole = given or (outer and fsdp_divisors(outer)[0]) or ranks * copies
-    return whole / (own_divisor or copies)
+    stated = given or (outer and fsdp_divisors(outer)[0])
+    return (stated * sharing if stated else ranks * copies) / (own_divisor or copies)
 
 
 def _fsdp_around(experts: nn.Module) -> tuple[Any, Any]:
-    """The experts' own group of FSDP parameters, and that of the innermost module around them."""
+    """The experts' own group of FSDP parameters, and the nearest group of the rest of the model."""
     groups = fsdp_groups()
-    inside = [(list(module.modules()), group) for module, group in groups if module is not experts]
-    around = [(len(modules), group) for modules, group in inside if experts in modules]
-    own = next((group for module, group in groups if module is experts), None)
-    return own, min(around, key=lambda each: each[0], default=(0, None))[1]
+    around = [list(module.modules()) for module in groups if module is not experts]
+    # A module has no group if all its parameters are in inner ones, which then speak for it.
+    nearest = (
+        groups[module]
+        for modules in sorted((each for each in around if experts in each), key=len)
+        for module in modules
+        if groups.get(module) and not isinstance(module, type(experts))
+    )
+    return groups.get(experts), next(nearest, None)
 
 
 def local_part(

@@ -49,7 +49,11 @@ def compute_on_shard(layer: MoE, x: Any, mask: Any, shown: bool) -> tuple[Tensor
     if isinstance(mask, DTensor):
         mask = mask.redistribute(mesh, placements).to_local()
     tokens = summed_gradient(x.to_local(), mesh, (), ranks)
-    y, routed = torch.func.functional_call(body, weights, (tokens, mask, shown))
+    layer.dispatcher.sharing = mesh.size()
+    try:
+        y, routed = torch.func.functional_call(body, weights, (tokens, mask, shown))
+    finally:
+        layer.dispatcher.sharing = 1
     y = summed_gradient(y, mesh, (), 1 / ranks)
     stride = torch.empty(x.shape, device="meta").stride()
     return DTensor.from_local(y, mesh, placements, shape=x.shape, stride=stride), routed

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from capmoe.core.checks import check_int
-from capmoe.core.options import RouteOptions
 from capmoe.core.ranks import gather
 from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.measure import (
@@ -27,7 +26,8 @@ from capmoe.frontiers.trial import trial, with_pools
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.ranks import sum_by_layer
-from capmoe.placement.moves import renumber
+from capmoe.placement.moves import ROUTERS, block_of, renumber
+from capmoe.placement.rehearsal import problems_with
 from capmoe.placement.solver import best_order
 
 # Loads are counted on pieces of this many tokens, about as long as a topic lasts.
@@ -93,15 +93,19 @@ def place(
     for each in optimizers:
         if not hasattr(each, "param_groups"):
             raise TypeError(f"optimizer must be a torch optimizer, got {type(each).__name__}")
-    configs = [layer.configured(pools=pools) for layer in layers.values()]
+    for layer in layers.values():
+        layer.configured(pools=pools)  # raises if they do not divide the experts
     together, held_out = _loads(model, batches, forward)
     if not all(gather(group, len(held_out))):
         raise ValueError("batches must hold at least two batches: one to place on, one to measure")
     totals = sum_by_layer(layers, list(together.values()), group)
     orders = {
-        name: best_order(total.cpu(), pools, _groups(config.encoded("training")))
-        for name, total, config in zip(layers, totals, configs, strict=True)
+        name: best_order(total.cpu(), pools, _groups(layers[name], block_of(model, name)))
+        for name, total in zip(layers, totals, strict=True)
     }
+    for problems in gather(group, problems_with(model, orders, held_out, forward)):
+        if problems:
+            raise ValueError(problems[0])
 
     def measured() -> Point:
         factors = {name: factor_to_report(layer) for name, layer in layers.items()}
@@ -126,8 +130,13 @@ def place(
     return Placement(before=before, after=after, orders=as_tuples, undo=undo)
 
 
-def _groups(options: RouteOptions) -> int:
-    return options.num_groups if options.limits_groups else 1
+def _groups(layer: MoE, block: Any) -> int:
+    if layer.gate is not None:
+        options = layer.routing.encoded("training")
+        return options.num_groups if options.limits_groups else 1
+    holders = [block, *(getattr(block, name, None) for name in ROUTERS)]
+    stated = (getattr(each, name, None) for each in holders for name in ("num_group", "n_group"))
+    return next(filter(None, stated), 1)
 
 
 def _loads(

@@ -38,6 +38,7 @@ def stream(table, file):
 
 FILES = {
     "lines.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS).encode(),
+    "lines.json-00000-of-01024": "".join(json.dumps(row) + "\n" for row in ROWS).encode(),
     "lines.json": "".join(json.dumps(row) + "\r\n" for row in ROWS).encode("utf-8-sig"),
     "array.json": json.dumps(ROWS).encode(),
     "windows.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -69,6 +70,46 @@ def test_chats_are_their_turns(tmp_path):
     assert text_of([tmp_path]) == b"a\nb\nc\n"
 
 
+def test_chats_as_people_store_them(tmp_path):
+    turns = [{"content": None, "value": "a"}, {"role": "bot", "tool_calls": []}]
+    turns.append({"content": [{"type": "image"}, {"type": "text", "text": "b"}]})
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": None, "messages": turns}))
+    (tmp_path / "b.csv").write_text('id,messages\n1,"[{""content"": ""c""}]"\n')
+    rows = [{"text": "d", "messages": None}, {"text": None, "messages": [{"content": "e"}]}]
+    (tmp_path / "c.parquet").write_bytes(table(pyarrow.parquet.write_table, rows))
+    assert text_of([tmp_path]).split() == [b"a", b"b", b"c", b"d", b"e"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('1\t"An open quote\n2\tmore\n', "row 1, is cut short, too long or wrongly quoted"),
+        ('1\ta\n2\t"Hello," she said.\n', "row 2, is cut short, too long or wrongly quoted"),
+        ("1\ta\tb\n", "row 1, has 3 columns"),
+    ],
+)
+def test_a_table_that_could_be_read_in_two_ways(tmp_path, rows, message):
+    (tmp_path / "a.tsv").write_text(f"id\ttext\n{rows}")
+    with pytest.raises(ValueError, match=message):
+        text_of([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("train.bin", bytes(range(200))),
+        ("train.jsonl.xz", b"\xfd7zXZ\0" * 40),
+        ("0.json", json.dumps({"content": "word " * 40}).encode()),
+        ("wide.json", '["a"]'.encode("utf-16")),
+    ],
+)
+def test_a_stray_file_is_never_taken_for_the_corpus(tmp_path, name, content):
+    (tmp_path / "prepare.py").write_text("import numpy\n" * 3)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=name):
+        text_of([tmp_path])
+
+
 def test_what_describes_a_data_set_is_not_its_text(tmp_path):
     (tmp_path / "README.md").write_text("About")
     (tmp_path / "dataset_info.json").write_text('{"text": "a description"}')
@@ -90,6 +131,9 @@ def test_a_readme_is_never_all_that_is_left_of_a_folder(tmp_path, name):
 def test_a_field_is_never_ignored(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     with pytest.raises(ValueError, match="--field is for records"):
+        text_of([tmp_path], field="body")
+    (tmp_path / "b.jsonl").write_text('["a", "b"]\n')
+    with pytest.raises(ValueError, match="is an array"):
         text_of([tmp_path], field="body")
 
 

@@ -92,7 +92,7 @@ def test_gzip_and_another_field(tmp_path):
         ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "is damaged"),
         ("a.parquet", b"PAR1\x15\0\x15", "is damaged, or not what its name says"),
         ("a.csv", b"id,body\n1,a", r"has no field 'text' \(it has 'id', 'body'\)"),
-        ("a.csv", b"id,text\n1,a,b", "is damaged.*Expected 2 columns"),
+        ("a.csv", b"id,text\n1,a,b", "row 1, has 3 columns"),
         ("a.csv", "text\nB\xe4r".encode("cp1252"), "is not UTF-8 text"),
         ("a.csv", "text\nbear".encode("utf-16"), "is not UTF-8 text"),
         ("a.json", b'[{"q": "a", "a": "b"}]', r"record 1, has no field 'text' \(it has 'q', 'a'"),
@@ -117,7 +117,7 @@ def test_linked_folders_are_read_once_even_in_a_loop(tmp_path):
 @pytest.mark.parametrize("first", [b"\x89", b"a"])
 def test_a_large_binary_file_is_skipped_unread(tmp_path, first):
     (tmp_path / "a.txt").write_text("a")
-    with (tmp_path / "model.bin").open("wb") as file:
+    with (tmp_path / "film.mp4").open("wb") as file:
         file.write(first)
         file.truncate(200_000_000)
     tracemalloc.start()

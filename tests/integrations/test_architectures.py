@@ -9,6 +9,7 @@ import torch
 
 import capmoe
 from tests.support.architectures import build, gap, inputs_of, is_installed, run
+from tests.support.compare import assert_near
 from tests.support.marks import exhaustive
 from tests.support.tiny_models import transformers
 
@@ -23,6 +24,7 @@ FUSED, OWN, REFUSED = (
     for kind in ("fused", "their own", "refused")
 )
 QUICK = {"glm4_moe", "granitemoe", "qwen3_next", "minimax_m2", "gemma4", "longcat_flash"}
+QUICK |= {"ernie4_5_moe", "deepseek_v4", "nemotron_h"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -51,6 +53,18 @@ def test_dropless_is_the_original_and_a_capacity_drops(name):
         tensor.isfinite().all() for tensor in run(convert(ours, eval_capacity_factor=0.5)).values()
     )
     assert capmoe.stats(ours).drop_rate > 0.3
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in FUSED + OWN])
+def test_placing_keeps_the_function(name):
+    model, generator = convert(built(name)), torch.Generator().manual_seed(0)
+    for key, tensor in model.state_dict().items():  # as built, these are the same for all experts
+        if re.search("correction_bias|expert_bias|balancing_biases|per_expert_scale", key):
+            tensor += 0.02 * torch.randn(tensor.shape, generator=generator)
+    with torch.no_grad():
+        expected = model(**inputs_of(model))[0]
+        capmoe.place(model, [inputs_of(model)] * 2, 4)
+        assert_near([model(**inputs_of(model))[0]], [expected], 1e-4)
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -455,3 +455,12 @@ def test_deepseek_v4s_clamped_experts_are_fused():
         convert(build("deepseek_v4"))(text_batch()["input_ids"].cpu())
     names = {event.name.removesuffix("_torch") for event in trace.events()}
     assert "capmoe::experts" in names and "capmoe::grouped_linear" not in names
+
+
+def test_the_choices_of_a_beam_search_are_refused():
+    model = convert(tiny_model("Qwen2Moe").eval())
+    with capmoe.collect(model) as rollout:
+        model.generate(text_batch()["input_ids"], max_new_tokens=2, num_beams=2)
+    assert rollout.stats.dropped == 0
+    with pytest.raises(ValueError, match="beam search"):
+        capmoe.replay(model, rollout.choices)

@@ -22,6 +22,7 @@ from capmoe.integrations.transformers import (
     apply_settings,
     convert,
     load_pretrained,
+    save_adapter,
     settings,
     upcycle,
 )
@@ -309,3 +310,53 @@ def test_what_is_pushed_is_the_whole_model(tmp_path):
     ):
         model.save_pretrained(tmp_path / "local", push_to_hub=True, repo_id="someone/model")
     assert_near(logits(load_pretrained(tmp_path / "hub")), logits(model), TOLERANCE)
+
+
+def test_an_activation_that_was_set_is_saved_or_refused(tmp_path):
+    model = trained("Llama")
+    model.model.layers[0].mlp.activation = "geglu"
+    model.save_pretrained(tmp_path)
+    assert_near(logits(load_pretrained(tmp_path)), logits(model), TOLERANCE)
+    model.model.layers[0].mlp.activation = torch.tanh
+    with pytest.raises(ValueError, match="an activation that has no name"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_bias_that_plain_transformers_changed_since_wins_over_the_record(tmp_path):
+    capmoe.calibrate(model := convert(tiny_model("DeepseekV3")), [text_batch()])
+    model.save_pretrained(tmp_path)
+    plain = load_plainly(tmp_path)
+    plain.model.layers[-1].mlp.gate.e_score_correction_bias.normal_()
+    plain.save_pretrained(tmp_path / "later")
+    assert_near(logits(load_pretrained(tmp_path / "later")), logits(plain), TOLERANCE)
+
+
+def test_a_coefficient_that_is_asked_of_a_twin_wins(tmp_path):
+    trained("Llama", balance_weight=0.07).save_pretrained(tmp_path)
+    for asked, expected in (({}, 0.07), ({"router_aux_loss_coef": 0.0}, 0.0)):
+        assert load_pretrained(tmp_path, **asked).model.layers[0].mlp.balance_weight == expected
+
+
+def test_an_adapter_meets_the_weights_that_it_was_trained_on_or_is_refused(tmp_path):
+    peft, run = pytest.importorskip("peft"), tmp_path / "run"
+
+    def adapted(model):
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"]))
+        save_adapter(model, tmp_path / "adapter")
+        return model
+
+    (model := tiny_model("Mixtral")).save_pretrained(run)
+    model.lm_head.weight.data *= 2
+    model.save_pretrained(run / "later")
+    expected = logits(adapted(load_pretrained(run, subfolder="later")))
+    assert_near(logits(load_pretrained(tmp_path / "adapter")), expected, TOLERANCE)
+    for dtype in (torch.bfloat16, torch.float16):
+        assert load_pretrained(tmp_path / "adapter", dtype=dtype).dtype == dtype
+
+    (tuned := load_pretrained(run)).model.layers[1].mlp.experts.down_proj.data += 1e-4
+    model = adapted(tuned)
+    with pytest.raises(ValueError, match="trained on other experts"):
+        load_pretrained(tmp_path / "adapter")
+    save_adapter(model, run)
+    with pytest.raises(ValueError, match="a checkpoint and an adapter"):
+        load_pretrained(run)

@@ -42,11 +42,13 @@ def sft(model, folder, tokenizer, **options):
     return trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
 
 
-def dpo(model, folder, tokenizer, **options):
+def dpo(model, folder, tokenizer, more=None, **options):
     pairs = {"prompt": TEXTS, "chosen": [" def f(x):"] * 8, "rejected": TEXTS[::-1]}
     config = arguments(folder, trl.DPOConfig, per_device_train_batch_size=2, **options)
     data = datasets.Dataset.from_dict(pairs)
-    return trl.DPOTrainer(model, args=config, train_dataset=data, processing_class=tokenizer)
+    return trl.DPOTrainer(
+        model, args=config, train_dataset=data, processing_class=tokenizer, **more or {}
+    )
 
 
 def grpo(model, folder, tokenizer, **options):
@@ -125,6 +127,26 @@ def test_dpos_reference_is_the_policy_at_step_0_and_stays_so(policy, tokenizer, 
     resumed = prepare_trainer(dpo(policy(tmp_path), tmp_path / "again", tokenizer))
     resumed.train(str(tmp_path / "checkpoint-2"))
     assert_same_bits(resumed.model.parameters(), whole.model.parameters())
+
+
+def first_margin(trainer):
+    prepare_trainer(trainer).train()
+    return abs(trainer.state.log_history[0]["rewards/margins"])
+
+
+def test_so_is_a_plain_reference_beside_an_adapter(tokenizer, tmp_path):
+    more = {"ref_model": pretrained("Qwen3Moe", tmp_path)}
+    more["peft_config"] = peft.LoraConfig(target_modules=["o_proj"])
+    assert first_margin(dpo(calibrated(tmp_path), tmp_path, tokenizer, more, max_steps=1)) < 1e-5
+
+
+def test_so_is_the_copy_of_an_adapter_whose_bias_has_moved(tokenizer, tmp_path):
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["mlp.gate"])
+    model = peft.get_peft_model(convert(pretrained("DeepseekV3", tmp_path)), config)
+    prepare_trainer(sft(model, tmp_path, tokenizer), bias_rate=0.05).train()
+    if "ref" not in (trainer := dpo(model, tmp_path, tokenizer, max_steps=1)).model.peft_config:
+        pytest.skip("this TRL compares with the base")
+    assert first_margin(trainer) < 1e-5
 
 
 def test_a_reference_that_would_not_be_the_policy_at_step_0_is_refused(tokenizer, tmp_path):

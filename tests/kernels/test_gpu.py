@@ -78,7 +78,8 @@ def test_full_size_rerouting_equals_brute_force(kernels):
 @pytest.mark.parametrize("tokens", [TOKENS, 40])
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
 def test_a_cuda_graph_replays_any_routing_without_a_host_sync(cuda, options, tokens):
-    layer = moe(8, 2, 1.0, z_weight=0.1, dtype=BF16, **options)
+    # Two pools would have room for every token's two choices at factor 1.
+    layer = moe(8, 2, 0.5 if options else 1.0, z_weight=0.1, dtype=BF16, **options)
     x = torch.randn(tokens, D_MODEL, device=DEVICE, dtype=BF16)
     # On a CPU the layer reads an integer mask, to check its values.
     mask = torch.ones(tokens, dtype=torch.int64 if FULL_SIZE else torch.bool, device=DEVICE)

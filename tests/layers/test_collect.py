@@ -166,6 +166,7 @@ def test_metrics_overall_and_for_each_layer():
             "drop_rate",
             "reroute_rate",
             "max_load_ratio",
+            "busiest_pool",
             "idle_experts",
             "balance_loss",
             "z_loss",
@@ -174,9 +175,9 @@ def test_metrics_overall_and_for_each_layer():
         return {prefix + key: value for key, value in zip(keys, values, strict=True)}
 
     means = ((a.balance_loss + b.balance_loss) / 2, (a.z_loss + b.z_loss) / 2)
-    expected = row("moe/", 0.25, 0, 3, 2, *means)
-    expected |= row("moe/a/", 0.5, 0, 3, 2, a.balance_loss, a.z_loss)
-    expected |= row("moe/b/", 0, 0, 1.5, 0, b.balance_loss, b.z_loss)
+    expected = row("moe/", 0.25, 0, 3, 3, 2, *means)
+    expected |= row("moe/a/", 0.5, 0, 3, 3, 2, a.balance_loss, a.z_loss)
+    expected |= row("moe/b/", 0, 0, 1.5, 1.5, 0, b.balance_loss, b.z_loss)
     for found in (capmoe.metrics(model), step.metrics):
         assert {key: value.item() for key, value in found.items()} == pytest.approx(expected)
         assert not any(value.requires_grad or value.dim() for value in found.values())

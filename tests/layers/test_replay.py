@@ -1,5 +1,7 @@
 """`collect`'s choices, and `replay`."""
 
+import functools
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ import capmoe
 from tests.support import oracle
 from tests.support.blocks import EVERY_OPTION, Stack, gradients
 from tests.support.compare import assert_near, assert_same_bits, step
+
+replay = functools.partial(capmoe.replay, allow_drops=True)
 
 
 def recorded(model, x, mask=None):
@@ -24,7 +28,7 @@ def test_with_unchanged_weights_it_gives_the_recorded_passes_bits(target, option
     )
     choices, expected, stats = recorded(layer, x), step(layer, x)[0], layer.stats
     assert choices[""].shape == (2, tokens, 2)
-    with capmoe.replay(layer, choices):
+    with replay(layer, choices):
         assert_same_bits(step(layer, x)[0], expected)
     assert_same_bits(vars(layer.stats).values(), vars(stats).values())
 
@@ -35,7 +39,7 @@ def test_given_experts_get_gates_and_gradients_from_the_present_logits(target, t
     layer = capmoe.MoE(8, 8, 7, 3, 0.8, score=score, z_weight=0.1, backend=target.backend)
     x, given = torch.randn(tokens, 8, requires_grad=True), torch.rand(tokens, 7).topk(3).indices
     given[::5] = -1
-    with capmoe.replay(layer, given[:, None].to(torch.int16)):
+    with replay(layer, given[:, None].to(torch.int16)):
         y, routing = layer(x, return_routing=True)
     assert torch.equal(routing.experts, given.where(given >= 0, layer.gate(x).topk(3).indices))
     assert torch.equal(layer.stats.load, routing.experts.flatten().bincount(minlength=7))
@@ -56,9 +60,9 @@ def test_recomputation_replays_too_after_the_block_has_ended(how, mask_is_inside
 
     def loss_of(choices):
         if mask_is_inside:
-            with capmoe.replay(model, choices), capmoe.padding_mask(model, mask):
+            with replay(model, choices), capmoe.padding_mask(model, mask):
                 return model(x).square().sum()
-        with capmoe.padding_mask(model, mask), capmoe.replay(model, choices):
+        with capmoe.padding_mask(model, mask), replay(model, choices):
             return model(x).square().sum()
 
     def of_two_passes(loss_of):
@@ -87,5 +91,25 @@ def test_recomputation_replays_too_after_the_block_has_ended(how, mask_is_inside
 )
 def test_choices_that_do_not_fit(choices, message):
     layer = capmoe.MoE(8, 8, 4)
-    with pytest.raises((ValueError, TypeError), match=message), capmoe.replay(layer, choices):
+    with pytest.raises((ValueError, TypeError), match=message), replay(layer, choices):
         layer(torch.randn(1, 8))
+
+
+def test_a_rollout_is_not_replayed_under_a_capacity_unasked():
+    layer, x = capmoe.MoE(8, 8, 4), torch.randn(1, 8) + 0.1 * torch.randn(20, 8)
+    choices, expected = recorded(layer.eval(), x), layer(x)
+    with capmoe.replay(layer, choices), pytest.raises(ValueError, match="capacity_factor=None"):
+        layer.train()(x)
+    layer.capacity_factor = None
+    with capmoe.replay(layer, choices):
+        assert_near([layer(x)], [expected], 1e-6)
+
+
+def test_nested_blocks_around_compiled_code_leave_nothing_behind(either_thread):
+    layer, x = capmoe.MoE(8, 8, 4, 2, None), torch.randn(2, 12, 8)
+    choices, expected = recorded(layer, -x), layer(x).detach()
+    torch.compiler.reset()
+    with capmoe.replay(layer, choices), capmoe.padding_mask(layer, torch.rand(2, 12) > 0.5):
+        y = torch.compile(layer, backend="aot_eager")(x)
+    y.sum().backward()
+    assert_same_bits([layer(x)], [expected])

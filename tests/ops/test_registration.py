@@ -31,8 +31,9 @@ def test_tally(target):
 def test_route(target, plain):
     logits, options = leaf(9, 3), route_options(3, 2, 0.75, reroute=0 if plain else 1)
     mask, bias = (None, None) if plain else (torch.rand(9) > 0.3, torch.rand(3))
+    forced = None if plain else torch.rand(9, 3).topk(2).indices.int()
     settings = (list(options), target.backend)
-    opcheck(ops.route, (logits, mask, bias, *settings))
+    opcheck(ops.route, (logits, mask, bias, forced, *settings))
 
     routed = route_logits(logits.detach(), mask, options, target.backend)
     grads = (None, torch.randn(9, 2), torch.randn(3), None)

@@ -35,7 +35,7 @@ def test_the_gathered_logits_are_solved_where_the_layer_is():
         def to(self, *args):
             return self.as_subclass(torch.Tensor).to(*args)
 
-    model, gather, solved = Skewed(), calibration._gather, []
+    model, gather, solved = Skewed(), calibration.ranks.gather, []
 
     def to_the_host(group, value):
         return tree_map_only(torch.Tensor, lambda t: t.as_subclass(OnTheHost), gather(group, value))
@@ -45,7 +45,7 @@ def test_the_gathered_logits_are_solved_where_the_layer_is():
         return start
 
     with (
-        mock.patch.object(calibration, "_gather", to_the_host),
+        mock.patch.object(calibration.ranks, "gather", to_the_host),
         mock.patch.object(quantiles, "even_bias", solve),
     ):
         capmoe.calibrate(model, batches())

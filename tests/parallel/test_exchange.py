@@ -282,5 +282,8 @@ def test_the_shared_expert_runs_while_the_tokens_travel():
 def test_recomputation_sequences_and_replay(max_tokens):
     layer, twin = sharded(moe(recompute=True, balance="sequence", pools=2), max_tokens)
     xs, choices = [x.view(2, 6, D) for x in batches((12, 12))], torch.rand(2, 6, 1, 8).topk(2)[1]
-    with capmoe.replay(layer, choices), capmoe.replay(twin, choices):
+    with (
+        capmoe.replay(layer, choices, allow_drops=True),
+        capmoe.replay(twin, choices, allow_drops=True),
+    ):
         assert_same_step(layer, twin, xs)

@@ -70,6 +70,46 @@ def test_nothing_adds_the_loads_of_different_layers(same_names):
         call(stage, group=own)
 
 
+@on_ranks(2)
+def test_nor_of_stages_that_started_from_the_same_weights():
+    torch.manual_seed(0)
+    layer = moe(choice_bias=True)
+    optimizer = torch.optim.Adam(layer.parameters(), 1e-3)
+    layer(mine(batches())).square().sum().backward()
+    capmoe.update_choice_bias(layer)
+    optimizer.step()
+    with pytest.raises(ValueError, match="hold different MoE layers"):
+        capmoe.update_choice_bias(layer)
+
+
+@pytest.mark.parametrize("placement", [Shard(1), Replicate()], ids=str)
+@on_ranks(2)
+def test_summed_gradients_of_ranks_that_share_one_loss(placement):
+    layer, twin = pair(moe())
+    for each in (layer, twin):
+        each.capacity_factor = None
+    expert_parallel(layer, line(), gradient_divisor=1.0)
+    x, mask = torch.randn(2, 6, D, dtype=torch.float64), torch.rand(2, 6) > 0.2
+    with capmoe.padding_mask(layer, distribute_tensor(mask, line(), [placement])):
+        layer(distribute_tensor(x, line(), [placement])).full_tensor().sin().sum().backward()
+    twin(x, mask).sin().sum().backward()
+    assert_near(gradients(layer), gradients(twin), EXACT)
+
+
+@on_ranks(2)
+def test_summed_gradients_where_the_router_is_wrapped_by_itself():
+    (layer, twin), xs = pair(moe()), batches()
+    expert_parallel(layer, line())
+    fully_shard(layer.gate, mesh=line())
+    fully_shard(layer, mesh=line(), ignored_params=set(expert_parameters(layer)))
+    layer.gate.set_gradient_divide_factor(1.0)
+    layer.gate.set_force_sum_reduction_for_comms(True)  # gloo has no other way to scale
+    layer(mine(xs)).sin().sum().backward()
+    for x in xs:
+        twin(x).sin().sum().backward()
+    assert_near(gradients(layer), gradients(twin), EXACT)
+
+
 @pytest.mark.parametrize("how", ["ignored", "compiled", "sharded too", "by hand"])
 @on_ranks(4)
 def test_the_experts_follow_gradients_that_are_summed(how):

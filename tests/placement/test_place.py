@@ -215,3 +215,23 @@ def test_the_frontier_answers_for_devices(tmp_path):
     assert "slowest_device,sent_bytes,buffer_bytes" in (tmp_path / "frontier.csv").read_text()
     best.apply(model)
     assert model.layers[0].pools == 4
+
+
+def test_a_calibration_is_undone_after_placing():
+    model, x = Skewed(), batches()[0]
+    capmoe.calibrate(model, batches(), strength=0.5)
+    expected, second = model(x), capmoe.calibrate(model, batches())
+    capmoe.place(model, batches(), 4)
+    second.undo()
+    assert_near([model(x)], [expected], 1e-12)
+
+
+def test_a_slight_preference_that_cannot_move_is_noticed_in_16_bits():
+    class Partial(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.linspace(0, 0.01, 16).to(x)
+
+    model = Skewed()
+    model.layers[1].gate = Partial(8, 16)
+    with pytest.raises(ValueError, match="changes what it computes"):
+        capmoe.place(model.bfloat16(), [x.bfloat16() for x in batches()], 4)

@@ -7,6 +7,7 @@ import capmoe
 from tests.support import stored  # noqa: F401, as it skips without the storage extra
 from tests.support.compare import assert_near, assert_same_bits
 from tests.support.tiny_models import FAMILIES, text_batch, tiny_model, transformers
+from tests.support.trainers import trainer_of
 
 # isort: split
 from capmoe.integrations.transformers import (
@@ -14,10 +15,12 @@ from capmoe.integrations.transformers import (
     convert,
     load_mapped,
     load_pretrained,
+    prepare_trainer,
     save_adapter,
     settings,
     upcycle,
 )
+from capmoe.placement.moves import renumber
 from capmoe.storage import export
 
 load_plainly = transformers.AutoModelForCausalLM.from_pretrained
@@ -103,3 +106,58 @@ def test_adapters(tmp_path):
     placed(convert(tiny_model("Mixtral"))).save_pretrained(tmp_path / "moe")
     # Its base has been placed since, and says how, so the adapter still meets its own experts.
     assert_near(logits(load_pretrained(tmp_path / "before")), expected, 1e-5)
+
+
+def test_an_adapters_run_that_was_placed_midway_resumes(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    class Placing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            if state.global_step == 1:
+                capmoe.place(model, BATCHES, 2, optimizer=optimizer)
+
+    def trained(folder, checkpoint=None):
+        base = convert(tiny_model("DeepseekV3", n_routed_experts=12, n_group=6, topk_group=3))
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["o_proj"]))
+        trainer = prepare_trainer(trainer_of(model, folder))
+        trainer.add_callback(Placing)
+        trainer.train(checkpoint)
+        return logits(model)
+
+    whole = trained(tmp_path)
+    assert_same_bits(trained(tmp_path / "again", str(tmp_path / "checkpoint-2")), whole)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3"])
+def test_settings_beside_an_adapter_apply_to_its_routers_too(family, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model(family).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["mlp.gate"])
+    save_adapter(peft.get_peft_model(load_pretrained(tmp_path / "base"), config), tmp_path)
+    model = load_pretrained(tmp_path)
+    placed(model) if family == "Mixtral" else capmoe.calibrate(model, BATCHES)
+    settings.write_file(model.get_base_model(), tmp_path)
+    assert_near(logits(load_pretrained(tmp_path)), logits(model), 1e-5)
+
+
+def test_any_swap_of_two_experts_is_applied_once(tmp_path):
+    def built():
+        return convert(tiny_model("Mixtral", num_local_experts=32, num_hidden_layers=1))
+
+    for other in range(14, 32):
+        model, order = built(), torch.arange(32)
+        order[[13, other]] = order[[other, 13]]
+        renumber(model, {"model.layers.0.mlp": order})
+        settings.write_file(model, tmp_path)
+        fresh = apply_settings(apply_settings(built().bfloat16(), tmp_path), tmp_path)
+        assert_same_bits(fresh.parameters(), model.bfloat16().parameters())
+
+
+def test_a_placed_model_is_saved_while_it_is_offloaded(tmp_path):
+    accelerate, model = pytest.importorskip("accelerate"), placed(convert(tiny_model("Mixtral")))
+    expected = logits(model)
+    parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    devices = dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"}
+    accelerate.dispatch_model(model, devices, offload_dir=str(tmp_path / "offloaded"))
+    model.save_pretrained(tmp_path)
+    assert_near(logits(load_pretrained(tmp_path)), expected, 1e-5)

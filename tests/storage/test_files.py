@@ -63,9 +63,10 @@ def test_unquantized_experts_give_the_models_outputs(target, path, options):
     export(model, path, routed="F32", shared="F32")
     file = ExpertFile(path, predict=True)
     assert file.layers == (0, 1)
-    limited = {"capacity_factor": 0.9, "min_capacity": 1, "reroute": options.get("reroute", 0)}
+    limited = {"capacity_factor": 0.6, "min_capacity": 1}
+    limited |= {name: options[name] for name in options.keys() & {"reroute", "pools"}}
     alone = file.layer(1, backend=target.backend, **limited).train()
-    model[1].capacity_factor = 0.9
+    model[1].capacity_factor = 0.6
     assert_near([alone(x, mask)], [model[1].train()(x, mask)], F32)
     assert alone.stats.dropped == model[1].stats.dropped > 0
 

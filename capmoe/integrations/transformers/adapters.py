@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from capmoe.core.files import replacing
-from capmoe.integrations.transformers import settings
+from capmoe.integrations.transformers import settings, signatures
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -25,7 +25,26 @@ def save_adapter(model: Any, folder: str | os.PathLike[str]) -> None:
             f"model must have a PEFT adapter, but this {type(model).__name__} has none"
         )
     model.save_pretrained(str(folder))
-    add_record(model, Path(folder), settings.describe(base_of(model)))
+    add_record(model, Path(folder), describe(base_of(model)))
+
+
+def describe(base: Any) -> settings.Record:
+    """With a sample of the experts, since a base is found again by no more than its name."""
+    record = settings.describe(base)
+    for name, layer in settings.named_layers(base).items():
+        if (sample := signatures.of_expert(layer)) is not None:
+            record["layers"][name]["expert"] = sample.tolist()
+    return record
+
+
+def check_base(base: Any, record: settings.Record) -> None:
+    for name, layer in settings.named_layers(base).items():
+        ours, theirs = signatures.of_expert(layer), record["layers"][name].get("expert")
+        if ours is not None and theirs and not signatures.is_same_expert(ours, theirs):
+            raise ValueError(
+                f"{record['source']} was trained on other experts than {base.name_or_path} has: "
+                f"set base_model_name_or_path in its {CONFIG} to a checkpoint of that model"
+            )
 
 
 def add_record(model: Any, folder: Path, record: settings.Record) -> None:

@@ -84,14 +84,15 @@ class Save:
             _refuse_to_push(given, "adapter")
             self.__wrapped__(*call.args, **call.kwargs)
             if writes:
-                adapters.add_record(model, folder, settings.describe(model))
+                adapters.add_record(model, folder, adapters.describe(model))
             return
-        record, twin = settings.describe(model, beside_weights=True), twins.twin_of(model)
         state = dict(model.state_dict() if state is None else state)
+        record, twin = settings.describe(model, state), twins.twin_of(model)
         if twin is not None:
             state = _fetched(model, state) | twins.shared_zeros(twin)
             record["is_twin"] = True
             del record["upcycled"]
+            _note_stated_balance(record, twin.config)
             if twin.config.model_type == "qwen2_moe":
                 warnings.warn(
                     "llama.cpp's converter drops norm_topk_prob for a Qwen2-MoE, so a GGUF file "
@@ -115,6 +116,15 @@ class Save:
             renamed = {"model_type": folders.UPCYCLED_TYPE, "architectures": ["UpcycledByCapmoe"]}
             text = json.dumps(folders.read_config(folder) | renamed, indent=2)
             write_atomically(folder / "config.json", text.encode())
+
+
+def _note_stated_balance(record: settings.Record, config: Any) -> None:
+    """So that a coefficient that someone gives the twin later wins over the saved weights."""
+    stated = twins.balance_weight_for(
+        config.router_aux_loss_coef, config.num_experts_per_tok, len(record["layers"])
+    )
+    for layer in record["layers"].values():
+        layer.setdefault("replaces", {})["balance_weight"] = stated
 
 
 def _is_first_on_its_node() -> bool:

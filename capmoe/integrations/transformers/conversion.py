@@ -9,6 +9,7 @@ from capmoe.core.options import Backend, Balance, Priority
 from capmoe.integrations.transformers.blocks import ConvertedBlock, router_name
 from capmoe.integrations.transformers.own_router import OwnRouterLayer
 from capmoe.integrations.transformers.recognition import goes_through_the_interface, replacement_for
+from capmoe.integrations.transformers.twins import balance_weight_for
 from capmoe.integrations.transformers.wiring import wire
 from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
@@ -75,11 +76,6 @@ def _chosen(balance_weight: float | None, layer: MoE) -> float:
     """An upcycled layer's config asks for nothing, so that layer keeps its weight."""
     default = getattr(layer, "stated", {}).get("balance_weight", layer.balance_weight)
     return default if balance_weight is None else balance_weight
-
-
-def balance_weight_for(coefficient: float, top_k: int, num_layers: int) -> float:
-    """transformers' loss is a mean over the layers, and is `top_k` where ours is 1."""
-    return coefficient * top_k / num_layers
 
 
 def _stated_coefficient(model: Any) -> float:

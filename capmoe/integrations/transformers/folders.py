@@ -43,10 +43,12 @@ def records_of(path: Path) -> list[settings.Record]:
         return [settings.parse(path.read_bytes(), path)]
     config = read_config(path) if (path / "config.json").is_file() else {}
     found = []
-    if settings.KEY in config:
-        found.append(settings.parse(json.dumps(config[settings.KEY]), path / "config.json"))
-    elif (of_an_adapter := adapters.record_in(path)) is not None:
+    if (of_an_adapter := adapters.record_in(path)) is not None:
+        if weight_files(path):
+            raise ValueError(f"{path} holds a checkpoint and an adapter: give each its own folder")
         found.append(of_an_adapter)
+    elif settings.KEY in config:
+        found.append(settings.parse(json.dumps(config[settings.KEY]), path / "config.json"))
     if (path / settings.FILE).is_file():
         loose = records_of(path / settings.FILE)[0]
         if loose["format_version"] != 1 or not found:  # else it is older than the weights
@@ -67,7 +69,10 @@ def weight_files(folder: Path, variant: str | None = None) -> dict[str, Path]:
     }
 
 
-def check_tensors(folder: Path, records: list[settings.Record], variant: str | None = None) -> None:
+def fit_to_tensors(
+    folder: Path, records: list[settings.Record], variant: str | None = None
+) -> None:
+    """Plain transformers saves a record again as it found it, whatever became of the weights."""
     names = weight_files(folder, variant)
     if any(name.endswith(PART_MARKER) for name in names):
         raise ValueError(
@@ -83,3 +88,13 @@ def check_tensors(folder: Path, records: list[settings.Record], variant: str | N
             f"the settings in {folder / 'config.json'} have a choice bias that the weights lack, "
             f"so plain transformers has saved the model since: delete its key {settings.KEY!r}"
         )
+    stored = []
+    for name, path in names.items():
+        if biased and name.endswith(BIAS) and path.is_file():
+            with safe_open(path, "pt") as file:
+                stored.append(file.get_tensor(name))
+    for layer in records[0]["layers"].values() if stored else ():
+        bias = layer.get("choice_bias")
+        if bias is not None and not any(bias.to(each.dtype).equal(each) for each in stored):
+            for key in settings.BIAS_KEYS:
+                layer.pop(key, None)

@@ -46,14 +46,18 @@ def apply_record(model: Any, record: settings.Record) -> None:
         layers[name], blocks[name] = new, block
     configs, moves = settings.configs_for(model, layers, blocks, record)
     install(model, replacements)
-    if moves:
-        names = {layer: name for name, layer in moe_layers(model).items()}
-        renumber(model, {names[layers[name]]: order for name, order in moves.items()})
+    move_experts(model, layers, moves)
     for name, layer in layers.items():
         layer.routing = configs[name]
         if record.get("is_twin") and isinstance(layer, ConvertedBlock):
             twins.as_upcycled(layer)
     settings.set_state(model, record)
+
+
+def move_experts(model: Any, layers: dict[str, MoE], moves: dict[str, Any]) -> None:
+    if moves:
+        names = {layer: name for name, layer in moe_layers(model).items()}
+        renumber(model, {names[layers[name]]: order for name, order in moves.items()})
 
 
 def load_pretrained(
@@ -68,11 +72,14 @@ def load_pretrained(
     # `top_k` is also a setting for generation, and the layers' is stated in the model's config.
     asked = {key: options.pop(key) for key in OPTIONS if key in options and key != "top_k"}
     folder = folders.find_folder(name_or_path, "model*.safetensors", adapters.WEIGHTS, **place)
-    if (folder / adapters.CONFIG).is_file() and not (folder / "config.json").is_file():
-        model = _adapted(folder, model_class, options)
+    if (folder / adapters.CONFIG).is_file() and not folders.weight_files(folder):
+        access = {key: place[key] for key in place.keys() - {"subfolder", "revision"}}
+        model = _adapted(folder, model_class, options, access)
     else:
         model = _from_folder(folder, model_class, options)
-        model.name_or_path = model.config.name_or_path = str(name_or_path)
+        # Adapters and TRL find the model again by this name alone.
+        is_inside = place.get("subfolder") and Path(name_or_path).exists()
+        model.name_or_path = model.config.name_or_path = str(folder if is_inside else name_or_path)
         if not layers_in(model):
             convert(model)
     for layer in layers_in(model):
@@ -99,12 +106,16 @@ def upcycle_as(model: Any, record: settings.Record) -> None:
     modules = dict(model.named_modules())
     if absent := sorted(record.get("upcycled", {}).keys() - modules.keys()):
         raise ValueError(f"{record['source']} is for another model: this one has no {absent[0]}")
-    wanted = {
-        name: arguments | {"top_k": 1}  # until the record is applied
-        for name, arguments in record.get("upcycled", {}).items()
+    upcycled = record.get("upcycled", {})
+    wanted = {  # with any top_k, until the record is applied
+        name: {"num_experts": own["num_experts"], "seed": own.get("seed", 0), "top_k": 1}
+        for name, own in upcycled.items()
         if not isinstance(modules[name], MoE)
     }
     upcycle_named(model, wanted, was_checked=True)
+    for name, own in upcycled.items():
+        if "activation" in own:
+            model.get_submodule(name).activation = own["activation"]
 
 
 def _class_named(name: str, model_class: Any, folder: Path) -> Any:
@@ -116,7 +127,7 @@ def _class_named(name: str, model_class: Any, folder: Path) -> Any:
 def _from_folder(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
     records = folders.records_of(folder)
     config, is_dense = config_in(folder, records)
-    folders.check_tensors(folder, records, options.get("variant"))
+    folders.fit_to_tensors(folder, records, options.get("variant"))
     kind = _class_named(config["architectures"][0], model_class, folder)
     if not records:
         return kind.from_pretrained(folder, **options)
@@ -168,7 +179,9 @@ def _load_upcycled(
     return [key for key in model.state_dict() if key.startswith(prefixes) and key not in state]
 
 
-def _adapted(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
+def _adapted(
+    folder: Path, model_class: Any, options: dict[str, Any], access: dict[str, Any]
+) -> Any:
     import peft
 
     if not (records := folders.records_of(folder)):
@@ -177,9 +190,8 @@ def _adapted(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
             "it with save_adapter or a prepared trainer, or convert or upcycle that model as "
             "before, and give it to PeftModel.from_pretrained"
         )
-    record = records[-1]
-    name = json.loads((folder / adapters.CONFIG).read_bytes()).get("base_model_name_or_path")
-    if not name:
+    record, config = records[0], json.loads((folder / adapters.CONFIG).read_bytes())
+    if not (name := config.get("base_model_name_or_path")):
         raise ValueError(
             f"the adapter in {folder} names no base model: build that as before, call "
             "apply_settings on it with this folder, and give it to PeftModel.from_pretrained"
@@ -187,8 +199,15 @@ def _adapted(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
     if "class" in record:
         model_class = _class_named(record["class"], model_class, folder)
     is_trainable = options.pop("is_trainable", False)
-    base = _from_folder(folders.find_folder(name, "model*.safetensors"), model_class, options)
+    home = folders.find_folder(
+        name, "model*.safetensors", revision=config.get("revision"), **access
+    )
+    base = _from_folder(home, model_class, options)
     base.name_or_path = base.config.name_or_path = name
     upcycle_as(base, record)
     apply_record(base, record)
-    return peft.PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)
+    adapters.check_base(base, record)
+    model = peft.PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)
+    for later in records[1:]:  # a command wrote it for the model with its adapter
+        apply_record(base, later)
+    return model

@@ -132,7 +132,7 @@ def _from_checkpoint(
     vars(config).pop(settings.KEY, None)
     _check_quantization(config, folder, experts is not None)
     file = ExpertFile(experts or folder, **options)
-    folders.check_tensors(folder, records)
+    folders.fit_to_tensors(folder, records)
     if dtype == "auto":
         dtype = config.dtype or dense_weights.dtype_of(folder, hub_name)
     model = _empty(config, dtype, device)

@@ -9,7 +9,7 @@ from torch import nn
 
 from capmoe.core.config import OPTIONS
 from capmoe.integrations.transformers import adapters, checkpoints
-from capmoe.integrations.transformers.conversion import balance_weight_for
+from capmoe.integrations.transformers.twins import balance_weight_for
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import router_in
@@ -96,9 +96,11 @@ def align_reference(trainer: Any, steps_frozen_biases: bool) -> bool:
                 f"a {kind}'s reference is the model without its adapter, and bias_rate would "
                 "change that: leave bias_rate out, or put the routers in modules_to_save"
             )
+        _copy_biases_to_reference_adapter(policy)
         return False
     # TRL has loaded the policy's checkpoint anew, without capmoe and without any change since.
-    name = adapters.base_of(policy).config.name_or_path
+    base = adapters.base_of(policy)
+    name = base.config.name_or_path
     loaded = trainer.accelerator.unwrap_model(reference)
     if layers_in(loaded) or loaded.config.name_or_path != name:
         return False
@@ -108,8 +110,17 @@ def align_reference(trainer: Any, steps_frozen_biases: bool) -> bool:
             "cannot be copied: pass a ref_model that was built as the policy was"
         )
     # In place, since the trainer and its callbacks hold the reference and have prepared it.
-    parts = copy.deepcopy(dict(policy.named_children()), {id(policy): loaded})
+    parts = copy.deepcopy(dict(base.named_children()), {id(base): loaded})
     for child, part in parts.items():
         setattr(loaded, child, part)
     loaded.requires_grad_(False).eval()
     return True
+
+
+def _copy_biases_to_reference_adapter(policy: nn.Module) -> None:
+    """To tune an adapter further, TRL copies its parameters to one named "ref", but no buffer."""
+    for module in policy.modules():
+        copies = getattr(module, "modules_to_save", None)
+        if isinstance(copies, nn.ModuleDict) and "ref" in copies and "default" in copies:
+            for name, buffer in copies["default"].named_buffers():
+                copies["ref"].get_buffer(name).copy_(buffer)

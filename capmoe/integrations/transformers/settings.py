@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from capmoe import migrations
 from capmoe.core.config import OPTIONS, Kind, RoutingConfig
 from capmoe.core.files import write_atomically
-from capmoe.integrations.transformers.own_router import OwnRouterLayer
+from capmoe.integrations.transformers import signatures
 from capmoe.integrations.transformers.twins import upcycled_layers
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import Router
 
 FILE, KEY = "capmoe.json", "capmoe"
 FORMAT_VERSION = 2
@@ -27,7 +26,7 @@ FORMAT_VERSION = 2
 KEYS = ("format_version", "model", "type", "class", "layers", "upcycled", "is_twin")
 BIASES = ("choice_bias", "uncalibrated")
 BIAS_KEYS = ("calibrated", *BIASES)
-LAYER_KEYS = ("num_experts", "options", "replaces", "router", "order", *BIAS_KEYS)
+LAYER_KEYS = ("num_experts", "options", "replaces", "router", "expert", "order", *BIAS_KEYS)
 # Wide enough for weights that were rounded to bf16, and far too narrow for another model's.
 ROUNDING = 0.02
 
@@ -58,36 +57,9 @@ def _unchanged(layer: MoE) -> dict[str, Any]:
     return dropless.values(Kind.CAPACITY, Kind.TRAINING) | _stated(layer)
 
 
-def router_signature(layer: MoE, block: Any = None) -> Tensor:
-    """[E, 4]: numbers that tell one router's rows from another's, whatever their dtype.
-
-    A layer that has not yet adopted its `block` has no weights of its own.
-    """
-    owner: Any = layer if block is None else block
-    rows: Any
-    if isinstance(layer, OwnRouterLayer):
-        rows = owner.experts.down_proj[:, 0]
-    else:  # where an adapter wraps the router, the original comes first
-        gate = getattr(owner, "gate", None) or owner.router
-        rows = next((part for part in gate.modules() if isinstance(part, Router)), gate).weight
-    rows = (rows.full_tensor() if hasattr(rows, "device_mesh") else rows).detach().cpu().double()
-    waves = torch.arange(1, rows.shape[1] + 1, device="cpu").double().square()[:, None]
-    return rows @ (waves * rows.new_tensor([1, 2, 3, 5]).sqrt()).cos()
-
-
-def _summary(signature: Tensor) -> Tensor:
-    """Eight numbers, which also depend on the order of the rows."""
-    places = torch.arange(1, len(signature) + 1, device="cpu").double().square()
-    return (torch.stack([places.cos(), places.sin()]) @ signature).flatten()
-
-
-def _are_close(ours: Tensor, theirs: Any) -> bool:
-    ours, theirs = ours.cpu().double(), torch.as_tensor(theirs, device="cpu").double()
-    return bool((ours - theirs).norm() <= ROUNDING * theirs.norm())
-
-
-def describe(model: Any, *, beside_weights: bool = False) -> Record:
-    """It says which weights it is for, unless it lies `beside_weights` and would suit any."""
+def describe(model: Any, weights: dict[str, Tensor] | None = None) -> Record:
+    """For saving beside `weights`, a state dict. Without one, it says which weights it is for."""
+    beside_weights = weights is not None
     record: Record = {"format_version": FORMAT_VERSION, "type": model.config.model_type}
     record["class"] = type(model).__name__
     layers = named_layers(model)
@@ -96,17 +68,26 @@ def describe(model: Any, *, beside_weights: bool = False) -> Record:
     }
     if upcycled := upcycled_layers(model):
         record["upcycled"] = {
-            name: {"num_experts": layer.num_experts, "seed": getattr(layer, "seed", 0)}
-            for name, layer in upcycled.items()
+            name: _describe_upcycling(name, layer) for name, layer in upcycled.items()
         }
     if any(getattr(layer, "is_twin", False) for layer in layers.values()):
         record["is_twin"] = True
     if not beside_weights:
         record["model"] = model.config.name_or_path
+    # A wrapper such as FSDP gathers the state dict on all ranks, and then saves it on one.
+    gathered = {w: (weights or {}).get(key, w) for key, w in model.named_parameters()}
     for name, layer in layers.items():
         if not beside_weights or record["layers"][name].keys() & {"order", "choice_bias"}:
-            record["layers"][name]["router"] = _summary(router_signature(layer)).tolist()
+            signature = signatures.of_router(layer, gathered=gathered)
+            record["layers"][name]["router"] = signatures.summary(signature).tolist()
     return json.loads(json.dumps(record, default=float))
+
+
+def _describe_upcycling(name: str, layer: MoE) -> Record:
+    if not isinstance(layer.activation, str):
+        raise ValueError(f"{name} cannot be saved with an activation that has no name")
+    seed = getattr(layer, "seed", 0)
+    return {"num_experts": layer.num_experts, "seed": seed, "activation": layer.activation}
 
 
 def _describe_layer(layer: MoE, beside_weights: bool) -> Record:
@@ -150,7 +131,7 @@ def parse(text: str | bytes, source: object) -> Record:
         for layer in record["layers"].values():
             _check_layer(layer)
         for arguments in record.get("upcycled", {}).values():
-            _check_keys(arguments, ("num_experts", "seed"))
+            _check_keys(arguments, ("num_experts", "seed", "activation"))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot use the settings in {source}: {problem}") from None
@@ -202,17 +183,20 @@ def configs_for(
         own, stated = record["layers"][name], _stated(layer)
         if own["num_experts"] != layer.num_experts:
             raise refusal(f"its {name} has {own['num_experts']} experts, not {layer.num_experts}")
-        signature = router_signature(layer, blocks.get(name)) if "router" in own else None
-        if signature is None or not _are_close(_summary(signature), own["router"]):
-            unplaced = range(layer.num_experts)
-            orders = (layer.order or unplaced, own.get("order", unplaced))
-            now, wanted = (torch.tensor(order, device="cpu") for order in orders)
-            if not torch.equal(now, wanted):
-                moves[name] = now.argsort()[wanted]
-            if signature is not None:
-                moved = signature[now.argsort()[wanted]]
-                if not _are_close(_summary(moved), own["router"]):
-                    raise refusal(f"the router of {name} has other weights")
+        orders = (layer.order, own.get("order"))
+        now, wanted = (torch.tensor(x or range(layer.num_experts), device="cpu") for x in orders)
+        move = now.argsort()[wanted]
+        is_moved = not torch.equal(now, wanted)
+        if "router" in own:  # plain transformers may have loaded weights that are already placed
+            signature = signatures.of_router(layer, blocks.get(name))
+            as_it_is, moved = (
+                signatures.distance(x, own["router"]) for x in (signature, signature[move])
+            )
+            if not min(as_it_is, moved) <= ROUNDING:
+                raise refusal(f"the router of {name} has other weights")
+            is_moved = moved < as_it_is
+        if is_moved:
+            moves[name] = move
         # Where the config no longer states what an option replaced, someone has asked for that.
         overruled = [n for n, was in own.get("replaces", {}).items() if stated.get(n, was) != was]
         options = {n: value for n, value in own["options"].items() if n not in overruled}

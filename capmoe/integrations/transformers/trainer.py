@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +12,14 @@ from torch import Tensor
 
 from capmoe.core.checks import check_weight
 from capmoe.core.stats import Stats
-from capmoe.integrations.transformers import adapters, checkpoints, folders, objectives, settings
+from capmoe.integrations.transformers import (
+    adapters,
+    checkpoints,
+    folders,
+    loading,
+    objectives,
+    settings,
+)
 from capmoe.integrations.transformers.sharded_trainer import WithShardedExperts
 from capmoe.layers import totals
 from capmoe.layers.balancing import DEFAULT_RATE, global_batch, step_biases
@@ -85,6 +93,7 @@ class _Log:
 class _WithMoE(WithShardedExperts):
     moe_log: _Log
     reference_is_a_copy = False
+    adapter_record: settings.Record | None = None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Adds to the loss that goes to backward, which the trainer has scaled by then."""
@@ -146,11 +155,17 @@ class _WithMoE(WithShardedExperts):
             self.moe_log = _Log()
         super().log(logs, *args, **kwargs)
 
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Every rank comes here, as describing sharded weights needs. One goes on to `_save`."""
+        base = adapters.base_of(self.model)
+        self.adapter_record = None if base is self.model else adapters.describe(base)
+        super().save_model(*args, **kwargs)
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict)
-        if self.args.should_save and (base := adapters.base_of(self.model)) is not self.model:
+        if self.args.should_save and self.adapter_record is not None:
             folder = Path(output_dir or self.args.output_dir)
-            adapters.add_record(self.model, folder, settings.describe(base))
+            adapters.add_record(self.model, folder, self.adapter_record)
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
         loaded_from = getattr(getattr(self.model, "config", None), "name_or_path", "")
@@ -159,17 +174,25 @@ class _WithMoE(WithShardedExperts):
                 f"the policy was loaded from {folder}, so its reference would be that and not the "
                 "policy at step 0: build the policy as at first, and resume from the checkpoint"
             )
-        super()._load_from_checkpoint(folder, *args, **kwargs)
-        self._load_state(folder)
+        with self._loading(folder):
+            super()._load_from_checkpoint(folder, *args, **kwargs)
 
     def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._load_state(self.state.best_model_checkpoint)
+        with self._loading(self.state.best_model_checkpoint):
+            super()._load_best_model()
 
-    def _load_state(self, folder: str) -> None:
-        """An adapter's weights have no bias, and none say what was calibrated or placed."""
-        if records := folders.records_of(Path(folder)):
-            settings.set_state(adapters.base_of(self.model), records[0])
+    @contextlib.contextmanager
+    def _loading(self, folder: str) -> Iterator[None]:
+        """An adapter's weights have no bias and no experts, and none say what was calibrated."""
+        records, base = folders.records_of(Path(folder)), adapters.base_of(self.model)
+        if records and adapters.record_in(Path(folder)):
+            layers = settings.named_layers(base)
+            loading.move_experts(
+                base, layers, settings.configs_for(base, layers, {}, records[0])[1]
+            )
+        yield
+        if records:
+            settings.set_state(base, records[0])
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)

@@ -17,6 +17,11 @@ TWINS = {"Llama": "Mixtral", "Mistral": "Mixtral", "Qwen2": "Qwen2Moe", "Qwen3":
 SHARED_WIDTH = 8
 
 
+def balance_weight_for(coefficient: float, top_k: int, num_layers: int) -> float:
+    """transformers' loss is a mean over the layers, and is `top_k` where ours is 1."""
+    return coefficient * top_k / num_layers
+
+
 def upcycled_layers(model: Any) -> dict[str, MoE]:
     layers = moe_layers(model).items()
     return {

@@ -130,7 +130,10 @@ class _Generate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         models = [self.model, *(each for each in kwargs.values() if isinstance(each, nn.Module))]
         # An assistant's draft is generation too.
-        with generating([layer.calls for model in models for layer in layers_in(model)]):
+        calls = [layer.calls for model in models for layer in layers_in(model)]
+        configs = (kwargs.get("generation_config"), *args[1:2], self.model.generation_config)
+        stated = (kwargs.get("num_beams"), *(getattr(each, "num_beams", None) for each in configs))
+        with generating(calls, beams=next(filter(None, stated), 1) > 1):
             return self.__wrapped__(*args, **kwargs)
 
 

@@ -46,7 +46,9 @@ def language_task(
     config, steps = replace(preset.model, vocabulary=tokens.vocabulary), preset.steps
     for name in variants:
         try:
-            capmoe.MoE(**config.moe_sizes | parse_variant(name).options, device="meta")
+            layer = capmoe.MoE(**config.moe_sizes | parse_variant(name).options, device="meta")
+            if layer.balance == "global" and world * preset.accumulate == 1:
+                raise ValueError("a step is one batch, so give --accumulate or several ranks")
         except (TypeError, ValueError) as error:
             raise ValueError(f"in the variant {name!r}: {error}") from None
     corpus = Corpus(tokens, context=config.context, batch_size=preset.batch_size)
