@@ -57,11 +57,10 @@ def test_a_wrong_gradient_fails_and_is_named(check, gpu):
 
 
 @pytest.mark.parametrize("arch", [90])
-def test_slots_in_the_wrong_order_fail(check, gpu):
-    def weakest_first(name, ptx):
-        return re.sub(r"(xor\.b32 .*), 2147483647;", r"\1, 0;", ptx) if "route" in name else ptx
-
-    gpu.edit = weakest_first
+def test_slots_in_the_wrong_order_fail(check, monkeypatch):
+    module = sys.modules["capmoe.kernels.routing.route_few"]
+    constants = module._constants
+    monkeypatch.setattr(module, "_constants", lambda *x: constants(*x) | {"BY_POSITION": True})
     status, report = check(*SMALL)
     assert status == 1 and "of the slots differ" in report, report
 
