@@ -72,7 +72,7 @@ WRAPS_2D = {
 
 
 def assert_same_training(wrap):
-    model, twin = pair(Net(bias=True, **EVERY_OPTION))
+    model, twin = pair(Net(bias=True, **EVERY_OPTION | {"pools": 4}))
     wrapped = wrap(model)
     groups = [list(model.parameters())]
     if not model.blocks[0].mlp.dispatcher.is_local:

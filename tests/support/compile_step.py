@@ -61,7 +61,8 @@ def unfused_step():
     x, *weights = (torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes)
     choices = Choices(torch.zeros(tokens, top_k, dtype=torch.int64), torch.ones(tokens, top_k))
     plan = route_all(choices, experts, "triton", "score").plan
-    plan.assignment_of_row.zero_()  # no kernel has run to fill it
+    for index in plan:  # no kernel has run to fill them
+        index.zero_()
     y = rows.spread(x, plan, "triton")
     for weight, bias in (weights[:2], weights[2:]):
         y = rows.grouped_linear(y[:, :d], weight, bias, plan, True, "triton")

@@ -125,20 +125,21 @@ def _from_checkpoint(
 ) -> Any:
     from capmoe.integrations.transformers import dense_weights
     from capmoe.storage import ExpertFile
+    from capmoe.storage.parts import storable_layers
 
     records = folders.records_of(folder)
     stored, is_dense = loading.config_in(folder, records)
     config = AutoConfig.for_model(**stored) if is_dense else AutoConfig.from_pretrained(folder)
     vars(config).pop(settings.KEY, None)
     _check_quantization(config, folder, experts is not None)
-    file = ExpertFile(experts or folder, **options)
     folders.fit_to_tensors(folder, records)
     if dtype == "auto":
         dtype = config.dtype or dense_weights.dtype_of(folder, hub_name)
     model = _empty(config, dtype, device)
     if is_dense:
         loading.upcycle_as(model, records[0])
-    convert(model)
+    storable_layers(convert(model))  # else the file's reader would blame a valid checkpoint
+    file = ExpertFile(experts or folder, **options)
     if records:  # the rest of it depends on the weights, and waits until they are there
         options_alone = settings.without(records[0], "router", "order", *settings.BIAS_KEYS)
         loading.apply_record(model, options_alone)

@@ -30,6 +30,7 @@ _SPELLINGS = {
     ".w3.": ".up_proj.",
     "router.layer.": "gate.",
     "router.": "gate.",
+    "gate.expert_bias": "gate.e_score_correction_bias",
     "input_linear.weight": "experts.gate_up_proj",
     "output_linear.weight": "experts.down_proj",
 }
