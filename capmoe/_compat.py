@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 def backward_number() -> int:
@@ -79,6 +80,12 @@ def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing Dynamo along with capmoe."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def replaced(record: Record, **changes: Any) -> Record:
+    """A named tuple's `_replace`, whose result torch 2.11 cannot carry out of compiled code."""
+    own: Any = record
+    return type(own)(*[changes.get(name, getattr(own, name)) for name in own._fields])
 
 
 def compiler_is_loaded() -> bool:

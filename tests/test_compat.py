@@ -155,6 +155,16 @@ def test_assert_without_sync():
         _compat.assert_without_sync(torch.tensor(False), "too many")
 
 
+def test_replaced():
+    options = capmoe.MoE(8, 8, 4).route_options()
+
+    def changed(x):
+        return x + 1, _compat.replaced(options, top_k=1)
+
+    found = torch.compile(changed, backend="eager", fullgraph=True)(leaf())[1]
+    assert found == options._replace(top_k=1) and found.top_k == 1
+
+
 def test_compiler_is_loaded():
     torch.compile(torch.sin, backend="eager")(leaf())
     assert _compat.compiler_is_loaded()

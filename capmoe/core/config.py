@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from capmoe._compat import constant_when_compiled
+from capmoe._compat import constant_when_compiled, replaced
 from capmoe.core import checks
 from capmoe.core.capacity import DROPLESS, as_ratio, is_dropless
 from capmoe.core.options import (
@@ -191,8 +191,8 @@ class _Encoded:
         reroute = (
             0 if options.reroute and is_dropless((numerator, denominator)) else options.reroute
         )
-        return options._replace(
-            factor_numerator=numerator, factor_denominator=denominator, reroute=reroute
+        return replaced(
+            options, factor_numerator=numerator, factor_denominator=denominator, reroute=reroute
         )
 
 

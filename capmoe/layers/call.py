@@ -41,7 +41,9 @@ class Call:
         self._describe(shape, options, flops_per_row, training)
         self.sequence_loss = sequence_loss
         if routed.gates.requires_grad:  # compiled code would have to take a gradient for these
-            routed = routed._replace(scores=routed.scores.detach(), gates=routed.gates.detach())
+            routed = _compat.replaced(
+                routed, scores=routed.scores.detach(), gates=routed.gates.detach()
+            )
         self.routed, self.witness = routed, routed.mean_probs if witness is None else witness
 
     def _describe(
@@ -111,7 +113,10 @@ class Call:
 
     def _finish(self, backward: int | None) -> None:
         means, z_loss = self.routed.mean_probs.detach(), self.routed.z_loss.detach()
-        self.routed, self.witness = self.routed._replace(mean_probs=means, z_loss=z_loss), means
+        self.routed, self.witness = (
+            _compat.replaced(self.routed, mean_probs=means, z_loss=z_loss),
+            means,
+        )
         self.sequence_loss = None if self.sequence_loss is None else self.sequence_loss.detach()
         self.finished, self.finished_by = True, backward
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from capmoe._compat import waited_for
+from capmoe._compat import replaced, waited_for
 from capmoe.core.options import RouteOptions
 from capmoe.core.records import Localize, Routed, Routing, RowPlan
 
@@ -20,7 +20,7 @@ class Dispatched(NamedTuple):
 
     def arrived(self) -> "Dispatched":
         """`dispatch` may return while the tokens are still on their way. This waits for them."""
-        return self if self.way_back is None else self._replace(tokens=waited_for(self.tokens))
+        return self if self.way_back is None else replaced(self, tokens=waited_for(self.tokens))
 
 
 class Dispatcher:

@@ -245,7 +245,7 @@ class MoE(HoldsBias):
         else:
             routed = route_choices(given, mask, self.num_experts, options, backend)
         if given is not None:
-            routed = routed._replace(gates=as_dtype(routed.gates, score_dtype(dtype)))
+            routed = _compat.replaced(routed, gates=as_dtype(routed.gates, score_dtype(dtype)))
 
         sent = self.dispatcher.dispatch(as_dtype(tokens, dtype), routed, made, options, backend)
         shared = self.shared_output(tokens) if is_a_call else None  # while any tokens travel
@@ -257,7 +257,7 @@ class MoE(HoldsBias):
             self._record(routed, x.shape[:-1], options, None if given is None else y, of_sequences)
         if shown and options.places_padding:  # with `return_routing`, padding gets slot -1
             routed = route_logits(
-                logits, mask, options._replace(places_padding=0), backend, bias, forced
+                logits, mask, _compat.replaced(options, places_padding=0), backend, bias, forced
             )
         return _shaped_like(x, y), routed
 
@@ -266,7 +266,7 @@ class MoE(HoldsBias):
     ) -> tuple[Tensor | None, RouteOptions]:
         if mask is None and (mask := self.supplied_mask(x)) is not None:  # noqa: SIM102
             if self.computes_padding and options.dropless:
-                options = options._replace(places_padding=1)
+                options = _compat.replaced(options, places_padding=1)
         return None if mask is None else checks.flat_mask(mask, "x", x), options
 
     def _record(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe._compat import replaced
 from capmoe.core import checks
 from capmoe.core.config import route_options
 from capmoe.core.options import Backend, Priority, RouteOptions
@@ -85,7 +86,7 @@ def route_all(choices: Choices, num_experts: int, backend: str, priority: Priori
     """Every choice gets a row."""
     # A token may have more choices than there are experts here, if others are another rank's.
     options = route_options(num_experts, 1, None, priority=priority)
-    options = options._replace(top_k=choices.experts.shape[1])
+    options = replaced(options, top_k=choices.experts.shape[1])
     return route_choices(choices, None, num_experts, options, backend)
 
 
@@ -93,7 +94,7 @@ def route_as(routing: Routing, backend: str) -> Routed:
     """The rows that a `Routing`'s slots stand for, with its gates."""
     in_slot_order = Choices(routing.experts.where(routing.slots >= 0, -1), -routing.slots.float())
     routed = route_all(in_slot_order, routing.load.shape[0], backend, "score")
-    return routed._replace(gates=routing.gates)
+    return replaced(routed, gates=routing.gates)
 
 
 def _forward(

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
-from capmoe._compat import all_reduce, all_to_all, assert_without_sync, waited_for
+from capmoe._compat import (
+    all_reduce,
+    all_to_all,
+    assert_without_sync,
+    constant_when_compiled,
+    replaced,
+    waited_for,
+)
 from capmoe.core.checks import MAX_ASSIGNMENTS
 from capmoe.core.options import RouteOptions
 from capmoe.core.records import Choices, Routed, Routing, RowMap
@@ -86,8 +93,8 @@ class Exchange(Dispatcher):
         inbound = route_all(
             Choices(ids, torch.ones_like(gates)), self.local_experts, backend, "position"
         ).plan
-        inbound = inbound._replace(
-            assignment_of_row=inbound.assignment_of_row[: self.ranks * assignments]
+        inbound = replaced(
+            inbound, assignment_of_row=inbound.assignment_of_row[: self.ranks * assignments]
         )
         return Dispatched(
             travelling, gates.contiguous(), inbound, self._local, (routed.gates, places)
@@ -144,10 +151,12 @@ class Exchange(Dispatcher):
     def _local(self, weight: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             self._warn_of_other_copies(weight)
-        divisor = gradient_divisor(
-            self.experts, self.mesh.size(), self.gradient_divisor, self.sharing
-        )
+        divisor = self._divisor(self.gradient_divisor, self.sharing)
         return local_part(weight, self.mesh, self.replica_dims, divisor)
+
+    @constant_when_compiled
+    def _divisor(self, given: float | None, sharing: int) -> float:
+        return gradient_divisor(self.experts, self.mesh.size(), given, sharing)
 
     def _most(self, excess: Tensor) -> Tensor:
         """Replicas must hear of too many tokens too, or they would wait for this one's gradient."""

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from capmoe import migrations
 from capmoe._compat import (
     all_reduce,
-    constant_when_compiled,
     count_fsdp_modules,
     fsdp_divisors,
     fsdp_groups,
@@ -21,7 +20,6 @@ from capmoe._compat import (
 _around: weakref.WeakKeyDictionary[nn.Module, tuple[int, list[Any]]] = weakref.WeakKeyDictionary()
 
 
-@constant_when_compiled
 def gradient_divisor(experts: Any, ranks: int, given: float | None, sharing: int) -> float:
     """What a sum over `ranks` is divided by, so that the experts follow the rest of the model.
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capmoe._compat import replaced
 from capmoe.core.activations import Clamp, Nonlinearity, clamp_of, halves_of, is_interleaved
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.reference.linear import product_into
@@ -68,7 +69,7 @@ def _halves(pre: Tensor, activation: str) -> tuple[Tensor, ...]:
 def _outputs_first(weights: ExpertWeights, activation: str) -> ExpertWeights:
     if not is_interleaved(activation):
         return weights
-    return weights._replace(up=weights.up.mT, down=weights.down.mT)
+    return replaced(weights, up=weights.up.mT, down=weights.down.mT)
 
 
 def activate(activation: str | Nonlinearity, pre: Tensor, up: Tensor | None = None) -> Tensor:

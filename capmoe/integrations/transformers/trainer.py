@@ -176,6 +176,10 @@ class _WithMoE(WithShardedExperts):
             )
         with self._loading(folder):
             super()._load_from_checkpoint(folder, *args, **kwargs)
+            # Beside a second adapter, such as TRL's reference, transformers 5.17 skips the first.
+            if len(getattr(self.model, "peft_config", ())) > 1 and adapters.record_in(Path(folder)):
+                is_active = "default" in self.model.active_adapters
+                self.model.load_adapter(folder, "default", is_trainable=is_active)
 
     def _load_best_model(self) -> None:
         with self._loading(self.state.best_model_checkpoint):
@@ -186,10 +190,9 @@ class _WithMoE(WithShardedExperts):
         """An adapter's weights have no bias and no experts, and none say what was calibrated."""
         records, base = folders.records_of(Path(folder)), adapters.base_of(self.model)
         if records and adapters.record_in(Path(folder)):
-            layers = settings.named_layers(base)
-            loading.move_experts(
-                base, layers, settings.configs_for(base, layers, {}, records[0])[1]
-            )
+            # By the orders alone, since the adapter may bring routers of its own.
+            layers, record = settings.named_layers(base), settings.without(records[0], "router")
+            loading.move_experts(base, layers, settings.configs_for(base, layers, {}, record)[1])
         yield
         if records:
             settings.set_state(base, records[0])
