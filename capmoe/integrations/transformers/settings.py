@@ -149,6 +149,8 @@ def _check_layer(layer: Record) -> None:
     RoutingConfig(num_experts=layer["num_experts"], **{"top_k": 1} | layer["options"])
     if "order" in layer and sorted(layer["order"]) != list(range(layer["num_experts"])):
         raise ValueError("an order must name each expert once")
+    if "router" in layer and torch.tensor(layer["router"]).shape != (16,):
+        raise ValueError("a router must be sixteen numbers")
     for key in layer.keys() & set(BIASES):
         bias = layer[key] = torch.tensor(layer[key], dtype=torch.float32)
         if bias.shape != (layer["num_experts"],) or not bias.isfinite().all():
