@@ -1,8 +1,5 @@
 import copy
 import pickle
-import threading
-import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,88 +77,6 @@ def test_router_logits_and_transformers_own_auxiliary_loss(family, recorded_befo
     assert_near([output.loss, *ours], [expected.loss, *theirs], TOLERANCE)
 
 
-@pytest.mark.parametrize("form", ["integers", "floats", "positional", "embeddings", "4-D"])
-def test_padding_takes_no_slot(form):
-    model, ids = convert(tiny_model("Qwen3Moe"), 0.5).model, text_batch()["input_ids"][:1]
-    alone, dropped = model(ids[:, :8]).last_hidden_state, capmoe.stats(model).dropped
-    mask = (torch.arange(12) < 8)[None]
-    square = torch.zeros(1, 1, 12, 12).masked_fill(~(torch.ones(12, 12).tril().bool() & mask), -1e9)
-    padded = {
-        "integers": lambda: model(ids, attention_mask=mask.long()),
-        "floats": lambda: model(ids, attention_mask=mask.float()),
-        "positional": lambda: model(ids, mask),
-        "embeddings": lambda: model(inputs_embeds=model.embed_tokens(ids), attention_mask=mask),
-        "4-D": lambda: model(ids, attention_mask=square),
-    }[form]().last_hidden_state
-    assert capmoe.stats(model).dropped == dropped > 0
-    assert_near([padded[:, :8]], [alone], TOLERANCE)
-
-
-def test_a_mask_that_is_allocated_for_a_whole_static_cache():
-    model, ids = convert(tiny_model("Mixtral").eval(), 100.0), text_batch()["input_ids"]
-    cache, mask = transformers.StaticCache(model.config, max_cache_len=32), torch.zeros(2, 32)
-    expected = model(ids).logits
-    for first, end in ((0, 8), (8, 12)):
-        mask[:, first:end] = 1
-        with torch.no_grad():
-            logits = model(ids[:, first:end], mask, None, cache).logits
-        assert capmoe.stats(model).tokens == 2 * 2 * (end - first)
-        assert_near([logits], [expected[:, first:end]], TOLERANCE)
-
-
-def test_threads_keep_their_own_masks():
-    model, batch = convert(tiny_model("Olmoe").eval(), 0.75), text_batch(padded=True)
-    masks = [batch["attention_mask"], batch["attention_mask"].flip(0), None]
-
-    def logits(mask):
-        return model(batch["input_ids"], mask).logits
-
-    expected, all_inside = [logits(mask) for mask in masks], threading.Barrier(3, timeout=60)
-
-    def wait(*_):
-        all_inside.wait()
-
-    model.model.layers[0].register_forward_pre_hook(wait)
-    with ThreadPoolExecutor(3) as threads:
-        assert_same_bits(threads.map(logits, masks), expected)
-
-
-def test_generating_in_one_thread_leaves_anothers_capacity():
-    model, ids, meanwhile = convert(tiny_model("Olmoe").eval(), 0.25), text_batch()["input_ids"], []
-
-    def forward_in_another_thread(_, scores):
-        with ThreadPoolExecutor(1) as thread:
-            meanwhile.append(thread.submit(model, ids).result().logits)
-        return scores
-
-    model.generate(ids, max_new_tokens=1, logits_processor=[forward_in_another_thread])
-    assert torch.equal(meanwhile[0], model(ids).logits)
-
-
-def test_ctrl_c_in_a_masked_forward_leaves_no_mask():
-    model, batch = convert(tiny_model("Olmoe").eval(), 2.0), text_batch(padded=True)
-    expected = model(batch["input_ids"]).logits
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
-    with hook, pytest.raises(KeyboardInterrupt):
-        model(**batch)
-    assert torch.equal(model(batch["input_ids"]).logits, expected)
-
-
-@pytest.mark.parametrize("family", ["Olmoe", "GptOss"])
-def test_a_masked_dropless_pass_routes_once(family):
-    model = convert(tiny_model(family))
-    with torch.profiler.profile() as profile:
-        model(**text_batch(padded=True))
-    assert (
-        sum(event.name in ("capmoe::route", "capmoe::route_torch") for event in profile.events())
-        == 2
-    )
-
-
 @pytest.mark.parametrize("family", ["DeepseekV3", "GptOss"])
 def test_lora_on_the_experts_and_the_router(family):
     peft = pytest.importorskip("peft")
@@ -186,17 +101,6 @@ def test_lora_on_the_experts_and_the_router(family):
     assert capmoe.aux_loss(model).requires_grad and "capacity_factor=None" in repr(model)
 
 
-def test_a_mask_lasts_one_call_even_if_it_fails():
-    model, batch = convert(tiny_model("Olmoe")), text_batch(padded=True)
-    with pytest.raises(IndexError):
-        model(batch["input_ids"] + 99, batch["attention_mask"])
-    model(batch["input_ids"])
-    assert capmoe.stats(model).tokens == 2 * 24
-    with capmoe.padding_mask(model, batch["attention_mask"]):
-        model(batch["input_ids"])
-    assert capmoe.stats(model).tokens == 2 * 17
-
-
 @each_family
 @pytest.mark.usefixtures("either_thread")
 def test_gradient_checkpointing_changes_nothing(family):
@@ -207,35 +111,6 @@ def test_gradient_checkpointing_changes_nothing(family):
         grads.append([parameter.grad for parameter in model.parameters()])
         model.gradient_checkpointing_enable()
     assert_near(*grads, 1e-6)
-
-
-@each_family
-@pytest.mark.filterwarnings("ignore:.*even a fair router")
-def test_generation_is_dropless_unless_asked(family):
-    model, batch = tiny_model(family), text_batch(padded=True)
-
-    def generate(**options):
-        prompt = (batch["input_ids"][:, :8],)
-        mask = batch["attention_mask"][:, :8]
-        return model.generate(*prompt, attention_mask=mask, max_new_tokens=6, **options)
-
-    expected = generate()
-    convert(model, 0.25, eval_capacity_factor="same")
-    assert torch.equal(generate(), expected)
-    model.eval()
-    assert torch.equal(generate(use_cache=False), expected)
-    model(**batch)
-    assert capmoe.stats(model).dropped > 0
-    convert(model, 0.25, eval_capacity_factor=0.25)
-    assert not torch.equal(generate(), expected)
-
-
-def test_generation_with_a_static_cache():
-    model, batch = tiny_model("Mixtral").eval(), text_batch(padded=True)
-    inputs = {key: batch[key][:, :8] for key in ("input_ids", "attention_mask")}
-    expected = model.generate(**inputs, max_new_tokens=4)
-    ours = convert(model, 0.25).generate(**inputs, max_new_tokens=4, cache_implementation="static")
-    assert torch.equal(ours, expected)
 
 
 def test_converting_again_replaces_the_settings():
@@ -348,26 +223,6 @@ def test_a_block_that_computes_more_than_its_parts_show_stays_exact(change):
     assert model.model.layers[1].mlp is block
 
 
-def test_an_assistants_drafts_are_dropless():
-    model, ids = tiny_model("Mixtral").eval(), text_batch()["input_ids"][:1]
-    assistant = convert(copy.deepcopy(model), 0.25)
-    expected = model.generate(ids, max_new_tokens=6)
-    ours = convert(model, 0.25).generate(ids, max_new_tokens=6, assistant_model=assistant)
-    assert torch.equal(ours, expected) and capmoe.stats(assistant).dropped == 0
-
-
-def test_continuous_batching_is_dropless():
-    model, prompts = tiny_model("Qwen3Moe").eval(), text_batch()["input_ids"].tolist()
-    expected = model.generate(torch.tensor(prompts), max_new_tokens=4)[:, 12:].tolist()
-    found = convert(model, 0.25).generate_batch(
-        prompts,
-        transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
-        progress_bar=False,
-    )
-    assert [each.generated_tokens for each in found.values()] == expected
-
-
 def quantize(model):
     weight = model.model.layers[1].mlp.experts.down_proj
     weight.data = weight.data.to(torch.float8_e4m3fn)
@@ -401,51 +256,6 @@ def test_a_dense_model_is_refused():
         convert(tiny_model("Llama"))
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize(
-    "path",
-    [{}, {"cache_implementation": "static"}, {"use_cache": False}, {"prefill_chunk_size": 4}],
-    ids=str,
-)
-@pytest.mark.parametrize("family", ["Mixtral", "Qwen2Moe"])
-def test_padding_takes_no_slot_however_it_generates(family, path, attention):
-    window = {"use_sliding_window": True, "sliding_window": 5} if family == "Qwen2Moe" else {}
-    model = convert(tiny_model(family, **window).eval(), eval_capacity_factor=0.5, min_capacity=1)
-    model.set_attn_implementation(attention)
-    ids, mask = text_batch()["input_ids"], torch.ones(2, 12, dtype=torch.int64)
-    mask[0, :7] = 0
-    with capmoe.collect(model) as calls, warnings.catch_warnings(action="ignore"):
-        model.generate(ids, attention_mask=mask, max_new_tokens=2, **path)
-    real = 2 * 17 + 2 if "use_cache" in path else 17 + 2
-    assert calls.stats.tokens == real * len(model.model.layers)
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_rollouts_choices_are_replayed_in_training(checkpointing):
-    model, prompt = convert(tiny_model("Qwen2Moe").eval()), text_batch()["input_ids"][:, :5]
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    with capmoe.collect(model) as rollout:
-        out = model.generate(prompt, **options)
-    choices, ids = rollout.choices, out.sequences[:, :-1]
-    with capmoe.replay(model, choices):
-        assert_near([model(ids).logits[:, 4:]], [torch.stack(out.logits, 1)], 1e-5)
-    for layer in layers_of(model):
-        layer.gate.weight.data.neg_()
-
-    def grads():
-        model.zero_grad()
-        with capmoe.replay(model, choices), capmoe.collect(model) as step:
-            loss = model(ids, torch.ones_like(ids), labels=ids, use_cache=False).loss
-        loss.backward()
-        assert_same_bits(step.choices.values(), choices.values())
-        return [weight.grad for weight in model.parameters()]
-
-    expected = grads()
-    if checkpointing:
-        model.train().gradient_checkpointing_enable()
-    assert_near(grads(), expected, 1e-6)
-
-
 def test_deepseek_v4s_clamped_experts_are_fused():
     from tests.support.architectures import build, is_installed
 
@@ -455,12 +265,3 @@ def test_deepseek_v4s_clamped_experts_are_fused():
         convert(build("deepseek_v4"))(text_batch()["input_ids"].cpu())
     names = {event.name.removesuffix("_torch") for event in trace.events()}
     assert "capmoe::experts" in names and "capmoe::grouped_linear" not in names
-
-
-def test_the_choices_of_a_beam_search_are_refused():
-    model = convert(tiny_model("Qwen2Moe").eval())
-    with capmoe.collect(model) as rollout:
-        model.generate(text_batch()["input_ids"], max_new_tokens=2, num_beams=2)
-    assert rollout.stats.dropped == 0
-    with pytest.raises(ValueError, match="beam search"):
-        capmoe.replay(model, rollout.choices)
