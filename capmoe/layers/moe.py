@@ -20,7 +20,7 @@ from capmoe.layers.context import Calls
 from capmoe.layers.dispatch import Dispatched, Dispatcher
 from capmoe.layers.experts import Experts, are_offloaded, unwrapped
 from capmoe.layers.losses import sequence_loss
-from capmoe.layers.router import BIAS, HoldsBias, Router
+from capmoe.layers.router import BIAS, HoldsBias, Router, is_changed_by
 from capmoe.layers.shared import SharedExpert, accept_plural_keys
 from capmoe.ops.backend import resolve
 from capmoe.ops.choices import route_as, route_choices
@@ -377,10 +377,9 @@ class MoE(HoldsBias):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.shared_expert is not None:
             accept_plural_keys(state_dict, prefix)
-        if self.order is not None and any(
-            key.startswith(f"{prefix}experts.") for key in state_dict
-        ):
-            self.order = None
+        loads_experts = any(key.startswith(f"{prefix}experts.") for key in state_dict)
+        if self.order is not None and loads_experts and is_changed_by(state_dict, self, prefix):
+            self.order = None  # the new weights do not say which order they are in
         if any(key.startswith(prefix) and key.endswith(BIAS) for key in state_dict):
             if not self.choice_bias:  # it was calibrated before it was saved
                 ChoiceBias(self).set(torch.zeros(self.num_experts))

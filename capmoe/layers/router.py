@@ -76,3 +76,21 @@ def router_in(gate: nn.Module) -> Router | None:
 
 
 __getattr__ = migrations.old_names(__name__)
+
+
+def original(gate: nn.Module) -> nn.Module:
+    """The router itself. Where an adapter wraps it, or trains a copy, the original comes first."""
+    return next((part for part in gate.modules() if isinstance(part, Router)), gate)
+
+
+def is_changed_by(state_dict: dict[str, Any], layer: Any, prefix: str) -> bool:
+    """Whether loading may change the layer's router. A sharded one is not compared."""
+    own = set(original(layer.gate).parameters())
+    for name, weight in layer.named_parameters(prefix.removesuffix(".")):
+        if weight in own and name in state_dict:
+            new = state_dict[name]
+            if any(each.is_meta or hasattr(each, "device_mesh") for each in (weight, new)):
+                return True
+            if not torch.equal(new.to(weight), weight):
+                return True
+    return False

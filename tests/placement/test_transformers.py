@@ -1,5 +1,7 @@
 """A placed model's checkpoint, settings, adapters and mapped experts."""
 
+import copy
+
 import pytest
 import torch
 
@@ -106,6 +108,39 @@ def test_adapters(tmp_path):
     placed(convert(tiny_model("Mixtral"))).save_pretrained(tmp_path / "moe")
     # Its base has been placed since, and says how, so the adapter still meets its own experts.
     assert_near(logits(load_pretrained(tmp_path / "before")), expected, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Llama"])
+@pytest.mark.parametrize("restored", ["whole", "adapter"])
+def test_an_adapter_is_saved_after_its_best_weights_were_restored(family, restored, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model(family).save_pretrained(tmp_path / "base")
+    base = load_plainly(tmp_path / "base")
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    base = placed(upcycle(base, 6) if family == "Llama" else convert(base))
+    model = peft.get_peft_model(base, config)
+    best, expected = copy.deepcopy(model.state_dict()), logits(model)
+    for weight in filter(lambda each: each.requires_grad, model.parameters()):
+        weight.data.neg_().add_(1)
+    if restored == "adapter":
+        best = {key: value for key, value in best.items() if "lora_" in key}
+    model.load_state_dict(best, strict=False)
+    save_adapter(model, tmp_path / "adapter")
+    assert_near(logits(load_pretrained(tmp_path / "adapter")), expected, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Llama"])
+def test_loading_the_original_weights_takes_a_placing_back(family, tmp_path):
+    def built():
+        return upcycle(tiny_model(family), 6) if family == "Llama" else convert(tiny_model(family))
+
+    model = placed(built())
+    model.load_state_dict(built().state_dict())
+    settings.write_file(model, tmp_path)
+    for start in (built(), placed(built())):
+        assert_same_bits(apply_settings(start, tmp_path).parameters(), built().parameters())
 
 
 def test_an_adapters_run_that_was_placed_midway_resumes(tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 from capmoe.integrations.transformers.own_router import OwnRouterLayer
 from capmoe.layers.experts import unwrapped
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import Router
+from capmoe.layers.router import original
 
 SAMPLED = 8
 
@@ -23,9 +23,8 @@ def of_router(layer: MoE, block: Any = None, gathered: dict[Any, Tensor] | None 
     owner: Any = layer if block is None else block
     if isinstance(layer, OwnRouterLayer):
         rows = _values(unwrapped(owner.experts), "down_proj", (slice(None), 0), gathered)
-    else:  # where an adapter wraps the router, the original comes first
-        gate = getattr(owner, "gate", None) or owner.router
-        router = next((part for part in gate.modules() if isinstance(part, Router)), gate)
+    else:
+        router = original(getattr(owner, "gate", None) or owner.router)
         rows = _values(router, "weight", (...,), gathered)
     return rows.double() @ _waves(rows.shape[1])
 
