@@ -68,7 +68,7 @@ class Checkpoints:
 
     def remove(self, but: int | None = None) -> None:
         for step in self._steps() - {but}:
-            self._path(step).unlink()
+            self._path(step).unlink(missing_ok=True)  # another group may be at it too
 
     def _path(self, step: int) -> Path:
         return self.folder / f"{self.name}-{step}.pt"

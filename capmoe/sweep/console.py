@@ -89,3 +89,5 @@ def finish_runs(sweep: Sweep, runs: list[Run], ranks: Ranks | None = None) -> No
         else:
             for run in pending:
                 on_finish(run, sweep.finish(run, on_start(run)))
+    for run in runs:  # a kill just after a result was saved leaves that run's checkpoint
+        sweep.checkpoints(run).remove()

@@ -14,6 +14,7 @@ from torch import nn
 import capmoe
 from capmoe.cli import main
 from capmoe.sweep import store
+from capmoe.sweep.checkpoints import Checkpoints
 from tests.parallel.ranks import torchrun
 from tests.support.texts import default_text, saved_tokenizer
 from tests.sweep.line_task import finished, line_task, loss_of
@@ -109,6 +110,19 @@ def language_flags(folder):
     flags += " --no-control --factors 1 --variants calibrated --variants reroute=1,score=sigmoid"
     tokenizer = saved_tokenizer(folder / "tokenizer")
     return [*flags.split(), "--text", str(folder / "a.jsonl"), "--tokenizer", str(tokenizer)]
+
+
+def test_a_checkpoint_that_outlived_its_finished_run_is_removed(tmp_path, monkeypatch):
+    def killed(self, but=None):
+        if but is None:
+            raise SystemExit
+
+    flags = [*language_flags(tmp_path), "--checkpoint-every", "2", "--out", str(tmp_path / "out")]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Checkpoints, "remove", killed)
+        main(flags)
+    assert len(outcomes(tmp_path / "out")) == 1 and list(tmp_path.glob("out/checkpoints/*"))
+    assert main(flags) == 0 and not list(tmp_path.glob("out/checkpoints/*"))
 
 
 def test_the_installed_command_sweeps_a_language_model_of_any_size(tmp_path):
