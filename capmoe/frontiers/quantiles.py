@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.reference.scores import Scored, choose, group_merits
+from capmoe.reference.scores import Scored, choose, group_merits, top_k
 
 ROUNDS = 20
+CENTERING_ROUNDS = 8
 
 
 def chosen(scored: Scored, bias: Tensor | None, options: RouteOptions) -> Tensor:
@@ -39,7 +40,42 @@ def even_bias(scored: Scored, start: Tensor, options: RouteOptions) -> Tensor:
         bias += start.mean() - bias.mean()
         if (found := overflow(bias)) < least:
             best, least = bias, found
+    if best is not start:
+        for _ in range(CENTERING_ROUNDS):
+            best = _centered(scored, best, options)
     return best
+
+
+def _centered(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
+    """Move each expert's bias to the middle of the range in which no token's choice changes.
+
+    A quantile is some token's own margin, so it leaves that token at a tie between two experts,
+    and a machine's rounding would decide between them.
+    """
+    merits = (scored.scores + bias).where(scored.logits > -torch.inf, -torch.inf)
+    allowed = choose(scored, bias, options)[1] if options.limits_groups else merits
+    down, up = _room_to_move(allowed, options.top_k)
+    if options.limits_groups:
+        groups = _room_to_move(group_merits(merits, options.num_groups), options.top_groups)
+        size = len(bias) // options.num_groups
+        # Two experts add up to a group's score, so each may use half of the group's room.
+        group_down, group_up = (room.repeat_interleave(size) / 2 for room in groups)
+        down, up = down.minimum(group_down), up.minimum(group_up)
+    shift = ((up - down) / 2).nan_to_num(0.0, 0.0, 0.0)
+    return bias + shift - shift.mean()
+
+
+def _room_to_move(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """How far each column can move down, and up, without changing any row's best `count`.
+
+    Each row's threshold lies halfway between its last choice and the next, so the bounds hold even
+    if all columns move at once.
+    """
+    threshold = scores.topk(count + 1).values[:, -2:].mean(1, keepdim=True)
+    is_chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, top_k(scores, count), True)
+    distance = (scores - threshold).abs().nan_to_num(torch.inf, torch.inf)
+    down, up = (distance.where(side, torch.inf).amin(0) for side in (is_chosen, ~is_chosen))
+    return down, up
 
 
 def _margins(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:

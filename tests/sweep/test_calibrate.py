@@ -57,6 +57,20 @@ def test_loads_become_even_on_other_batches(options):
     assert all(0.1 < share < 0.8 for share in result.changed.values())
 
 
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_cannot_change_a_calibrated_choice(options, seed):
+    torch.manual_seed(seed)
+    layer, (x,) = capmoe.MoE(16, 8, 8, **options).eval(), batches(1, 48, seed)
+    capmoe.calibrate(layer, [x])
+
+    def choices(x):
+        return layer(x, return_routing=True)[1].experts.sort().values
+
+    for _ in range(10):
+        assert torch.equal(choices(x + 1e-6 * torch.randn_like(x)), choices(x))
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("order", [(2, 1, 0), (0, 2), (0, 1, 1)])
 def test_layers_are_solved_in_the_order_that_they_run(order, count):
