@@ -27,6 +27,8 @@ class Compiled:
     spilled_bytes: int
     shared_bytes: int
     racing_writes: list[str]
+    programs: int
+    cubin: bytes
     ptx: str
     ttgir: str
 
@@ -87,6 +89,8 @@ def _inspect(kernel: Any, grid: tuple[int, ...], limit: int) -> Compiled:
         spilled_bytes=spilled_bytes,
         shared_bytes=kernel.metadata.shared,
         racing_writes=machine_code.racing_writes(cubin) if reads_registers else [],
+        programs=grid[0],
+        cubin=cubin,
         ptx=ptx,
         ttgir=kernel.asm["ttgir"],
     )

@@ -14,7 +14,9 @@ def _dump(cubin: bytes, option: str) -> str:
         file.write(cubin)
         file.flush()
         return subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True
+            [triton.knobs.nvidia.cuobjdump.path, option, file.name],
+            text=True,
+            stderr=subprocess.DEVNULL,  # it warns of its own ELF format
         )
 
 
@@ -24,13 +26,17 @@ def registers_and_spills(cubin: bytes) -> tuple[int, int]:
     return int(usage["REG"]), int(usage["STACK"])
 
 
+def disassemble(cubin: bytes) -> list[Instruction]:
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", _dump(cubin, "--dump-sass"))
+    return [(int(address, 16), text.strip()) for address, text in listing]
+
+
 def racing_writes(cubin: bytes) -> list[str]:
     """Instructions that write a register which a running wgmma may still read as its left operand.
 
     ptxas before 13.3 can emit these from correct PTX (triton-lang/triton#9433).
     """
-    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", _dump(cubin, "--dump-sass"))
-    code = [(int(address, 16), text.strip()) for address, text in listing]
+    code = disassemble(cubin)
     found: dict[int, str] = {}
     # Each loop is walked twice, since a wgmma runs on into the next iteration.
     for path in (code, *(2 * loop for loop in _matmul_loops(code))):

@@ -162,12 +162,25 @@ def test_format_2_opens(user_file):
     user_file.write_bytes(STORED.with_name("tiles_format_2.json").read_bytes())
     found = tiles.matmul_tiles(STORED_PROBLEM)
     assert found.hidden_grad.load_early and found.down.grouped_mm and not found.up.grouped_mm
+    assert not any(tile.pipeline_epilogue for tile in found)
+
+
+def test_tuning_can_overrule_each_of_hoppers_default_forms():
+    problem = STORED_PROBLEM._replace(d_model=2048, d_hidden=2048, num_experts=64, rows=1024)
+    for stage, change in {
+        "up": {"round_singly": True},
+        "hidden_grad": {"pipeline_epilogue": False},
+        "up_grad": {"persistent": 0, "pieces": 1},
+        "down_grad": {"persistent": 0, "pieces": 1},
+    }.items():
+        default, *others = candidates(problem, stage)
+        assert default._replace(**change) in others
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format_version": 1', '"format_version": 3', "format_version is 3"),
+        ('"format_version": 1', '"format_version": 4', "format_version is 4"),
         ('"m": 32', '"m": 48', "powers of two"),
         ("]}", "", "JSONDecodeError"),
     ],

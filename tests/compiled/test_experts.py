@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import capmoe
-from tests.kernels.test_clamped import check_clamped
+from tests.kernels.test_clamped import check_clamped, check_keeps_nan
 from tests.support.compare import assert_equals_the_reference, assert_near, assert_same_bits, step
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -92,3 +92,7 @@ def test_under_autocast_the_weights_gradients_are_never_rounded_to_bf16(gpu, act
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_the_clamped_swiglu(gpu, interleaved):
     check_clamped("triton", 200, 72, 136, torch.bfloat16, interleaved, recompute=True)
+
+
+def test_the_clamp_does_not_hide_a_nan(gpu):
+    check_keeps_nan("triton")

@@ -10,6 +10,7 @@ import pytest
 from packaging.version import Version
 from triton import knobs
 
+from capmoe.bench.shapes import parse_shape
 from capmoe.kernels.device import MISSES_PROXY_FENCE
 from tests.support.marks import exhaustive
 
@@ -61,7 +62,9 @@ def test_the_four_shapes(arch):
             assert kernel["copy_bytes"] == ([16] if copies else []), (shape, kernel)
             if arch == 90:
                 assert kernel["tma_loads"], (shape, kernel)
-                assert len(kernel["buffer_depths"]) == 2, (shape, kernel)
+                # Two operands, and the two halves that the epilogue of hidden_grad loads.
+                rings = 4 if kernel["name"] == "hidden_grad" else 2
+                assert len(kernel["buffer_depths"]) == rings, (shape, kernel)
                 assert min(kernel["buffer_depths"]) >= 3, (shape, kernel)
 
 
@@ -83,6 +86,19 @@ def test_hopper_keeps_its_matrix_units_busy():
     assert [kernel["reductions_from_last_loop_on"] for kernel in (up, down, input_grad)] == [0] * 3
     assert hidden_grad["programs_per_multiprocessor"] == 2
     assert set(down_grad["gathered_tile"]) == set(up_grad["gathered_tile"]) == {"64x128"}
+
+
+@pytest.mark.parametrize("case", ["fine", "qwen3", "wide", "qwen3:float16"])
+def test_no_hopper_matmul_waits_needlessly(case):
+    ((_, kernels),) = compile_steps(90, case)
+    num_experts = parse_shape(case.partition(":")[0]).num_experts
+    for kernel in (kernel for kernel in kernels if kernel["name"] in MATMULS):
+        assert kernel["leaves_a_wgmma_in_flight"] and not kernel["spilled_bytes"], kernel
+        assert kernel["scalar_conversions"] == kernel["blocking_tma_loads"] == 0, kernel
+        # A program that is alone on its multiprocessor must be persistent, or nothing overlaps its
+        # prologue and epilogue. With few tiles for each expert, uneven loads would cost more.
+        if kernel["programs_per_multiprocessor"] == 1:
+            assert kernel["programs"] < 96 * num_experts, kernel
 
 
 @pytest.mark.parametrize("arch", [exhaustive(89), 90])
@@ -108,7 +124,8 @@ def test_the_other_defaults_fit(arch):
         ("qwen3:bfloat16:clamped_swiglu(10.0, 1.0, 0.0)", {"up", "hidden_grad"}),
         ("16384,2880,2880,32,4:bfloat16:clamped_swiglu(7.0, 1.702, 1.0) interleaved:bias", {"up"}),
         ("qwen3:bfloat16:relu2", {"up", "hidden_grad"}),
-        ("16384,2048,1024,8,2:bfloat16:swiglu:::float32", {"weight_grad"}),
+        ("qwen3:float16:clamped_swiglu(10.0, 1.0, 0.0)", {"up", "hidden_grad"}),
+        ("qwen3:bfloat16:swiglu:::float32", {"weight_grad"}),
         ("unfused", {"project", "bias_grad"}),
         ("decode64", {"route_few"}),
         ("qwen3:bfloat16:swiglu::pools", {"cut", "seat"}),
@@ -120,6 +137,7 @@ def test_the_other_defaults_fit(arch):
         "clamped",
         "gpt-oss",
         "relu2",
+        "clamped in fp16",
         "autocast",
         "unfused experts",
         "decoding",

@@ -46,12 +46,25 @@ def check_clamped(backend, tokens, d, h, dtype, interleaved, recompute=False):
     assert_near(ours, theirs, TOLERANCE[dtype])
 
 
+def check_keeps_nan(backend):
+    """A NaN in the gate's half of the first expert, and in the up half of the second."""
+    layer = capmoe.MoE(16, 16, 2, 1, None, activation=capmoe.clamped_swiglu(LIMIT), backend=backend)
+    with torch.no_grad():
+        layer.experts.gate_up_proj[0, 0] = layer.experts.gate_up_proj[1, -1] = torch.nan
+    y, routing = layer(torch.randn(20, 16), return_routing=True)
+    assert y.isnan().all() and routing.load.all()
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "d", "h", "dtype"), [(9, 32, 16, torch.float32), (150, 75, 37, torch.bfloat16)]
 )
 def test_outputs_and_gradients(target, tokens, d, h, dtype, interleaved):
     check_clamped(target.backend, tokens, d, h, dtype, interleaved, recompute=tokens > 9)
+
+
+def test_the_clamp_does_not_hide_a_nan(target):
+    check_keeps_nan(target.backend)
 
 
 def test_a_layer_takes_it_for_its_shared_expert_too():

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from capmoe.bench.dry_run import compile_only
+from capmoe.bench.machine_code import disassemble
 from capmoe.bench.shapes import Shape, parse_shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import Stages
@@ -116,12 +117,25 @@ def programs_per_multiprocessor(kernel):
     return min(65536 // registers, 228 * 1024 // (kernel.shared_bytes + 1024))
 
 
+def hopper_stalls(kernel):
+    """What the machine code of a Hopper matmul shows of the time that it wastes."""
+    sass = "\n".join(text for _, text in disassemble(kernel.cubin))
+    waited_for_at_once = r"async_tma_copy_global_to_local[^\n]*\n\s*ttng\.wait_barrier"
+    return {
+        "leaves_a_wgmma_in_flight": "DEPBAR.LE gsb0, 0x1" in sass,
+        "scalar_conversions": len(re.findall(r"\bF2F\.B?F16\.F32", sass)),
+        "blocking_tma_loads": len(re.findall(waited_for_at_once, kernel.ttgir)),
+    }
+
+
 def describe(kernel):
     # The main loop's rings of buffers; one that is a single tile deep does not count as a ring.
     buffers = re.findall(r"local_alloc.*memdesc<([2-9])(?:x\d+){2,}xbf16", kernel.ttgir)
     asynchronous = re.findall(r"cp\.async\.wait_group|fence\.proxy|tcgen05\.mma", kernel.ptx)
     return {
         "name": kernel.name.removesuffix("_kernel"),
+        **(hopper_stalls(kernel) if "wgmma" in kernel.ptx else {}),
+        "programs": kernel.programs,
         "fits": kernel.fits,
         "registers": kernel.registers,
         "spilled_bytes": kernel.spilled_bytes,

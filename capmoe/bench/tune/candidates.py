@@ -34,6 +34,7 @@ _HIDDEN_TMA = [
     tma(128, 128, 64, 8, 5, 4, 1),
     tma(128, 128, 64, 4, 3, 4, 0),
     tma(128, 128, 64, 4, 3, 8, 0),
+    tma(128, 128, 64, 4, 3, 8, 0)._replace(pipeline_epilogue=True),
     tma(128, 128, 64, 8, 3, 8, 0),
     tma(128, 256, 64, 8, 4, 4, 0),
     tma(128, 256, 64, 8, 4, 8, 0),
@@ -46,6 +47,8 @@ _HIDDEN_TMA = [
     tma(128, 256, 64, 8, 4, 8, 0)._replace(tma_stores=False),
 ]
 _WEIGHTS_TMA = [
+    tma(128, 256, 64, 8, 4, 2, 1),
+    tma(256, 128, 64, 8, 4, 2, 1),
     tma(128, 256, 64, 8, 4),
     tma(256, 128, 64, 8, 4),
     tma(128, 256, 64, 8, 3),
@@ -103,6 +106,8 @@ def candidates(problem: Problem, stage: str) -> list[Tile]:
     if not roomy:  # without TMA, a loop buffers all but one of its stages
         room = SHARED_BYTES.get(problem.arch, min(SHARED_BYTES.values())) // problem.element_bytes
         found = [tile for tile in found if (tile.stages - 1) * (tile.m + tile.n) * tile.k <= room]
+    if stage == "up" and problem.element_bytes == 2 and problem.rows > 64:
+        found.append(default._replace(round_singly=True, pieces=min(default.pieces, 2)))
     large_experts = (problem.arch, problem.element_bytes, problem.rows) == (90, 2, MOST_ROWS)
     if large_experts and stage in PLAIN_STAGES:
         found.append(default._replace(grouped_mm=True))

@@ -26,10 +26,16 @@ def _sigmoid(x):
 
 
 @triton.jit
+def _at_most(x, LIMIT: tl.constexpr):
+    # This is one instruction. A comparison and a select would make `hidden_grad` spill registers.
+    return tl.minimum(x, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def multiplier(up, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
     """What the gate's nonlinearity is multiplied by. NaN stays NaN, as in torch."""
     if LIMIT > 0:
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + SHIFT
+        up = tl.maximum(_at_most(up, LIMIT), -LIMIT, propagate_nan=tl.PropagateNan.ALL) + SHIFT
     return up
 
 
@@ -41,7 +47,7 @@ def nonlinearity(x, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.con
         value = x * sigmoid
         slope = sigmoid + value * (1 - sigmoid)
     elif ACTIVATION == "clamped":
-        gate = tl.where(x > LIMIT, LIMIT, x)
+        gate = _at_most(x, LIMIT)
         sigmoid = _sigmoid(gate * ALPHA)
         value = gate * sigmoid
         slope = tl.where(x > LIMIT, 0.0, sigmoid + value * (1 - sigmoid) * ALPHA)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from capmoe.kernels.tiles.matmul import MatmulTiles, Problem, Tile
 
-FORMAT_VERSION = 2
-# Version 1 lacks a tile's `load_early` and `grouped_mm`, which are then off.
-READABLE_VERSIONS = (1, 2)
+FORMAT_VERSION = 3
+# Earlier versions lack some of a tile's switches, which are then off.
+READABLE_VERSIONS = (1, 2, 3)
 SHIPPED_FILE = Path(__file__).with_name("tuned.json")
 PORTABLE = "portable"
 

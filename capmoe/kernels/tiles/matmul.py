@@ -23,6 +23,8 @@ class Tile(NamedTuple):
     group: int = 8  # rows of tiles that are walked together
     load_early: bool = False  # hidden_grad reads the pre-activations before its main loop
     grouped_mm: bool = False  # torch's grouped_mm takes the stage, for the operands that it can
+    pipeline_epilogue: bool = False  # hidden_grad loads later pieces while it computes one
+    round_singly: bool = False  # up rounds its pre-activations one at a time, and not in pairs
 
     def checked(self) -> "Tile":
         if not all(isinstance(value, int) and value >= 0 for value in self):

@@ -46,6 +46,7 @@ FLOAT_FUNCTIONS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma,
     "neg": np.negative, "abs": np.abs, "copysign": lambda a, b: np.copysign(b, a),
     "min": lambda a, b: -_larger(-a, -b), "max": _larger,
+    "min.NaN": np.minimum, "max.NaN": np.maximum,
     "ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal,
     "sqrt": np.sqrt, "rsqrt": lambda a: 1 / np.sqrt(a),
 }  # fmt: skip
@@ -107,7 +108,7 @@ def single_precision(program, operands, name, flushes):
     return elementwise(flushing if flushes else exact, *arrays)
 
 
-@instruction(r"(add|sub|mul|fma|neg|abs|min|max)(?:\.rn)?\.(b?f16)(x2)?")
+@instruction(r"(add|sub|mul|fma|neg|abs|min|max|min\.NaN|max\.NaN)(?:\.rn)?\.(b?f16)(x2)?")
 def half_precision(program, operands, name, kind, paired):
     def function(*values):
         if kind == "bf16":
