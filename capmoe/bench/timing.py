@@ -31,6 +31,10 @@ def _sample(call: Call, repeats: int, device: torch.device) -> float:
             call()
         return (time.perf_counter() - began) * 1e3 / repeats
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # In a model, the host runs ahead of the GPU. This untimed call fills the queue in the same way,
+    # so the sample does not include the wait for the first launch. A call that is bound by the host
+    # empties the queue again, and is still timed as such.
+    call()
     start.record()
     for _ in range(repeats):
         call()

@@ -27,10 +27,11 @@ def single_calls(monkeypatch):
 def test_every_baseline_computes_the_same_function():
     found = list(cases.cases(shapes.SHAPES["tiny"], settings(shapes.ROUTERS, EAGER)))
     assert not any(case["not_timed"] for case in found)
-    (autocast,) = [case for case in found if case["what"] == "autocast"]
-    assert list(autocast["results"]) == ["capmoe", "grouped_mm", "mm loop"]
-    assert 1e-4 < autocast["results"]["grouped_mm"]["error"] < 2e-2  # it computes in bf16
-    found.remove(autocast)
+    for what in ("autocast", "autocast from bf16"):
+        (autocast,) = [case for case in found if case["what"] == what]
+        assert list(autocast["results"]) == ["capmoe", "grouped_mm", "mm loop", "capmoe in bf16"]
+        assert 1e-4 < autocast["results"]["grouped_mm"]["error"] < 2e-2  # it computes in bf16
+        found.remove(autocast)
     errors = defaultdict(list)
     for case in found:
         for name, row in case["results"].items():
@@ -78,6 +79,32 @@ def test_timing_takes_turns_and_medians(monkeypatch):
     monkeypatch.setattr(timing, "_sample", sample)
     assert timing.interleaved({"a": "a", "b": "b"}, 3, CPU) == {"a": (2, 1, 9), "b": (5, 4, 6)}
     assert "".join(order) == "ababbaab"
+
+
+@pytest.mark.parametrize(("host_ms", "gpu_ms", "expected"), [(1, 20, 20), (3, 1, 3)])
+def test_a_gpu_sample_starts_with_a_full_queue(host_ms, gpu_ms, expected, monkeypatch):
+    """On a simulated GPU, a step takes as long as the slower of the host and the GPU."""
+    clocks = {"host": 0, "gpu": 0}
+
+    def step():
+        clocks["host"] += host_ms
+        clocks["gpu"] = max(clocks.values()) + gpu_ms
+
+    class Event:
+        def __init__(self, enable_timing):
+            pass
+
+        def record(self):
+            self.time = max(clocks.values())
+
+        def synchronize(self):
+            clocks["host"] = self.time
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    assert timing.interleaved({"step": step}, 3, torch.device("cuda"))["step"] == (expected,) * 3
 
 
 def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):

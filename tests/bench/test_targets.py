@@ -78,10 +78,11 @@ def test_a_verdict_names_other_hardware_and_missing_baselines(gpu, capsys):
     assert "met [1] [2]" in printed and "[1] {}\n[2] {}\n".format(*caveats) in printed
 
 
-@pytest.mark.parametrize(("tflops", "verdict"), [(500, "met"), (499, "missed")])
-def test_tflops_are_those_of_the_dropless_step(tflops, verdict):
-    found = [case("qwen3", {}, tflops=tflops), case("qwen3", {}, tflops=1, factor=1.25)]
-    assert outcome(found, "qwen3", "TFLOP/s") == (verdict, tflops)
+@pytest.mark.parametrize(("shape", "limit"), [("fine", 430), ("qwen3", 540), ("wide", 650)])
+def test_tflops_are_those_of_the_dropless_step(shape, limit):
+    for tflops, verdict in ((limit, "met"), (limit - 1, "missed")):
+        found = [case(shape, {}, tflops=tflops), case(shape, {}, tflops=1, factor=1.25)]
+        assert outcome(found, shape, "TFLOP/s") == (verdict, tflops)
 
 
 def test_routing_is_judged_by_its_worse_pass():

@@ -1,5 +1,6 @@
 """The comparisons: who runs in each, the check that they agree, and what is measured."""
 
+import copy
 import functools
 import itertools
 import math
@@ -26,6 +27,7 @@ LOOP = "mm loop"
 DOUBLE_FACTOR = "capmoe at factor 2.0"
 POOLS, POOLED = 8, "capmoe with pools"
 RECOMPUTING = "capmoe, recomputing"
+IN_BF16 = "capmoe in bf16"
 EMPTY_LAUNCHES = "four empty launches"
 BASELINES = ("bound", "grouped_mm", "compiled", "loop", "padded", "transformers", "liger")
 # Relative error in norm. In fp32, a near-tie that rounds the other way moves a whole row.
@@ -131,7 +133,7 @@ def _verified(
                 raise
             failures[name] = repr(error)[:200]
             continue
-        if name in (BOUND, POOLED):  # these compute something else
+        if name in (BOUND, POOLED, IN_BF16):  # these compute something else
             errors[name] = None
             continue
         each = [relative_error(*pair) for pair in zip(results, expected, strict=True)]
@@ -211,24 +213,27 @@ def layer_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
                 yield case
 
 
-def autocast_case(shape: Shape, settings: Settings) -> Iterator[Row]:
-    """A training step as most users run it: fp32 parameters and inputs, computed in bf16."""
+def autocast_cases(shape: Shape, settings: Settings) -> Iterator[Row]:
+    """A training step as most users run it: fp32 parameters under bf16 autocast.
+
+    The input is fp32, as a norm gives it under autocast, or bf16, as a matmul does. A layer that is
+    wholly in bf16 shows what the fp32 parameters cost.
+    """
     if settings.device.type != "cuda" and shape != SHAPES["tiny"]:
         return  # most CPUs take minutes for a step in bf16
     layer, x = make_layer(shape, settings.device, torch.float32)
+    narrow_layer, narrow_x = copy.deepcopy(layer).bfloat16(), x.detach().bfloat16().requires_grad_()
     wanted = [name for name in settings.baselines if name in ("grouped_mm", "loop", "liger")]
     settings = replace(settings, dtype=torch.bfloat16, baselines=wanted)
-    autocast = torch.autocast(x.device.type, settings.dtype)
+    autocast, d_out = torch.autocast(x.device.type, settings.dtype), torch.randn_like(narrow_x)
     forwards = {"capmoe": _at_factor(layer, None), **_peers(layer, shape, settings)[0]}
-    contestants = _contestants(
-        {name: autocast(forward) for name, forward in forwards.items()},
-        x,
-        torch.randn_like(x, dtype=settings.dtype),
-        list(layer.parameters()),
-    )
+    forwards = {name: autocast(forward) for name, forward in forwards.items()}
+    in_bf16 = Contestant(narrow_layer, narrow_x, list(narrow_layer.parameters()), d_out)
     flops = {"capmoe": 6 * shape.d_model * shape.d_hidden * shape.tokens * shape.top_k}
-    case = {"what": "autocast", "router": "balanced", "factor": None}
-    yield case | _compare(contestants, True, False, flops, settings)
+    for what, tokens in (("autocast", x), ("autocast from bf16", narrow_x)):
+        contestants = _contestants(forwards, tokens, d_out, list(layer.parameters()))
+        case = {"what": what, "router": "balanced", "factor": None}
+        yield case | _compare(contestants | {IN_BF16: in_bf16}, True, False, flops, settings)
 
 
 def recompute_case(shape: Shape, settings: Settings) -> Iterator[Row]:
@@ -305,7 +310,7 @@ def cases(shape: Shape, settings: Settings) -> Iterator[Row]:
         return
     yield from layer_cases(shape, settings)
     if not shape.decoding:
-        yield from autocast_case(shape, settings)
+        yield from autocast_cases(shape, settings)
         yield from factor_case(shape, settings)
         yield from recompute_case(shape, settings)
         yield from routing_cases(shape, settings)

@@ -106,7 +106,10 @@ TARGETS = (
     Target("H100", "qwen3", "speed over the best baseline", ">=", 1.25, _over_best_baseline),
     Target("H100", "wide", "speed over the best baseline", ">=", 1.25, _over_best_baseline),
     Target("H100", "mixtral", "speed over the best baseline", ">=", 1.0, _over_best_baseline),
-    Target("H100", "qwen3", "TFLOP/s", ">=", 500, _tflops),
+    # These are 1.1 times what SonicMoE's authors report (arXiv 2512.14080).
+    Target("H100", "fine", "TFLOP/s", ">=", 430, _tflops),
+    Target("H100", "qwen3", "TFLOP/s", ">=", 540, _tflops),
+    Target("H100", "wide", "TFLOP/s", ">=", 650, _tflops),
     Target("H100", "qwen3", "routing speed, CUDA graph", ">=", 5, _graphed_routing),
     Target("H100", "qwen3", "routing speed, eager", ">=", 5, _eager_routing),
     Target("H100", "qwen3", "routing time when collapsed", "<=", 2, _collapsed_over_balanced),
