@@ -16,13 +16,15 @@ import tarfile
 import tempfile
 import time
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from scripts.gpu_stages import FIRST, STAGES, Step, steps_of
-from scripts.gpu_summary import summary, verdict_of_tests
+from scripts.gpu_summary import OPTIONAL, summary, verdict_of_tests
 
 ROOT = Path(__file__).parents[1]
 ARCHIVE, VERDICTS = "gpu-check.tar.gz", "verdicts.json"
+WEIGHTS = (".pt", ".distcp")  # files that are too large for the archive
 # Seconds for a stopped command to print its traceback, and for writing the archive.
 GRACE, RESERVE = 4, 10
 
@@ -88,15 +90,22 @@ def _install_missing(wheels: Path, site: Path, env: dict[str, str]) -> None:
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps"]
         if run_command([*pip, "--target", str(site), *lacking], 30, site / "pip.log", env) != 0:
             print((site / "pip.log").read_text(errors="replace"))
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), env.get("PYTHONPATH")]))
+    # The examples import capmoe, which need not be installed.
+    paths = [str(site), str(ROOT), env.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
-def _save(work: Path, verdicts: dict[str, str], out: Path) -> None:
+def _missing_packages(site: Path) -> list[str]:
+    paths = [str(site), *sys.path]
+    return [name for name in OPTIONAL if PathFinder.find_spec(name, paths) is None]
+
+
+def _save(work: Path, verdicts: dict[str, str], missing: list[str], out: Path) -> None:
     (work / VERDICTS).write_text(json.dumps(verdicts, indent=1))
     for folder in (work, out):
-        (folder / "summary.md").write_text(summary(work, verdicts))
+        (folder / "summary.md").write_text(summary(work, verdicts, missing))
     with tarfile.open(draft := out / f".{ARCHIVE}", "w:gz") as archive:
-        archive.add(work, ".", filter=lambda file: None if file.name.endswith(".pt") else file)
+        archive.add(work, ".", filter=lambda file: None if file.name.endswith(WEIGHTS) else file)
     draft.replace(out / ARCHIVE)
 
 
@@ -123,15 +132,16 @@ def main(argv: list[str] | None = None) -> int:
         if (old := args.out / ARCHIVE).exists():
             old.rename(old.with_name(f"earlier-{old.stat().st_mtime_ns}.tar.gz"))
         _install_missing(args.wheels, Path(site), env)
+        missing = _missing_packages(Path(site))
         try:
             for name in args.stages:
                 verdicts[name], began = "FAILED: it was interrupted", time.monotonic()
-                _save(work, verdicts, args.out)
+                _save(work, verdicts, missing, args.out)
                 verdict = run_stage(name, steps_of(name, work, args.tiny), work, deadline, env)
                 verdicts[name] = f"{verdict} ({time.monotonic() - began:.0f} s)"
                 print(f"{name}: {verdicts[name]}", flush=True)
         finally:
-            _save(work, verdicts, args.out)
+            _save(work, verdicts, missing, args.out)
     print(f"\n{(args.out / 'summary.md').read_text()}\nEverything is in {args.out / ARCHIVE}")
     return int(not all(verdicts[name].startswith("passed") for name in args.stages))
 

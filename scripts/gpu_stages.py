@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-FIRST = ("check", "bench", "sweep", "tests")
+FIRST = ("check", "bench", "sweep", "pretrain", "tests")
 STAGES = (*FIRST, "tune", "sanitize")
 TESTS = "kernels ops storage layers integrations/test_experts_interface.py"
 
@@ -53,6 +53,12 @@ def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
             python("the torch sweep", 45, f"{flags} --backend torch --out", theirs),
             python("the comparison", 20, "train.compare --tolerance 0.01", ours, theirs),
         ]
+    if stage == "pretrain":  # one rank is enough to take FSDP2 and every collective through NCCL
+        shutil.rmtree(out := work / "pretrain", ignore_errors=True)
+        torchrun = "torch.distributed.run --nproc-per-node=1 --local-addr=127.0.0.1"
+        torchrun += " --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+        job = f"{torchrun} examples/pretrain.py --steps 4 --every 2 --out"
+        return [python("examples/pretrain.py", 50, job, out)]
     if stage == "tests":
         paths = " ".join(f"tests/{path}" for path in TESTS.split())
         # Tests of full sizes share a worker and need 30 GB. The other seven need 1.4 GB each.

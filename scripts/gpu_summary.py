@@ -6,6 +6,11 @@ from pathlib import Path
 from typing import Any
 
 MOST_LINES = 24  # of one log
+# The packages that the check can do without, and what it then leaves out.
+OPTIONAL = {
+    "liger_kernel": "Liger was not timed",
+    "gguf": "the tests of stored experts did not run",
+}
 
 
 def _outcomes(path: Path) -> list[dict[str, str]]:
@@ -20,6 +25,7 @@ def verdict_of_tests(path: Path, status: int | None) -> str:
         [each for each in outcomes if each["outcome"] == kind]
         for kind in ("passed", "failed", "not collected")
     )
+    absent = [each for each in absent if "could not import 'gguf'" not in each["detail"]]
     counts = f"{len(passed)} passed and {len(failed)} failed"
     counts += " before the time was up" if status is None else ""
     if absent:
@@ -53,14 +59,16 @@ def _benchmark(name: str, stored: dict[str, Any]) -> Iterator[str]:
                 yield f"    {kernel:20} {ms:7.3f} ms, floor {floor:7.3f}"
 
 
-def summary(work: Path, verdicts: dict[str, str]) -> str:
+def summary(work: Path, verdicts: dict[str, str], missing: list[str]) -> str:
     lines = ["# make gpu-check", "", "| stage | verdict |", "|---|---|"]
     lines += [*(f"| {stage} | {verdict} |" for stage, verdict in verdicts.items()), ""]
+    lines += [f"**{name} is not installed**, so {OPTIONAL[name]}.\n" for name in missing]
     check = _lines(work / "check.log")
     lines += _block(check if len(check) <= MOST_LINES else check[:3] + check[3 - MOST_LINES :])
     for path in sorted(work.glob("bench-*.json")):
         lines += _block(list(_benchmark(path.stem, json.loads(path.read_bytes()))))
     lines += _block([line for line in _lines(work / "sweep.log") if " apart" in line])
+    lines += _block([line for line in _lines(work / "pretrain.log") if line.startswith("step ")])
     failed = [each for each in _outcomes(work / "tests.jsonl") if each["outcome"] == "failed"]
     lines += _block([f"FAILED {each['test']}" for each in failed[:8]])
     for stage, verdict in verdicts.items():

@@ -1,5 +1,6 @@
 """`make gpu-check` when commands hang, crash or run out of time; and then a rehearsal."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -17,6 +18,7 @@ from scripts.gpu_stages import Step
 ROOT = Path(__file__).parents[2]
 HANG = "import time\ndef stuck_in_a_kernel(): time.sleep(600)\nstuck_in_a_kernel()"
 SLOW = "def test_b(): time.sleep(600)"
+NO_GGUF = "import sys; sys.modules['gguf'] = None; pytest.importorskip('gguf')"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")
 
@@ -85,8 +87,9 @@ def test_the_deadline_ends_even_a_command_that_ignores_signals_and_its_children(
         ([f"def test_a(): 1 / 0\n{SLOW}"], "FAILED: 0 passed and 1 failed", "ZeroDivision"),
         (["def test_a(): pytest.skip('no GPU')"], "FAILED: 0 passed", ""),
         (["def test_a(): pass", "pytest.importorskip('lost')"], "FAILED: test_1.py ran no", "lost"),
+        (["def test_a(): pass", NO_GGUF], "passed: 1 passed", "gguf"),
     ],
-    ids=["until the time is up", "a failure before that", "none ran", "a missing package"],
+    ids=["until the time is up", "a failure first", "none ran", "a missing package", "no gguf"],
 )  # fmt: skip
 def test_the_verdict_on_tests(run, tmp_path, modules, verdict, detail):
     for number, code in enumerate(modules):
@@ -115,6 +118,17 @@ def test_a_second_command_adds_to_the_first_and_uses_the_tiles_that_passed(run, 
     assert "tiles.json" in run(bench=tiles)[2]["bench.log"]
 
 
+def test_the_summary_names_the_optional_packages_that_are_missing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    (tmp_path / "liger_kernel.py").touch()
+    status, _, files = run(check=[python("pass")])
+    assert status == 0 and "gguf is not installed" in files["summary.md"]
+    assert "Liger" not in files["summary.md"]
+    (tmp_path / "liger_kernel.py").rename(tmp_path / "gguf.py")
+    importlib.invalidate_caches()
+    assert "Liger was not timed" in run(check=[python("pass")])[2]["summary.md"]
+
+
 def test_a_wheel_is_installed_only_if_its_package_is_missing(run, tmp_path):
     for name in ("travelled", "pytest"):
         with zipfile.ZipFile(tmp_path / f"{name}-0.1-py3-none-any.whl", "w") as wheel:
@@ -137,5 +151,5 @@ def test_a_rehearsal_through_the_emulator(tmp_path, monkeypatch):
     files = files_in(tmp_path)
     assert {"tiles.json", "bench-tiny.json", "bench-tiny-tuned.json"} < files.keys()
     page = files["summary.md"].decode()
-    assert page.count("| passed") == 6 and page.count(" apart") == 3 and "PASSED: all" in page
-    assert "autocast: " in page and len(page.splitlines()) < 80
+    assert page.count("| passed") == 7 and page.count(" apart") == 3 and "PASSED: all" in page
+    assert "autocast: " in page and "step 4: loss" in page and len(page.splitlines()) < 80

@@ -58,7 +58,9 @@ def _world(size, *marks):
 
 
 def torchrun(size, *arguments, status=0, **variables):
-    """What the ranks print."""
+    """What the ranks print. Where there are GPUs, the job takes one for each rank."""
+    if 0 < torch.cuda.device_count() < size and "cpu" not in arguments:
+        pytest.skip(f"needs {size} GPUs")
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     with subprocess.Popen(
