@@ -19,6 +19,12 @@ from capmoe.reference.linear import product_into
 _aten = torch.ops.aten
 # So few rows stay in cache together, and a Python loop would cost as much as their matmuls.
 FEW_ROWS = 256
+# MKL picks its kernels by the CPU's maker. For a few rows, those for AMD are faster with the weight
+# on the left, and those for Intel with the rows there. Timing both forms would not do: they round
+# differently, so the bits could change from run to run.
+WEIGHT_ON_THE_LEFT = (
+    torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+)
 
 
 def _relu2_backward(grad: Tensor, pre: Tensor, grad_input: Tensor | None = None) -> Tensor:
@@ -137,7 +143,8 @@ def _has_few_rows(x: Tensor, weights: ExpertWeights, plan: RowPlan) -> bool:
 
 
 def _grouped(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """With the weight on the left, which BLAS does faster when an expert has few rows."""
+    if not WEIGHT_ON_THE_LEFT:
+        return F.grouped_mm(rows, weight.mT, offs=ends)
     return F.grouped_mm(weight, rows.T, offs=ends).T.clone(memory_format=torch.contiguous_format)
 
 
