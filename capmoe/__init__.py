@@ -17,7 +17,7 @@ from capmoe.ops.choices import assign_slots
 from capmoe.ops.routing import route
 from capmoe.placement.place import Placement, place
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Calibration",

@@ -182,12 +182,16 @@ def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
     )
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Its own or every module's, or a replaced `forward`."""
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs a hook, its own or a global one, or a replaced `forward`."""
     everyones = torch.nn.modules.module
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everyones._global_backward_hooks
+        or everyones._global_backward_pre_hooks
         or everyones._global_forward_hooks
         or everyones._global_forward_pre_hooks
         or "forward" in vars(module)

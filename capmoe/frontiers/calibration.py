@@ -26,7 +26,7 @@ from capmoe.frontiers.points import Point
 from capmoe.frontiers.solver import Gather, Solver, undoing
 from capmoe.frontiers.table import aligned
 from capmoe.layers.choice_bias import ChoiceBias
-from capmoe.layers.model import moe_layers
+from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.ranks import check_same_layers
 
 
@@ -86,7 +86,7 @@ def calibrate(
         if layer.gate is None:
             raise ValueError(f"calibrate needs a router's logits, and {name} has only its choices")
     check_same_layers(layers, group)
-    gather = functools.partial(ranks.gather, group)
+    gather = functools.partial(ranks.gather, group, device_of(layers))
     with forked_rng():
         sample = _sample(model, iter(batches), forward, max_tokens, gather)
 

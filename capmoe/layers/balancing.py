@@ -12,7 +12,7 @@ from capmoe.core.checks import check_weight
 from capmoe.core.ranks import is_distributed
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.losses import GlobalBatch
-from capmoe.layers.model import moe_layers
+from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.ranks import check_same_layers, sum_by_layer
 
@@ -56,7 +56,7 @@ def global_batch(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) 
     check_same_layers(layers, group)
     sizes = {layer: layer.num_experts for layer in layers.values()}
     ranks = (group or dist.group.WORLD) if is_distributed() else None
-    batch = GlobalBatch(sizes, next(iter(sizes)).compute_device, ranks)
+    batch = GlobalBatch(sizes, device_of(layers), ranks)
 
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         stepped = {weight for each in optimizer.param_groups for weight in each["params"]}

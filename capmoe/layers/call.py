@@ -14,6 +14,9 @@ from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routed
 from capmoe.core.stats import Stats
 
+# The fields of `Routed` that a collection reads, apart from the two that have a gradient.
+COUNTS = ("relative_load", "experts", "wishes", "slots", "load", "totals", "offsets")
+
 
 class Call:
     """Holds the routing op's outputs as they are, so that recording a call launches nothing."""
@@ -119,6 +122,21 @@ class Call:
         )
         self.sequence_loss = None if self.sequence_loss is None else self.sequence_loss.detach()
         self.finished, self.finished_by = True, backward
+
+    def results(self) -> list[Tensor]:
+        """All that a collection reads of the call, without gradients."""
+        counts = [getattr(self.routed, name) for name in COUNTS]
+        losses = (self.routed.mean_probs, self.routed.z_loss, self.sequence_loss)
+        return counts + [loss.detach() for loss in losses if loss is not None]
+
+    def use_copies(self, results: list[Tensor]) -> None:
+        """Read copies of the `results` from now on. Until backward, the losses keep their graph."""
+        copies = dict(zip((*COUNTS, "mean_probs", "z_loss"), results, strict=False))
+        if self.awaits_backward:
+            copies = {name: copies[name] for name in COUNTS}
+        elif self.sequence_loss is not None:
+            self.sequence_loss = results[-1]
+        self.routed = _compat.replaced(self.routed, **copies)
 
     def dropped_weight(self) -> Tensor:
         """The sum over tokens of the share of each one's scores that found no slot."""

@@ -8,9 +8,20 @@ from torch import Tensor, nn
 
 from capmoe.core.stats import Stats
 from capmoe.layers import totals
+from capmoe.layers.call import Call
 from capmoe.layers.context import Link
+from capmoe.layers.copies import Copies
 from capmoe.layers.model import moe_layers, padding_mask
 from capmoe.layers.totals import NamedCall
+
+
+def _calls_between(start: Link | None, end: Link | None) -> list[Call]:
+    """The calls after `start`, up to `end`, oldest first."""
+    calls = []
+    while end is not None and end is not start and end.call is not None:
+        calls.append(end.call)
+        end = end.earlier
+    return calls[::-1]
 
 
 class Collection:
@@ -22,28 +33,35 @@ class Collection:
         self._outer = [context.collected for context in self._contexts]
         self._starts = [Link(None, None) if link is None else link for link in self._outer]
         self._ends: list[Link | None] | None = None
+        self._copies = [
+            Copies() if outer is None and not torch.compiler.is_compiling() else context.copies
+            for context, outer in zip(self._contexts, self._outer, strict=True)
+        ]
 
     def open(self) -> None:
-        for context, start in zip(self._contexts, self._starts, strict=True):
-            context.collected = start
+        for context, start, copies in zip(self._contexts, self._starts, self._copies, strict=True):
+            context.collected, context.copies = start, copies
 
     def close(self) -> None:
         self._ends = [context.collected for context in self._contexts]
         for context, outer in zip(self._contexts, self._outer, strict=True):
             if outer is None:  # otherwise an outer block goes on with the same list
-                context.collected = None
+                context.collected = context.copies = None
 
     def calls(self) -> list[NamedCall]:
         ends = self._ends or [context.collected for context in self._contexts]
         found = []
-        for (name, layer), start, link in zip(self.layers.items(), self._starts, ends, strict=True):
-            own = []
-            while link is not None and link is not start:
-                if not torch.compiler.is_compiling():
-                    link.call.watch(layer.calls.audit)
-                own.append(NamedCall(name, layer, link.call))
-                link = link.earlier
-            found += own[::-1]
+        parts = zip(self.layers.items(), self._starts, ends, self._copies, strict=True)
+        for (name, layer), start, end, copies in parts:
+            own = _calls_between(start, end)
+            for call in () if torch.compiler.is_compiling() else own:
+                call.watch(layer.calls.audit)
+            if not torch.compiler.is_compiling() and copies is not None:
+                # Nested blocks share the copies, so these start with the outermost block's calls.
+                compiled = (call for call in _calls_between(None, end) if call.compiled)
+                for call, results in zip(compiled, copies.calls, strict=False):
+                    call.use_copies(results)
+            found += [NamedCall(name, layer, call) for call in own]
         return found
 
     @property

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from capmoe import _compat
 from capmoe.layers.call import TWO_PASSES, Audit, Call
+from capmoe.layers.copies import Copies, copy_out
 from capmoe.layers.recompute import MaskBlock, MaskHistory
 from capmoe.ops.tally import in_backward
 
@@ -43,6 +44,7 @@ class Context:
         self.block: MaskBlock | None = None  # the innermost that is open, unless it is compiled
         self.generating: bool | str = False  # or BEAMS
         self.collected: Link | None = None  # None while nobody collects
+        self.copies: Copies | None = None  # for a `collect` block outside the compiled code
 
 
 class _PerThread(threading.local):
@@ -95,6 +97,8 @@ class Calls:
         context = self.context()
         call.among_beams = context.generating == BEAMS
         if call.compiled:
+            if context.copies is not None:
+                copy_out(context.copies.key, call.results())
             _compat.call_with_side_effects(_record_compiled, self, context, call)
             return
         call.watch(self.audit)

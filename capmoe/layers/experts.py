@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from capmoe.core.activations import Activation, Nonlinearity
 from capmoe.core.checks import check_option
+from capmoe.core.ranks import compute_device
 from capmoe.core.records import ExpertWeights, Localize, RowPlan
 from capmoe.ops.experts import run_experts
 from capmoe.ops.rows import run_unfused
@@ -136,4 +137,6 @@ def _draw_shard(weight: Any, bound: float) -> None:
             own.get(expert, unwanted).uniform_(-bound, bound)
     for dim, placement in enumerate(placements):
         if placement.is_replicate():  # replicas must agree, whatever their seeds
-            torch.distributed.broadcast(local, group=mesh.get_group(dim), group_src=0)
+            sent = local.to(compute_device(weight))
+            torch.distributed.broadcast(sent, group=mesh.get_group(dim), group_src=0)
+            local.copy_(sent)

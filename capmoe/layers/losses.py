@@ -54,9 +54,8 @@ class GlobalBatch:
             at = self.layers.index(layer)
             parts[at] = parts[at] + call.routed.load.to(self.loads.device)
         new = torch.cat(parts)
-        self.loads = self.loads + (
-            new if self.group is None else all_reduce(new, "sum", self.group)
-        )
+        # In place, since a new tensor could be a CUDA graph's output, which its replay overwrites.
+        self.loads.add_(new if self.group is None else all_reduce(new, "sum", self.group))
         loads = self.loads.split(self.sizes)
         for layer, call in calls:
             load = loads[self.layers.index(layer)].to(call.routed.mean_probs)

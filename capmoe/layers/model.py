@@ -30,6 +30,11 @@ def moe_layers(model: nn.Module) -> dict[str, MoE]:
     return layers
 
 
+def device_of(layers: dict[str, MoE]) -> torch.device:
+    """The device for values that belong to all these layers: that of the first."""
+    return next(iter(layers.values())).compute_device
+
+
 def _latest_calls(layers: dict[str, MoE]) -> list[NamedCall]:
     latest = {name: layer.calls.watched_latest() for name, layer in layers.items()}
     return [

@@ -11,6 +11,7 @@ from capmoe.core import checks
 from capmoe.core.activations import Activation, Nonlinearity, is_gated
 from capmoe.core.config import OPTIONS, RoutingConfig
 from capmoe.core.options import Backend, Balance, Priority, RouteOptions, Score
+from capmoe.core.ranks import compute_device
 from capmoe.core.records import Choices, Routed, Routing
 from capmoe.core.stats import Stats
 from capmoe.layers import inputs, shortcuts
@@ -20,7 +21,7 @@ from capmoe.layers.context import Calls
 from capmoe.layers.dispatch import Dispatched, Dispatcher
 from capmoe.layers.experts import Experts, are_offloaded, unwrapped
 from capmoe.layers.losses import sequence_loss
-from capmoe.layers.router import BIAS, HoldsBias, Router, is_changed_by
+from capmoe.layers.router import BIAS, HoldsBias, Router, is_changed_by, run_router
 from capmoe.layers.shared import SharedExpert, accept_plural_keys
 from capmoe.ops.backend import resolve
 from capmoe.ops.choices import route_as, route_choices
@@ -225,8 +226,10 @@ class MoE(HoldsBias):
                 # Selected, not multiplied: NaN in padding must not reach the router's gradient.
                 tokens = tokens.masked_fill(skipped := ~mask[:, None], 0.0)
 
+        for_experts = tokens
         if given is None:
-            logits = inputs.checked_logits(self.gate(tokens), tokens, self.num_experts)
+            logits, for_experts = run_router(self.gate, tokens)
+            logits = inputs.checked_logits(logits, tokens, self.num_experts)
             bias = ChoiceBias(self).value if self.bias_state.present else None
             call = shortcuts.ScoredCall(tokens, logits, mask, bias, options, backend)
             forced = inputs.replayed_choices(self, x, options)
@@ -247,7 +250,8 @@ class MoE(HoldsBias):
         if given is not None:
             routed = _compat.replaced(routed, gates=as_dtype(routed.gates, score_dtype(dtype)))
 
-        sent = self.dispatcher.dispatch(as_dtype(tokens, dtype), routed, made, options, backend)
+        for_experts = as_dtype(for_experts, dtype)
+        sent = self.dispatcher.dispatch(for_experts, routed, made, options, backend)
         shared = self.shared_output(tokens) if is_a_call else None  # while any tokens travel
         y = self.dispatcher.combine(self.experts_output(sent.arrived(), backend), sent, backend)
         if shared is not None:
@@ -352,7 +356,7 @@ class MoE(HoldsBias):
     @property
     def compute_device(self) -> torch.device:
         experts = unwrapped(self.experts)
-        return torch.device("cpu") if are_offloaded(experts) else experts.down_proj.device
+        return torch.device("cpu") if are_offloaded(experts) else compute_device(experts.down_proj)
 
     @property
     def stats(self) -> Stats | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from capmoe import migrations
+from capmoe._compat import has_hooks
 from capmoe.ops.logits import router_logits
 
 BIAS = "e_score_correction_bias"
@@ -59,10 +60,20 @@ class Router(HoldsBias):
             nn.init.zeros_(self.e_score_correction_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return router_logits(x, self.weight)
+        return self.logits_and_tokens(x, for_experts=False)[0]
+
+    def logits_and_tokens(self, x: Tensor, for_experts: bool) -> tuple[Tensor, Tensor]:
+        return router_logits(x, self.weight, for_experts)
 
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}"
+
+
+def run_router(gate: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and the tokens for the experts. A module with hooks must be called as usual."""
+    if type(gate).forward is Router.forward and not has_hooks(gate):
+        return gate.logits_and_tokens(tokens, for_experts=True)
+    return gate(tokens), tokens
 
 
 def router_in(gate: nn.Module) -> Router | None:

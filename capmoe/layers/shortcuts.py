@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from capmoe._compat import has_forward_hooks, ops_are_watched
+from capmoe._compat import has_hooks, ops_are_watched
 from capmoe.core.options import RouteOptions
 from capmoe.core.records import Routed
 from capmoe.ops.backend import kernels_for
@@ -44,7 +44,7 @@ def replayed_decoding(layer: Any, call: ScoredCall) -> Taken:
         return None
     experts, (tokens, logits, mask, bias, options, _) = layer.experts, call
     # By its class, since an adapter passes on the attributes of what it wraps.
-    if not hasattr(type(experts), "fused") or has_forward_hooks(experts):
+    if not hasattr(type(experts), "fused") or has_hooks(experts):
         return None
     weights, activation = experts.fused()
     if activation is None or not (

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from capmoe.core.ranks import full_tensor
 from capmoe.core.stats import Stats
 
 
@@ -36,8 +37,7 @@ def clip_grad_norm_(
             layout = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
             alike[layout][parameter] = grad
     norms = [nn.utils.get_total_norm(group.values(), norm_type) for group in alike.values()]
-    norms = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
-    total = nn.utils.get_total_norm(norms, norm_type, error_if_nonfinite)
+    total = nn.utils.get_total_norm(list(map(full_tensor, norms)), norm_type, error_if_nonfinite)
     for group in alike.values():
         nn.utils.clip_grads_with_norm_(group, max_norm, total)
     return total

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.ranks import full_tensor
 from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.experts import unwrapped
 from capmoe.layers.model import moe_layers
@@ -124,7 +125,7 @@ def _permute(tensor: Any, rule: Callable[[Tensor, Tensor], Tensor], order: Tenso
         return
     from torch.distributed.tensor import distribute_tensor
 
-    whole = rule(tensor.full_tensor(), order.to(tensor.device))
-    tensor.copy_(
-        distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-    )
+    whole = full_tensor(tensor)
+    whole = rule(whole, order.to(whole.device))
+    moved = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.to_local().copy_(moved.to_local())

@@ -1,5 +1,6 @@
 """`capmoe.place`: renumbering the experts, so that consecutive pools of them have even loads."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from capmoe.core import ranks
 from capmoe.core.checks import check_int
-from capmoe.core.ranks import gather
 from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.measure import (
     Forward,
@@ -23,7 +24,7 @@ from capmoe.frontiers.measure import (
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.table import aligned
 from capmoe.frontiers.trial import trial, with_pools
-from capmoe.layers.model import moe_layers
+from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.ranks import sum_by_layer
 from capmoe.placement.moves import ROUTERS, block_of, renumber
@@ -95,22 +96,23 @@ def place(
             raise TypeError(f"optimizer must be a torch optimizer, got {type(each).__name__}")
     for layer in layers.values():
         layer.configured(pools=pools)  # raises if they do not divide the experts
+    gather = functools.partial(ranks.gather, group, device_of(layers))
     together, held_out = _loads(model, batches, forward)
-    if not all(gather(group, len(held_out))):
+    if not all(gather(len(held_out))):
         raise ValueError("batches must hold at least two batches: one to place on, one to measure")
     totals = sum_by_layer(layers, list(together.values()), group)
     orders = {
         name: best_order(total.cpu(), pools, _groups(layers[name], block_of(model, name)))
         for name, total in zip(layers, totals, strict=True)
     }
-    for problems in gather(group, problems_with(model, orders, held_out, forward)):
+    for problems in gather(problems_with(model, orders, held_out, forward)):
         if problems:
             raise ValueError(problems[0])
 
     def measured() -> Point:
         factors = {name: factor_to_report(layer) for name, layer in layers.items()}
         with with_pools(model, pools):
-            return over_ranks(gather(group, measure(model, held_out, factors, forward)[0]))
+            return over_ranks(gather(measure(model, held_out, factors, forward)[0]))
 
     before = measured()
     renumber(model, orders, optimizers)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.ranks import full_tensor
 from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.measure import Forward, run_batch
 from capmoe.frontiers.trial import trial
@@ -100,7 +101,7 @@ class _NoExperts(nn.Module):
 
 
 def _in_fp32(value: Any) -> Any:
-    value = value.full_tensor() if hasattr(value, "device_mesh") else value
+    value = full_tensor(value)
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 

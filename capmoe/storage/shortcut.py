@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from capmoe._compat import has_forward_hooks
+from capmoe._compat import has_hooks
 from capmoe.core.config import RoutingConfig
 from capmoe.core.records import Routed
 from capmoe.layers.shortcuts import ScoredCall, Taken
@@ -46,7 +46,7 @@ class Shortcut:
         if tokens.dtype == torch.float64 or autocast_dtype(tokens) is not None:
             return None
         for siblings, name, module in self.skipped:
-            if siblings.get(name) is not module or has_forward_hooks(module):
+            if siblings.get(name) is not module or has_hooks(module):
                 return None
         route = functools.partial(route_logits, logits, mask, options, backend, bias)
         values, how = logits.contiguous().numpy(), _plain_routing(layer.routing)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from capmoe.core.files import remove_drafts, write_atomically
-from capmoe.core.ranks import gather
+from capmoe.core.ranks import CPU, gather
 
 FOLDER = "checkpoints"
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class Checkpoints:
         """Loads the latest step that every rank has, and returns it with its progress."""
         remove_drafts(self.folder, f"{self.name}-*")
         own = set(filter(self._is_whole, self._steps()))
-        steps = gather(None, own) if self.shared else [own]
+        steps = gather(None, CPU, own) if self.shared else [own]
         if not (step := max(set.intersection(*steps), default=0)):
             return 0, None
         try:

@@ -10,22 +10,18 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from capmoe.core.ranks import gather
+from capmoe.core.ranks import CPU, PATIENCE, gather
 from capmoe.core.state import forked_rng
 from capmoe.sweep import store
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.store import Record
 from capmoe.sweep.task import Run
 from capmoe.sweep.tracking import OnStep
-
-# A rank may wait while another tokenizes, evaluates or trains. The launcher notices one that dies.
-PATIENCE = timedelta(days=20)
 
 
 def world_size() -> int:
@@ -52,7 +48,7 @@ class Ranks:
     def gather(self, topic: str, value: Any, own_group: bool = False) -> list[Any]:
         """Never on NCCL, which would hold the GPU and give up after ten minutes."""
         if not isinstance(self.link, dist.Store):
-            return gather(self.link, value)
+            return gather(self.link, CPU, value)
         first = self.rank - self.rank % self.per_run
         ranks = range(first, first + self.per_run) if own_group else range(self.world)
         keys = [f"{topic}/{rank}" for rank in ranks]

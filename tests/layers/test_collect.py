@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 import capmoe
 from tests.support.blocks import Stack, gradients
@@ -182,3 +183,40 @@ def test_metrics_overall_and_for_each_layer():
         assert {key: value.item() for key, value in found.items()} == pytest.approx(expected)
         assert not any(value.requires_grad or value.dim() for value in found.values())
     assert step.stats.load.tolist() == [12, 4, 0, 0]
+
+
+def overwriting_outputs(graph, _inputs):
+    """A compiler backend that, like a CUDA graph, writes each run's outputs to the same memory."""
+    buffers = []
+
+    def replay(inputs):
+        given = {x.untyped_storage().data_ptr() for x in inputs if torch.is_tensor(x)}
+        outputs = graph(*inputs)
+        buffers[:] = buffers or [x.clone() if torch.is_tensor(x) else x for x in outputs]
+        return [
+            buffer.data.copy_(x)
+            if torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given
+            else x
+            for buffer, x in zip(buffers, outputs, strict=True)
+        ]
+
+    replay._boxed_call = True
+    return replay
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_collected_calls_survive_the_replays_of_a_cuda_graph(training):
+    torch.compiler.reset()
+    model, batches = Stack(balance="sequence", reroute=1), torch.randn(4, 2, 6, 8)
+
+    def collected(forward):
+        with torch.set_grad_enabled(training), capmoe.collect(model) as outer:
+            forward(batches[0]).sum().backward() if training else forward(batches[0])
+            with capmoe.collect(model) as inner:
+                for x in batches[1:]:
+                    forward(x).sum().backward() if training else forward(x)
+        return [(step.choices, vars(step.stats), step.metrics) for step in (inner, outer)]
+
+    backend = aot_autograd(fw_compiler=overwriting_outputs)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    torch.testing.assert_close(collected(compiled), collected(model))

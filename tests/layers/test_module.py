@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
@@ -44,6 +45,50 @@ def test_autocast_lowers_the_experts_but_not_the_router(target, dtype):
     assert [result.dtype for result in mixed] == [dtype] + [torch.float32] * 5
     assert torch.equal(routing.scores, full_routing.scores)
     assert_near(mixed, full, TOLERANCE[dtype])
+
+
+def products_and_adds_in_backward(loss, shape):
+    """The dtype of each matmul, and how many adds of tensors of this shape there are."""
+    products, adds = [], []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "mm" in op.name():
+                products.append(args[-1].dtype)
+            if op.name().startswith(("aten::add.", "aten::add_.")) and args[0].shape == shape:
+                adds.append(op)
+            return op(*args, **(kwargs or {}))
+
+    with Watcher():
+        loss.backward()
+    return products, len(adds)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_under_autocast_the_routers_backward_is_two_bf16_products_and_no_add(dtype):
+    layer, x = capmoe.MoE(32, 16, 4), torch.randn(60, 32, dtype=dtype, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = layer(x).sum()
+    assert products_and_adds_in_backward(loss, x.shape) == ([torch.bfloat16] * 2, 0)
+    assert (x.grad.dtype, layer.gate.weight.grad.dtype) == (dtype, torch.float32)
+
+
+@pytest.mark.parametrize("hook", ["register_forward_hook", "register_full_backward_hook"])
+def test_a_hook_on_the_router_runs_and_changes_no_result(hook):
+    layer, x, seen = capmoe.MoE(8, 8, 4, dtype=torch.float64), torch.randn(20, 8).double(), []
+    expected = step(layer, x)[0]
+    getattr(layer.gate, hook)(lambda *_: seen.append(None))
+    assert_near(step(layer, x)[0], expected, TOLERANCE[torch.float64])
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("weight_on_the_left", [False, True])
+def test_a_few_tokens_are_right_on_either_makers_cpu(weight_on_the_left, monkeypatch):
+    monkeypatch.setattr("capmoe.reference.experts.WEIGHT_ON_THE_LEFT", weight_on_the_left)
+    layer, x = capmoe.MoE(32, 16, 8, 2, 0.75, recompute=True), torch.randn(7, 32)
+    results = step(layer, x)[0]
+    assert_same_bits(step(layer, x)[0], results)
+    assert_near(results, step(layer.double(), x.double())[0], TOLERANCE[torch.float32])
 
 
 def test_a_bf16_model_keeps_fp32_logits(target):

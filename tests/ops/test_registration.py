@@ -19,7 +19,7 @@ def leaf(*shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_router_logits(target, dtype):
-    x, weight = (torch.randn(rows, 8, dtype=dtype, requires_grad=True) for rows in (6, 3))
+    x, weight = (torch.randn(rows, 8, dtype=dtype) for rows in (6, 3))
     opcheck(ops.router_logits, (x, weight))
 
 

@@ -2,6 +2,9 @@
 
 import copy
 import tempfile
+import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import capmoe
 from capmoe.parallel import expert_parallel
-from tests.parallel.ranks import on_ranks
+from tests.parallel.ranks import TIMEOUT, on_ranks
 from tests.parallel.twins import gradients, line, mine
 from tests.support.compare import assert_near
 from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
@@ -62,3 +65,35 @@ def test_one_rank_saves_what_all_have_gathered_of_a_placed_model():
             model.save_pretrained(folder, state_dict=state)
             loaded = apply_settings(tiny_model("Mixtral").eval(), folder)
         assert_near([loaded(**rows()[0]).logits], [expected], TOLERANCE)
+
+
+@on_ranks(2)
+def test_a_sharded_save_may_take_longer_than_a_collective_may():
+    model = expert_parallel(convert(tiny_model("Mixtral")), line())
+    set_timeout = dist.group.WORLD.set_timeout
+
+    def slow_save(_, save_directory, state_dict=None):
+        time.sleep(3)
+
+    dist.barrier()
+    set_timeout(timedelta(seconds=2))
+    try:
+        with mock.patch.object(type(model), "save_pretrained", slow_save):
+            model.save_pretrained("unused")
+        dist.barrier()
+    finally:
+        set_timeout(timedelta(seconds=TIMEOUT))
+
+
+@on_ranks(2)
+def test_a_sharded_save_that_fails_raises_on_every_rank():
+    model = expert_parallel(convert(tiny_model("Mixtral")), line())
+
+    def full_disk(_, save_directory, state_dict=None):
+        raise OSError("No space left on device")
+
+    with (
+        mock.patch.object(type(model), "save_pretrained", full_disk),
+        pytest.raises((OSError, RuntimeError), match="No space left"),
+    ):
+        model.save_pretrained("unused")

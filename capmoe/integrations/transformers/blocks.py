@@ -32,9 +32,10 @@ class Adopted(nn.Module):
 
 
 class AdoptedRouter(Adopted, Router):
-    def forward(self, x: Tensor) -> Tensor:
-        logits, bias = super().forward(x), getattr(self, "bias", None)
-        return logits if bias is None else logits + bias
+    def logits_and_tokens(self, x: Tensor, for_experts: bool) -> tuple[Tensor, Tensor]:
+        logits, tokens = super().logits_and_tokens(x, for_experts)
+        bias = getattr(self, "bias", None)
+        return logits if bias is None else logits + bias, tokens
 
 
 class AdoptedExperts(Adopted):

@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from capmoe.core.files import write_atomically
+from capmoe.core.ranks import full_tensor, writing_together
 from capmoe.integrations.transformers import adapters, folders, settings, twins
 from capmoe.integrations.transformers.blocks import router_name
 from capmoe.layers.model import layers_in, moe_layers
@@ -38,7 +39,7 @@ def whole(tensor: Any, keep: bool = True) -> Any:
     """A sharded tensor, gathered to the CPU. Every rank calls this; only one need `keep` it."""
     if not hasattr(tensor, "device_mesh"):
         return tensor
-    return tensor.full_tensor().to("cpu" if keep else "meta")
+    return full_tensor(tensor).to("cpu" if keep else "meta")
 
 
 def sharded_like(weight: Any, values: Tensor) -> Tensor:
@@ -73,10 +74,10 @@ class Save:
             _wait_for_every_rank()
             writes = dist.get_rank() == 0
             state = {key: whole(each, writes) for key, each in model.state_dict().items()}
-            if writes:
-                given["state_dict"] = state
-                self(*call.args, **call.kwargs)
-            dist.barrier()
+            with writing_together():
+                if writes:
+                    given["state_dict"] = state
+                    self(*call.args, **call.kwargs)
             return
         folder = Path(given["save_directory"])
         writes = given.get("is_main_process", True) and _is_first_on_its_node()

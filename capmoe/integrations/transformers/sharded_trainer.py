@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capmoe.core.ranks import writing_together
 from capmoe.integrations.transformers import checkpoints
 from capmoe.parallel import clip_grad_norm_
 
@@ -16,11 +17,13 @@ Base: Any = object  # whichever trainer this is mixed into
 
 class WithShardedExperts(Base):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self._whole_state = None
-        if checkpoints.is_sharded(self.model):
-            state = self.model.state_dict().items()
-            self._whole_state = {k: checkpoints.whole(t, self.args.should_save) for k, t in state}
-        super().save_model(*args, **kwargs)
+        if not checkpoints.is_sharded(self.model):
+            super().save_model(*args, **kwargs)
+            return
+        state = self.model.state_dict().items()
+        self._whole_state: Any = {k: checkpoints.whole(t, self.args.should_save) for k, t in state}
+        with writing_together():
+            super().save_model(*args, **kwargs)
         self._whole_state = None
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -65,9 +68,10 @@ class WithShardedExperts(Base):
             number: {name: checkpoints.whole(value, keep) for name, value in state.items()}
             for number, state in saved["state"].items()
         }
-        if keep:
-            torch.save(saved, Path(output_dir, "optimizer.pt"))
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+        with writing_together():
+            if keep:
+                torch.save(saved, Path(output_dir, "optimizer.pt"))
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         path = Path(checkpoint or "", "optimizer.pt")

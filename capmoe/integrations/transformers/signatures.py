@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capmoe.core.ranks import compute_device, full_tensor
 from capmoe.integrations.transformers.own_router import OwnRouterLayer
 from capmoe.layers.experts import unwrapped
 from capmoe.layers.moe import MoE
@@ -74,5 +75,5 @@ def _values(module: Any, name: str, part: Any, gathered: dict[Any, Tensor] | Non
 
             stack.enter_context(align_module_device(module, "cpu"))
             weight = getattr(module, name)
-        values = weight.detach()[part]
-        return (values.full_tensor() if hasattr(values, "device_mesh") else values).cpu()
+        # Indexing a DTensor can be a collective too, so an offloaded shard moves first.
+        return full_tensor(weight.detach().to(compute_device(weight))[part]).cpu()

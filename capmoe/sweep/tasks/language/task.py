@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 import capmoe
+from capmoe.core.ranks import full_tensor
 from capmoe.data.corpus import Corpus
 from capmoe.data.tokens import Tokens
 from capmoe.parallel import expert_parallel
@@ -154,5 +154,4 @@ def _spread(model: nn.Module, mesh: DeviceMesh, max_tokens: int) -> nn.Module:
 
 
 def _whole_state(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict().items()
-    return {key: each.full_tensor() if isinstance(each, DTensor) else each for key, each in state}
+    return {key: full_tensor(tensor) for key, tensor in model.state_dict().items()}
