@@ -30,6 +30,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 sweep: setup
 	$(BIN)/python -m train.sweep --out $(OUT)/sweep $(ARGS)

@@ -1,8 +1,9 @@
 """A mixture-of-experts layer with exact, repeatable capacity routing."""
 
-from capmoe import migrations, sweep  # noqa: F401
+from capmoe import sweep  # noqa: F401
 from capmoe.core.activations import clamped_swiglu
-from capmoe.core.capacity import expert_capacity
+from capmoe.core.options import expert_capacity
+from capmoe.core.pickling import _unpickle, provide_released_names  # noqa: F401
 from capmoe.core.records import Routing
 from capmoe.core.stats import Stats
 from capmoe.frontiers.calibration import Calibration, calibrate
@@ -10,12 +11,13 @@ from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import frontier
 from capmoe.layers.balancing import global_batch, update_choice_bias
 from capmoe.layers.collection import collect
-from capmoe.layers.model import aux_loss, metrics, padding_mask, stats
+from capmoe.layers.model import padding_mask, replay
 from capmoe.layers.moe import MoE
-from capmoe.layers.replay import replay
-from capmoe.ops.choices import assign_slots
-from capmoe.ops.routing import route
+from capmoe.layers.totals import aux_loss, metrics, stats
+from capmoe.ops.routing import assign_slots, route
 from capmoe.placement.place import Placement, place
+
+provide_released_names()
 
 __version__ = "0.4.0"
 

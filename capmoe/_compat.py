@@ -3,18 +3,29 @@
 import ctypes
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Record = TypeVar("Record", bound=tuple[Any, ...])
+Record = TypeVar("Record", bound=tuple[object, ...])
+Group: TypeAlias = "ProcessGroup | tuple[DeviceMesh, int]"
+FsdpGroup: TypeAlias = "FSDPParamGroup"
 
 
-def backward_number() -> int:
-    """Which backward pass this thread is running, counted from 0; -1 outside of one."""
-    return torch._C._current_graph_task_id()
+# This gives the number of the backward pass that this thread is running, or -1 outside of one. A
+# forward pass that runs during backward is a checkpoint's recomputation.
+backward_number: Callable[[], int] = torch._C._current_graph_task_id
+# This reshapes a tensor that nothing else holds, and autograd does not treat the result as a view.
+# FSDP2 loses its hook on a view that is then changed in place.
+reshaped: Callable[[Tensor, torch.Size], Tensor] = torch.ops.aten._unsafe_view.default
 
 
 def backward_keeps_graph() -> bool:
@@ -27,11 +38,11 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def node_number(node: Any) -> int:
+def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def running_node() -> Any:
+def running_node() -> Node:
     return torch._C._current_autograd_node()
 
 
@@ -48,11 +59,11 @@ def read_note() -> Any:
 
 
 def saved_tensors_are_hooked() -> bool:
-    """As in the forward pass of a checkpoint that is not reentrant."""
+    """True in the forward pass of a checkpoint that is not reentrant."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def was_freed(node: Any) -> bool:
+def was_freed(node: Node) -> bool:
     """Whether backward has run through a Python or compiled node, and freed what it saved."""
     try:
         getattr(node, "_raw_saved_tensors", None)
@@ -61,8 +72,8 @@ def was_freed(node: Any) -> bool:
     return False
 
 
-def inside_autograd_function() -> bool:
-    """As in a reentrant checkpoint's forward. Unlike no_grad, it turns off forward mode too."""
+def in_autograd_function() -> bool:
+    """True in a reentrant checkpoint's forward, which unlike no_grad also turns off forward AD."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -82,19 +93,19 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
-def replaced(record: Record, **changes: Any) -> Record:
-    """A named tuple's `_replace`, whose result torch 2.11 cannot carry out of compiled code."""
-    own: Any = record
-    return type(own)(*[changes.get(name, getattr(own, name)) for name in own._fields])
+def replaced(record: Record, **changes: object) -> Record:
+    """Like `_replace`, whose result compiled code cannot return on torch 2.11."""
+    named: Any = record
+    return type(named)(*[changes.get(name, getattr(named, name)) for name in named._fields])
 
 
 def compiler_is_loaded() -> bool:
-    """If it is not, nothing has been compiled, and asking Dynamo anything would import it."""
+    """If Dynamo is not loaded, nothing has been compiled. Asking it would import it."""
     return "torch._dynamo" in sys.modules
 
 
-def call_with_side_effects(function: Callable[..., None], *args: Any) -> None:
-    """Dynamo refuses writes inside a checkpoint, since recomputation skips them. Allow these."""
+def call_with_side_effects(function: Callable[..., None], *args: object) -> None:
+    """Allow `function` to write attributes inside a checkpoint, which Dynamo otherwise refuses."""
     if torch.compiler.is_compiling():
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
             function, *args
@@ -104,7 +115,7 @@ def call_with_side_effects(function: Callable[..., None], *args: Any) -> None:
 
 
 def refuse_if_made_in_this_trace(value: object, message: str) -> None:
-    """While Dynamo traces. An object from outside the trace is not read, and so adds no guard."""
+    """Raise if Dynamo created `value` in this trace. An older object is not read or guarded on."""
 
     def check(context: Any) -> None:
         value, message = (context.get_local(name) for name in ("value", "message"))
@@ -115,32 +126,24 @@ def refuse_if_made_in_this_trace(value: object, message: str) -> None:
     torch._dynamo.comptime.comptime(check)
 
 
-def reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
-    """A tensor that nothing else holds, in another shape, which autograd does not take for a view.
-
-    FSDP2 loses its hook on a view that is then changed in place.
-    """
-    return torch.ops.aten._unsafe_view.default(tensor, shape)
-
-
 def assert_without_sync(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def all_reduce(tensor: Tensor, op: str, group: Any) -> Tensor:
-    """As a new tensor. Unlike the public collectives, this and the next can be compiled."""
+def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
+    """Returns a new tensor. Unlike the public collective, this one can be compiled."""
     import torch.distributed._functional_collectives as collectives
 
     return collectives.wait_tensor(collectives.all_reduce(tensor, op, group))
 
 
-def all_to_all(rows: Tensor, group: Any) -> Tensor:
-    """An equal share of the rows to each rank, with a gradient. It returns before they arrive."""
+def all_to_all(rows: Tensor, group: Group) -> Tensor:
+    """Send each rank an equal share of the rows, with a gradient. It does not wait for them."""
     import torch.distributed._functional_collectives as collectives
 
     if rows.requires_grad:
         return collectives.all_to_all_single_autograd(rows, None, None, group)
-    # In torch 2.11 the other has no kernel for inference mode.
+    # In torch 2.11, the differentiable version has no kernel for inference mode.
     return collectives.all_to_all_single(rows, None, None, group)
 
 
@@ -150,15 +153,17 @@ def waited_for(rows: Tensor) -> Tensor:
     return rows.wait() if isinstance(rows, collectives.AsyncCollectiveTensor) else rows
 
 
-def fsdp_groups() -> dict[nn.Module, Any]:
+def fsdp_groups() -> dict[nn.Module, "FsdpGroup | None"]:
     """Each module in this process that has been through `fully_shard`, with its group or None."""
     from torch.distributed._composable_state import _module_state_mapping
 
-    found = {}
+    by_module = {}
     for module, reference in list(_module_state_mapping.items()):
-        groups = getattr(state := reference(), "_fsdp_param_groups", None)  # one before torch 2.12
-        found[module] = groups[0] if groups else getattr(state, "_fsdp_param_group", None)
-    return found
+        groups = getattr(
+            state := reference(), "_fsdp_param_groups", None
+        )  # a list from torch 2.12 on
+        by_module[module] = groups[0] if groups else getattr(state, "_fsdp_param_group", None)
+    return by_module
 
 
 def count_fsdp_modules() -> int:
@@ -167,7 +172,7 @@ def count_fsdp_modules() -> int:
     return len(_module_state_mapping)
 
 
-def fsdp_divisors(group: Any) -> tuple[float | None, int]:
+def fsdp_divisors(group: FsdpGroup) -> tuple[float | None, int]:
     """What `set_gradient_divide_factor` set, and the ranks that the gradients are summed over."""
     return group.gradient_divide_factor, group.mesh_info.mesh.size()
 
@@ -184,15 +189,15 @@ def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module runs a hook, its own or a global one, or a replaced `forward`."""
-    everyones = torch.nn.modules.module
+    every_module = torch.nn.modules.module
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or everyones._global_backward_hooks
-        or everyones._global_backward_pre_hooks
-        or everyones._global_forward_hooks
-        or everyones._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
         or "forward" in vars(module)
     )

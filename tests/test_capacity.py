@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capmoe import expert_capacity
-from capmoe.core.capacity import fair_drop_rate
+from capmoe.layers.inputs import fair_drop_rate
 from tests.support import oracle
 
 

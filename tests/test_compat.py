@@ -87,12 +87,12 @@ def test_was_freed():
     assert _compat.was_freed(y.grad_fn)
 
 
-def test_inside_autograd_function():
+def test_in_autograd_function():
     seen = []
-    Double.apply(leaf(), lambda: seen.append(_compat.inside_autograd_function()))
+    Double.apply(leaf(), lambda: seen.append(_compat.in_autograd_function()))
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            seen.append(_compat.inside_autograd_function())
+            seen.append(_compat.in_autograd_function())
     assert seen == [True, False, False, False]
 
 
@@ -156,7 +156,7 @@ def test_assert_without_sync():
 
 
 def test_replaced():
-    options = capmoe.MoE(8, 8, 4).route_options()
+    options = capmoe.MoE(8, 8, 4).routing.resolve()
 
     def changed(x):
         return x + 1, _compat.replaced(options, top_k=1)

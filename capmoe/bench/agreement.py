@@ -10,8 +10,7 @@ from torch import Tensor
 from capmoe.bench import timing
 from capmoe.bench.shapes import Shape
 from capmoe.layers.moe import MoE
-from capmoe.ops.choices import assign_slots
-from capmoe.ops.routing import route
+from capmoe.ops.routing import assign_slots, route
 
 # Both backends round, each in its own order: this is about five roundings of the dtype, and in
 # fp32 the error of a sum of some ten thousand terms.

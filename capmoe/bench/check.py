@@ -18,7 +18,7 @@ from capmoe.core.provenance import environment
 from capmoe.kernels import tiles
 from capmoe.kernels.device import current_gpu
 from capmoe.kernels.tiles import files
-from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
+from capmoe.ops.backend import OLDEST_ARCH, is_supported_gpu
 
 # Each has a CUDA context of its own, of about half a gigabyte.
 MOST_AT_ONCE = 10

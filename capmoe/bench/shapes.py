@@ -61,7 +61,7 @@ def parse_shape(text: str) -> Shape:
 def make_layer(shape: Shape, device: torch.device, dtype: torch.dtype) -> tuple[MoE, Tensor]:
     """A dropless layer and its input. The logits are standard normal, plus `set_router`'s bias."""
     torch.manual_seed(0)
-    layer = MoE(*shape[1:], None, device=device, dtype=dtype)
+    layer = MoE(*shape[1:], None, device=device, dtype=dtype).train(not shape.decoding)
     torch.nn.init.normal_(layer.gate.weight, std=shape.d_model**-0.5)
     x = torch.randn(shape.tokens, shape.d_model, device=device, dtype=dtype)
     x[:, 0] = 1  # makes the router's first column a bias

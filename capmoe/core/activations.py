@@ -1,4 +1,4 @@
-"""The activations that the kernels have. Each is a name, so that it crosses an op as it is."""
+"""The activations that the kernels fuse. Each is a string, because an op can take a string."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from capmoe._compat import constant_when_compiled
 from capmoe.core.checks import check_option, check_weight
 
 Activation = str
@@ -15,8 +14,8 @@ Nonlinearity = Callable[[Tensor], Tensor]
 GATED_ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "reglu2")
 ACTIVATIONS = (*GATED_ACTIVATIONS, "relu", "relu2", "gelu", "gelu_tanh")
 CLAMPED = "clamped_swiglu("
-# Ends the name if the weights are laid out as gpt-oss's: [E, d, 2h], with each gate's column beside
-# its up's, and [E, h, d].
+# This suffix marks gpt-oss's layout of the weights. The up weight is [E, d, 2h], with gate and up
+# columns alternating, and the down weight is [E, h, d].
 INTERLEAVED = " interleaved"
 
 
@@ -37,41 +36,33 @@ def clamped_swiglu(limit: float, alpha: float = 1.0, shift: float = 0.0) -> Acti
     return f"{CLAMPED}{limit}, {alpha}, {check_weight('shift', shift)})"
 
 
+class ActivationSpec(NamedTuple):
+    halves: int  # the number of projections into the hidden width: 2 if gated, and otherwise 1
+    is_interleaved: bool
+    clamp: Clamp | None
+
+
 @functools.cache
-def _parsed(name: Activation) -> tuple[float, ...]:
-    return tuple(map(float, name.removeprefix(CLAMPED).partition(")")[0].split(",")))
-
-
-@constant_when_compiled
-def _numbers_in(name: Activation) -> tuple[float, ...]:
-    return _parsed(name)
-
-
-def clamp_of(name: Activation) -> Clamp | None:
-    return Clamp(*_numbers_in(name)) if name.startswith(CLAMPED) else None
-
-
-def halves_of(name: Activation) -> int:
-    """How many projections into the hidden width it takes."""
-    return 2 if name in GATED_ACTIVATIONS or name.startswith(CLAMPED) else 1
-
-
-def is_interleaved(name: Activation) -> bool:
-    return name.endswith(INTERLEAVED)
+def spec_of(name: Activation) -> ActivationSpec:
+    clamp = None
+    if name.startswith(CLAMPED):
+        clamp = Clamp(*map(float, name.removeprefix(CLAMPED).partition(")")[0].split(",")))
+    halves = 2 if clamp or name in GATED_ACTIVATIONS else 1
+    return ActivationSpec(halves, name.endswith(INTERLEAVED), clamp)
 
 
 def is_gated(activation: Activation | Nonlinearity, gated: bool | None) -> bool:
-    """A name says whether it is gated. Of a function, the caller must."""
+    """A named activation says whether it is gated. For a function, the caller must say."""
     if callable(activation):
         if not isinstance(gated, bool):
             raise ValueError(
                 f"gated must be True or False when activation is a function, got {gated!r}"
             )
         return gated
-    clamp = clamp_of(activation) if isinstance(activation, str) else None
+    clamp = spec_of(activation).clamp if isinstance(activation, str) else None
     check_option(
         "activation", activation, (*ACTIVATIONS, *([clamped_swiglu(*clamp)] if clamp else []))
     )
-    named = halves_of(activation) == 2
+    named = spec_of(activation).halves == 2
     check_option(f"with activation={activation!r}, gated", gated, (None, named))
     return named

@@ -45,9 +45,10 @@ def check_divides(name: str, count: int, num_experts: int) -> None:
         raise ValueError(f"{name} must divide num_experts ({num_experts}), got {count}")
 
 
-def misfit_of_groups(
+def error_in_groups(
     num_groups: int, top_groups: int | None, num_experts: int, top_k: int
 ) -> str | None:
+    """The message for group options that do not fit together, or None if they do."""
     size = num_experts // num_groups
     if top_groups is None:
         missing = f"top_groups must be given with num_groups={num_groups}, got None"
@@ -77,6 +78,12 @@ def check_assignments(num_tokens: int, top_k: int) -> None:
             f"tokens x top_k must be at most {MAX_ASSIGNMENTS} in one call, "
             f"got {num_tokens} x {top_k}"
         )
+
+
+def check_integer_tensor(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor) or value.is_floating_point() or value.dtype == torch.bool:
+        kind = getattr(value, "dtype", type(value).__name__)
+        raise TypeError(f"{name} must be a tensor of integers, got {kind}")
 
 
 def as_bool_mask(mask: Tensor) -> Tensor:

@@ -6,16 +6,16 @@ import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 
 from capmoe._compat import constant_when_compiled, replaced
 from capmoe.core import checks
-from capmoe.core.capacity import DROPLESS, as_ratio, is_dropless
 from capmoe.core.options import (
     BACKENDS,
     BALANCES,
+    DROPLESS,
     PRIORITIES,
     SCORES,
     Backend,
@@ -24,45 +24,47 @@ from capmoe.core.options import (
     RouteOptions,
     Score,
     as_bits,
+    as_ratio,
 )
 
-Mode = Literal["training", "eval", "generating"]
+Check = Callable[[str, Any], object]  # takes an option's name and value, and raises if it is bad
+Options = dict[str, Any]  # values by the names of their options
 
 
 class Kind(enum.Enum):
+    """What an option affects, which decides where it is saved."""
+
     MODEL = "decides what the weights compute, so a file of experts states it too"
     CAPACITY = "matters only where there is a capacity"
     TRAINING = "changes no output"
     MACHINE = "belongs to where the layer runs, and is not saved with a checkpoint"
 
 
-def _option(
-    default: Any, kind: Kind, check: Callable[[str, Any], object], needs_logits: bool = False
-) -> Any:
+def _option(default: Any, kind: Kind, check: Check, needs_logits: bool = False) -> Any:
     facts = {"kind": kind, "check": check, "needs_logits": needs_logits}
     return field(default=default, metadata=facts)
 
 
-def _between(low: int, high: int | None = None) -> Callable[[str, Any], object]:
+def _between(low: int, high: int | None = None) -> Check:
     return partial(checks.check_int, low=low, high=high)
 
 
-def _among(*allowed: object) -> Callable[[str, Any], object]:
+def _among(*allowed: object) -> Check:
     return partial(checks.check_option, allowed=allowed)
 
 
-def _check_factor(name: str, factor: Any) -> None:
+def _check_factor(name: str, factor: float | None) -> None:
     as_ratio(factor, name)
 
 
-def _check_eval_factor(name: str, factor: Any) -> None:
-    if isinstance(factor, str) and factor != "same":
-        raise ValueError(f"{name} must be 'same', a number or None, got {factor!r}")
-    if factor != "same":
+def _check_eval_factor(name: str, factor: float | str | None) -> None:
+    if not isinstance(factor, str):
         as_ratio(factor, name)
+    elif factor != "same":
+        raise ValueError(f"{name} must be 'same', a number or None, got {factor!r}")
 
 
-def _check_count(name: str, count: Any) -> None:
+def _check_count(name: str, count: int | None) -> None:
     if count is not None:
         checks.check_int(name, count, 1)
 
@@ -103,25 +105,50 @@ class RoutingConfig:
         checks.check_top_k(self.top_k, self.num_experts)
         checks.check_divides("num_groups", self.num_groups, self.num_experts)
         checks.check_divides("pools", self.pools or 1, self.num_experts)
-        vars(self)["_encoded"] = _Encoded(self)
+        # `num_groups` and `top_groups` are set one at a time, so only a call raises this error.
+        groups = self.num_groups, self.top_groups, self.num_experts, self.top_k
+        training, given = as_ratio(self.capacity_factor), self.eval_capacity_factor
+        vars(self).update(
+            _groups_error=checks.error_in_groups(*groups),
+            _training=_Resolved(self, training),
+            _eval=_Resolved(self, training if given == "same" else as_ratio(given)),
+            _generating=_Resolved(self, DROPLESS if given == "same" else as_ratio(given)),
+        )
 
-    def values(self, *kinds: Kind) -> dict[str, Any]:
+    if TYPE_CHECKING:
+        _groups_error: ClassVar[str | None]
+        _training: ClassVar["_Resolved"]
+        _eval: ClassVar["_Resolved"]
+        _generating: ClassVar["_Resolved"]
+
+    def resolve(
+        self, training: bool = True, generating: bool = False, symbolic: bool = True
+    ) -> RouteOptions:
+        """The options of a call in this mode. Under torch.compile the factor can be `symbolic`."""
+        if self._groups_error is not None:
+            raise ValueError(self._groups_error)
+        mode = self._generating if generating else self._training if training else self._eval
+        if not (symbolic and torch.compiler.is_compiling()):
+            return mode.options
+        numerator, denominator, _ = mode.factor_as_shape.shape
+        return replaced(
+            mode.without_factor, factor_numerator=numerator - 2, factor_denominator=denominator - 2
+        )
+
+    def values(self, *kinds: Kind) -> Options:
         return {n: getattr(self, n) for n, o in OPTIONS.items() if o.metadata["kind"] in kinds}
 
-    def changed(self) -> dict[str, Any]:
+    def changed(self) -> Options:
         """The options that are not at their defaults."""
         return {n: getattr(self, n) for n, o in OPTIONS.items() if getattr(self, n) != o.default}
 
-    def of_the_model(self) -> dict[str, Any]:
-        """The options that decide what the weights compute, with each None spelled out."""
-        encoded = self.encoded("training")
+    def of_the_model(self) -> Options:
+        """The options that decide what the weights compute, with None replaced by its meaning."""
+        resolved = self.resolve()
         return self.values(Kind.MODEL) | {
-            "normalize_gates": bool(encoded.normalize_gates),
-            "top_groups": encoded.top_groups,
+            "normalize_gates": bool(resolved.normalize_gates),
+            "top_groups": resolved.top_groups,
         }
-
-    def encoded(self, mode: Mode, eagerly: bool = False) -> RouteOptions:
-        return self._encoded.options(mode, eagerly)  # type: ignore[attr-defined]
 
     def warn_if_not_causal(self) -> None:
         if self.reroute and self.priority == "position":
@@ -131,80 +158,52 @@ class RoutingConfig:
                 stacklevel=4,
             )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """By its options alone, so that a pickle opens after another has been added."""
-        return partial(RoutingConfig, num_experts=self.num_experts, **self.values(*Kind)), ()
+
+OPTIONS = {option.name: option for option in fields(RoutingConfig) if option.metadata}
 
 
-OPTIONS = {each.name: each for each in fields(RoutingConfig) if each.metadata}
+class _Resolved:
+    """A config's `RouteOptions` at one capacity factor, computed once."""
 
-
-class _Encoded:
-    """A config's `RouteOptions` in each mode, worked out once."""
-
-    def __init__(self, config: RoutingConfig) -> None:
-        # The groups' two options are set one at a time, so a misfit is raised only by a call.
-        self.misfit = checks.misfit_of_groups(
-            config.num_groups, config.top_groups, config.num_experts, config.top_k
-        )
-        # A normalised top-1 gate is constant, and its router would not learn.
+    def __init__(self, config: RoutingConfig, factor: tuple[int, int]) -> None:
+        dropless, top_groups = factor == DROPLESS, int(config.top_groups or 1)
+        pool_size = int(config.num_experts // (config.pools or config.num_experts))
+        # A normalised top-1 weight is always 1, so its router would not learn.
         normalize = config.top_k > 1 if config.normalize_gates is None else config.normalize_gates
-        self.but_for_the_factor = RouteOptions(
-            top_k=int(config.top_k),
-            factor_numerator=0,
-            factor_denominator=0,
+        self.options = RouteOptions(
+            int(config.top_k),
+            *factor,
             min_capacity=int(config.min_capacity),
+            dropless=int(dropless),
             normalize_gates=int(normalize),
             by_position=int(config.priority == "position"),
-            reroute=int(config.reroute),
+            reroute=0 if dropless else int(config.reroute),
             sigmoid=int(config.score == "sigmoid"),
             num_groups=int(config.num_groups),
-            top_groups=int(config.top_groups or 1),
+            top_groups=top_groups,
+            limits_groups=int(top_groups < config.num_groups),
             scale_bits=as_bits(config.gate_scale),
-            pool_size=int(config.num_experts // (config.pools or config.num_experts)),
+            pool_size=pool_size,
+            competing_experts=1 if dropless else pool_size,
         )
-        training, given = as_ratio(config.capacity_factor), config.eval_capacity_factor
-        ratios = {
-            "training": training,
-            "eval": training if given == "same" else as_ratio(given),
-            "generating": DROPLESS if given == "same" else as_ratio(given),
-        }
-        self.by_mode = {mode: self._at(*ratio) for mode, ratio in ratios.items()}
-        # torch.compile would compile again for each value of an attribute, but it makes a size
-        # symbolic once that has changed, unless it is 0 or 1. So it reads a ratio from a shape.
+        # torch.compile would recompile for each value of an attribute. It makes a tensor's size
+        # symbolic once that has changed, unless it is 0 or 1, so it reads the factor from a shape.
+        self.without_factor = self.options._replace(factor_numerator=0, factor_denominator=0)
         with torch.inference_mode(False):
-            self.shapes = {
-                mode: torch.empty(ratio[0] + 2, ratio[1] + 2, 0, device="meta")
-                for mode, ratio in ratios.items()
-            }
-
-    def options(self, mode: Mode, eagerly: bool) -> RouteOptions:
-        if self.misfit is not None:
-            raise ValueError(self.misfit)
-        if eagerly or not torch.compiler.is_compiling():
-            return self.by_mode[mode]
-        shape = self.shapes[mode].shape
-        return self._at(shape[0] - 2, shape[1] - 2)
-
-    def _at(self, numerator: int, denominator: int) -> RouteOptions:
-        options = self.but_for_the_factor
-        reroute = (
-            0 if options.reroute and is_dropless((numerator, denominator)) else options.reroute
-        )
-        return replaced(
-            options, factor_numerator=numerator, factor_denominator=denominator, reroute=reroute
-        )
+            self.factor_as_shape = torch.empty(factor[0] + 2, factor[1] + 2, 0, device="meta")
 
 
 def route_options(
-    num_experts: int, top_k: int, capacity_factor: float | None, **options: Any
+    num_experts: int, top_k: int, capacity_factor: float | None, **options: object
 ) -> RouteOptions:
-    """For a call that has no layer."""
+    """Check and resolve the options of a call that has no layer."""
     options |= {"num_experts": num_experts, "top_k": top_k, "capacity_factor": capacity_factor}
-    return RouteOptions(*_as_integers(**{name: _pinned(each) for name, each in options.items()}))
+    return RouteOptions(
+        *_as_integers(**{name: _as_constant(value) for name, value in options.items()})
+    )
 
 
-def _pinned(value: Any) -> Any:
+def _as_constant(value: object) -> object:
     """Under dynamic=True a number is symbolic, and its checks and fraction cannot be traced."""
     if torch.compiler.is_compiling() and isinstance(value, (int, float)):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
@@ -221,4 +220,4 @@ def _as_integers(**options: Any) -> tuple[int, ...]:
     hashable = all(isinstance(value, Hashable) for value in options.values())
     config = (_config_of if hashable else RoutingConfig)(**options)
     config.warn_if_not_causal()
-    return tuple(config.encoded("training", eagerly=True))
+    return tuple(config.resolve(symbolic=False))

@@ -1,46 +1,48 @@
-"""What the stages hand to each other.
+"""The records that the router, the dispatcher and the experts pass to each other.
 
-T tokens, d model width, h expert hidden width, E experts, k choices a token, C capacity, and
-R = min(T * k, E * C) rows. Assignment t * k + j is token t's choice j.
+T is the number of tokens, d the model's width, h an expert's hidden width, E the number of
+experts, k the choices of a token, and C the capacity. Assignment t * k + j is token t's choice j.
+An assignment that has a slot becomes a row of the experts' input, and there are at most
+R = min(T * k, E * C) rows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from capmoe.core.activations import is_interleaved
+from capmoe.core.activations import spec_of
 from capmoe.core.options import RouteOptions
+from capmoe.core.pickling import Pickled
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Routing:
+class Routing(Pickled):
     """Where each token went."""
 
     experts: Tensor
-    """[T, k] int64: the chosen experts, best first; for a rerouted choice, the one it got."""
+    """[T, k] int64: the chosen experts, best first. A rerouted choice has the expert it reached."""
     scores: Tensor
-    """[T, k]: their softmax probability over all E experts, or their sigmoid."""
+    """[T, k]: each chosen expert's softmax probability over all E experts, or its sigmoid."""
     gates: Tensor
-    """[T, k]: the weight in the output; 0 where there is no slot."""
+    """[T, k]: each choice's weight in the output, which is 0 if it has no slot."""
     slots: Tensor
-    """[T, k] int64: the rank among the expert's assignments; -1 if dropped or padding."""
+    """[T, k] int64: the rank among the expert's assignments, or -1 if dropped or padding."""
     load: Tensor
-    """[E] int64: the assignments asked of each expert, before rerouting and dropping."""
+    """[E] int64: the number of assignments to each expert, before rerouting and dropping."""
     capacity: int
-    """C, the slots for each expert. A pool has those of its experts together."""
+    """C, the number of slots for each expert. A pool's experts share their slots."""
     balance_loss: Tensor
-    """Unweighted; 1 at uniform routing."""
+    """The unweighted balance loss, which is 1 at uniform routing."""
     z_loss: Tensor
-    """Unweighted; the mean of logsumexp(logits) squared."""
+    """The unweighted z-loss: the mean of logsumexp(logits) squared."""
     pools: int | None = None
-    """How many pools shared the slots, if any did."""
+    """The number of pools, if experts shared their slots."""
 
 
 class RowPlan(NamedTuple):
-    """Kept assignments as rows packed by expert, then slot: all that experts know of routing."""
+    """The kept assignments as rows, sorted by expert and then by slot."""
 
     offsets: Tensor  # [E + 1] int32: expert e owns rows offsets[e] to offsets[e + 1]
     assignment_of_row: Tensor  # [R] int32: -1 from row offsets[E] on
@@ -48,55 +50,54 @@ class RowPlan(NamedTuple):
 
 
 class RowMap(NamedTuple):
-    """Assignments to rows in any order, such as that of the messages between ranks."""
+    """A map between assignments and rows in any order, such as that of an all-to-all's buffer."""
 
     assignment_of_row: Tensor  # int32: -1 for an unused row
-    row_of_assignment: Tensor  # [T, k] int32: -1 without a slot
+    row_of_assignment: Tensor  # [T, k] int32: -1 without a row
 
 
 class Choices(NamedTuple):
-    """What a router of someone else's has decided."""
+    """The output of a router that is not capmoe's."""
 
-    experts: Tensor  # [T, k] integers; one that is out of range asks for no slot
+    experts: Tensor  # [T, k] integers: one that is out of range asks for no slot
     weights: Tensor  # [T, k]
 
 
 class Routed(NamedTuple):
-    """The routing stage's outputs. The first four are differentiable."""
+    """The routing op's outputs. The first four are differentiable."""
 
     scores: Tensor
     gates: Tensor
-    mean_probs: Tensor  # [E]: over the real tokens, of each score's share of its token's scores
+    mean_probs: Tensor  # [E]: each expert's share of a token's scores, averaged over real tokens
     z_loss: Tensor
-    relative_load: Tensor  # [E]: the load over an even share of the real tokens' choices
+    relative_load: Tensor  # [E]: the load, divided by an even share of the assignments
     experts: Tensor
-    wishes: Tensor  # the experts before rerouting; [0, k] without it
+    topk_experts: Tensor  # the chosen experts before rerouting, or [0, k] without rerouting
     slots: Tensor
     load: Tensor
-    totals: Tensor  # [3] int64: real tokens, those of them that are usable, and their capacity
+    totals: Tensor  # [3] int64: the real tokens, those with finite logits, and the capacity
     offsets: Tensor
     assignment_of_row: Tensor
     row_of_assignment: Tensor
 
     @staticmethod
     def empty(like: Tensor, num_experts: int, options: RouteOptions) -> "Routed":
-        """`like` has the scores' dtype and device, and a row for each token."""
-        num_tokens, new = like.shape[0], like.new_empty
-        choices = (num_tokens, options.top_k)
+        """`like` has the dtype and device of the scores, and a row for each token."""
+        num_tokens, top_k, new = like.shape[0], options.top_k, like.new_empty
         return Routed(
-            scores=new(choices),
-            gates=new(choices),
+            scores=new(num_tokens, top_k),
+            gates=new(num_tokens, top_k),
             mean_probs=new(num_experts),
             z_loss=new(()),
             relative_load=new(num_experts),
-            experts=new(choices, dtype=torch.int64),
-            wishes=new(choices if options.reroute else (0, options.top_k), dtype=torch.int64),
-            slots=new(choices, dtype=torch.int64),
+            experts=new(num_tokens, top_k, dtype=torch.int64),
+            topk_experts=new(num_tokens if options.reroute else 0, top_k, dtype=torch.int64),
+            slots=new(num_tokens, top_k, dtype=torch.int64),
             load=new(num_experts, dtype=torch.int64),
             totals=new(3, dtype=torch.int64),
             offsets=new(num_experts + 1, dtype=torch.int32),
             assignment_of_row=new(options.max_rows(num_tokens, num_experts), dtype=torch.int32),
-            row_of_assignment=new(choices, dtype=torch.int32),
+            row_of_assignment=new(num_tokens, top_k, dtype=torch.int32),
         )
 
     @property
@@ -123,7 +124,7 @@ class Routed(NamedTuple):
 
 
 class RoutedGrads(NamedTuple):
-    """Gradients of the routing stage's outputs; None for one that the loss does not use."""
+    """The gradients of the routing op's outputs. One that the loss does not use is None."""
 
     scores: Tensor | None
     gates: Tensor | None
@@ -132,22 +133,18 @@ class RoutedGrads(NamedTuple):
 
 
 class RoutedSaved(NamedTuple):
-    """What the routing stage keeps for backward."""
+    """What the routing op saves for backward."""
 
     logits: Tensor
     mask: Tensor | None
     experts: Tensor
-    wishes: Tensor
+    topk_experts: Tensor
     row_of_assignment: Tensor
     totals: Tensor
 
 
-# From a sharded weight to this rank's part of it; None where the experts are not sharded.
-Localize = Callable[[Tensor], Tensor] | None
-
-
 class ExpertWeights(NamedTuple):
-    up: Tensor  # [E, 2h, d], gate half first; [E, h, d] when not gated
+    up: Tensor  # [E, 2h, d] with the gate half first, or [E, h, d] if the activation is not gated
     down: Tensor  # [E, d, h]
     up_bias: Tensor | None  # [E, 2h] or [E, h]
     down_bias: Tensor | None  # [E, d]
@@ -155,21 +152,13 @@ class ExpertWeights(NamedTuple):
     def sizes(self, activation: str) -> tuple[int, int, int]:
         """E, d and h."""
         num_experts, rows, columns = self.down.shape
-        return (
-            (num_experts, columns, rows)
-            if is_interleaved(activation)
-            else (num_experts, rows, columns)
-        )
-
-    def local(self, localize: Localize) -> "ExpertWeights":
-        if localize is None:
-            return self
-        biases = [bias if bias is None else localize(bias) for bias in self[2:]]
-        return ExpertWeights(localize(self.up), localize(self.down), *biases)
+        if spec_of(activation).is_interleaved:
+            return num_experts, columns, rows
+        return num_experts, rows, columns
 
 
 class ExpertNeeds(NamedTuple):
-    """Which gradients of the expert stage are wanted, in the order that they are returned."""
+    """Which gradients the experts' backward pass must compute, in the order returned."""
 
     x: bool
     gates: bool

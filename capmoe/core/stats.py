@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field, fields
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe import migrations
+from capmoe.core.pickling import Pickled
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Stats:
+class Stats(Pickled):
     """Detached tensors on the layer's device. Add them with `+` or `sum`; rates are ratios of sums.
 
-    Padding, and tokens whose logits are NaN or infinite, count in none of the first six.
+    Padding, and tokens whose logits are NaN or infinite, count in none of the first six fields.
     """
 
     tokens: Tensor
@@ -21,22 +22,22 @@ class Stats:
     dropped: Tensor
     """Assignments that found no slot."""
     rerouted: Tensor
-    """Assignments that found a slot with another expert than they first asked for."""
+    """Assignments that found a slot with an expert other than their first choice."""
     dropped_tokens: Tensor
     """Tokens that reached no expert."""
     load: Tensor
-    """[E]: the assignments asked of each expert, before rerouting and dropping."""
+    """[E]: the number of assignments to each expert, before rerouting and dropping."""
     capacity: Tensor
-    """The slots that each expert offered to the real tokens."""
+    """The number of slots that each expert had for the real tokens."""
     buffer_flops: Tensor
     """The experts' forward FLOPs over full buffers. FLOPs are float64, since int64 overflows."""
     baseline_flops: Tensor
-    """The same at capacity factor 1.0."""
+    """The FLOPs of full buffers at capacity factor 1.0."""
     executed_flops: Tensor
-    """The same over the filled slots alone, which is what the kernels compute."""
+    """The FLOPs of the filled slots alone, which are all that the kernels compute."""
     busiest_pool: Tensor = field(default_factory=lambda: torch.tensor(torch.nan).double())
-    """The load of the busiest pool, or without pools expert, over the mean. That is the least
-    factor that would have dropped nothing, so in a sum it is the largest of any call."""
+    """The load of the busiest pool (or expert, without pools), divided by the mean load. This is
+    the smallest factor that would have dropped nothing, so a sum keeps the largest of any call."""
 
     @property
     def drop_rate(self) -> Tensor:
@@ -66,7 +67,9 @@ class Stats:
         return Stats(**sums | {"busiest_pool": busiest})
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
-        vars(self).update(migrations.stats_state(state))
+        # Pickles from before 0.3.0 lack the busiest pool, which their other counts do not give.
+        unknown = state["buffer_flops"].new_full((), torch.nan)
+        vars(self).update({"busiest_pool": unknown} | state)
 
     def __radd__(self, other: int) -> "Stats":
         return self if other == 0 else NotImplemented
@@ -82,3 +85,22 @@ def _add(left: Tensor, right: Tensor) -> Tensor:
         size = max(len(left), len(right))
         left, right = F.pad(left, (0, size - len(left))), F.pad(right, (0, size - len(right)))
     return left + right
+
+
+def sum_stats(stats: Stats, *, group: "dist.ProcessGroup | None" = None) -> Stats:
+    """The sum of each rank's `stats`, over `group` or the whole world, with no host sync."""
+    if not isinstance(stats, Stats):
+        raise TypeError(f"stats must be a capmoe.Stats, got {type(stats).__name__}")
+    parts = {field.name: getattr(stats, field.name) for field in fields(stats)}
+    # Each rank writes its busiest pool to its own element, so the sum holds every rank's.
+    ranks = torch.arange(dist.get_world_size(group), device=stats.load.device)
+    parts["busiest_pool"] = stats.busiest_pool.where(ranks == dist.get_rank(group), 0)
+    # One collective serves all fields, since float64 holds every count below 2 ** 53 exactly.
+    flat = torch.cat([part.flatten().double() for part in parts.values()])
+    dist.all_reduce(flat, group=group)
+    totals = flat.split([part.numel() for part in parts.values()])
+    sums = {
+        name: total.view(part.shape).to(part.dtype)
+        for (name, part), total in zip(parts.items(), totals, strict=True)
+    }
+    return Stats(**sums | {"busiest_pool": sums["busiest_pool"].amax()})

@@ -25,9 +25,8 @@ from capmoe.frontiers.measure import (
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.solver import Gather, Solver, undoing
 from capmoe.frontiers.table import aligned
-from capmoe.layers.choice_bias import ChoiceBias
+from capmoe.layers.balancing import check_same_layers
 from capmoe.layers.model import device_of, moe_layers
-from capmoe.layers.ranks import check_same_layers
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -83,8 +82,7 @@ def calibrate(
         raise ValueError(f"strength must be from 0 to 1, got {strength}")
     check_int("max_tokens", max_tokens, 1)
     for name, layer in layers.items():
-        if layer.gate is None:
-            raise ValueError(f"calibrate needs a router's logits, and {name} has only its choices")
+        layer.require_logits("calibrate", name)
     check_same_layers(layers, group)
     gather = functools.partial(ranks.gather, group, device_of(layers))
     with forked_rng():
@@ -100,7 +98,7 @@ def calibrate(
     try:
         biases, changed = Solver(model, strength, gather).solve(sample, forward)
         for name, bias in biases.items():
-            ChoiceBias(layers[name]).set_calibrated(bias)
+            layers[name].expert_bias.set_calibrated(bias)
         after = summed(factors)
     except BaseException:
         undo()

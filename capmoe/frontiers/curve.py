@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from capmoe.core.capacity import MAX_DENOMINATOR, capacity_of
+from capmoe.core.options import MAX_DENOMINATOR, RouteOptions
 from capmoe.frontiers.measure import Calls
 from capmoe.layers.moe import MoE
 
@@ -89,11 +89,13 @@ class Curve:
 
     def _size(self, name: str) -> int:
         """Of a pool. The loads here are the pools'."""
-        return self._layers[name].routing.encoded("training").pool_size
+        return self._layers[name].routing.resolve().pool_size
 
     def _capacity(self, name: str, tokens: int, tick: int) -> int:
         layer, ratio = self._layers[name], (tick, TICKS)
-        return capacity_of(tokens, layer.num_experts, layer.top_k, ratio, layer.min_capacity)
+        return RouteOptions(layer.top_k, *ratio, layer.min_capacity).capacity(
+            tokens, layer.num_experts
+        )
 
     def _flops(self, tick: int) -> int:
         return sum(each * self._capacity(*key, tick) for key, each in self._slot_flops.items())

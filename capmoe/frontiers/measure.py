@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe.core.capacity import as_fraction
+from capmoe.core.options import as_fraction
 from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.points import LayerCounts, Point, PoolCounts
 from capmoe.frontiers.trial import Counted, Factors, Observer, trial
@@ -108,7 +108,7 @@ def factor_to_report(layer: MoE) -> float:
 
 
 def is_calibrated(model: nn.Module) -> bool:
-    return any(layer.bias_state.calibrated for layer in moe_layers(model).values())
+    return any(layer.expert_bias.calibrated for layer in moe_layers(model).values())
 
 
 def check_forward(forward: Forward | None) -> None:

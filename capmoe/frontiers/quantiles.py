@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.reference.scores import Scored, choose, group_merits, top_k
+from capmoe.reference.scores import Scored, choose, group_scores, top_k
 
 ROUNDS = 20
 CENTERING_ROUNDS = 8
@@ -56,7 +56,7 @@ def _centered(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
     allowed = choose(scored, bias, options)[1] if options.limits_groups else merits
     down, up = _room_to_move(allowed, options.top_k)
     if options.limits_groups:
-        groups = _room_to_move(group_merits(merits, options.num_groups), options.top_groups)
+        groups = _room_to_move(group_scores(merits, options.num_groups), options.top_groups)
         size = len(bias) // options.num_groups
         # Two experts add up to a group's score, so each may use half of the group's room.
         group_down, group_up = (room.repeat_interleave(size) / 2 for room in groups)
@@ -84,7 +84,7 @@ def _margins(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
     allowed = choose(scored, bias, options)[1] if options.limits_groups else merits
     margins = merits - allowed.topk(options.top_k + 1).values[:, -1:]
     if options.limits_groups:
-        groups = group_merits(merits, options.num_groups)
+        groups = group_scores(merits, options.num_groups)
         groups = groups - groups.topk(options.top_groups + 1).values[:, -1:]
         margins = margins.minimum(groups.repeat_interleave(len(bias) // options.num_groups, 1))
     return margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)

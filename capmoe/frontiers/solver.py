@@ -14,7 +14,6 @@ from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers import quantiles
 from capmoe.frontiers.measure import Forward, run_batch
 from capmoe.frontiers.trial import trial
-from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.reference.scores import Scored
@@ -25,11 +24,11 @@ Gather = Callable[[Any], list[Any]]
 
 def undoing(layers: Iterable[MoE]) -> Callable[[], None]:
     """It also holds if the experts are placed in between."""
-    saved = [(layer, ChoiceBias(layer).save()) for layer in layers]
+    saved = [(layer, layer.expert_bias.snapshot()) for layer in layers]
 
     def undo() -> None:
         for layer, before in saved:
-            ChoiceBias(layer).restore(before)
+            layer.expert_bias.restore(before)
 
     return undo
 
@@ -41,7 +40,7 @@ def _probed(layer: MoE, probe: Callable[[Tensor, Tensor | None], None]) -> Itera
 
     def before_layer(_: MoE, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mask = args[1] if len(args) > 1 else kwargs.get("mask")
-        masks.append(layer.calls.mask() if mask is None else mask)
+        masks.append(layer.state.scope().mask if mask is None else mask)
 
     def after_router(_: nn.Module, args: Any, logits: Tensor) -> None:
         if masks:  # otherwise the model has called the router by itself
@@ -134,12 +133,12 @@ class Solver:
         self.logits, self.seen = [], 0
         if not sum(map(len, parts)):
             raise ValueError(f"no token reached {name or 'the layer'} with finite logits")
-        options, old = layer.route_options(), ChoiceBias(layer).value
+        options, old = layer.routing.resolve(layer.training), layer.expert_bias.value
         scored = Scored(torch.cat(parts), None, options)
         old = None if old is None else old.to(scored.logits)
         start = scored.logits.new_zeros(layer.num_experts) if old is None else old
         bias = start.lerp(quantiles.even_bias(scored, start, options), self.strength)
         was, now = (quantiles.chosen(scored, each, options) for each in (old, bias))
         self.biases[name], self.changed[name] = bias, int((was & ~now).sum()) / int(was.sum())
-        ChoiceBias(layer).set(bias)
+        layer.expert_bias.set(bias)
         return True

@@ -1,4 +1,4 @@
-"""The experts' parameters, named and laid out as in transformers 5."""
+"""The routed experts and the shared expert, with parameters named as in transformers 5."""
 
 from typing import Any
 
@@ -7,18 +7,20 @@ from torch import Tensor, nn
 
 from capmoe.core.activations import Activation, Nonlinearity
 from capmoe.core.checks import check_option
+from capmoe.core.pickling import Pickled
 from capmoe.core.ranks import compute_device
-from capmoe.core.records import ExpertWeights, Localize, RowPlan
+from capmoe.core.records import ExpertWeights
+from capmoe.layers.dispatch import ExpertBatch
 from capmoe.ops.experts import run_experts
 from capmoe.ops.rows import run_unfused
-from capmoe.reference.experts import activate
+from capmoe.reference.activations import activate
 
 _NAMES = {
     up: (up, "down_proj", f"{up}_bias", "down_proj_bias") for up in ("gate_up_proj", "up_proj")
 }
 
 
-class Experts(nn.Module):
+class Experts(Pickled, nn.Module):
     down_proj: Tensor
     down_proj_bias: Tensor | None
 
@@ -52,36 +54,31 @@ class Experts(nn.Module):
 
     @property
     def weights(self) -> ExpertWeights:
-        own: dict[str, Any] = self._parameters
+        parameters: dict[str, Any] = self._parameters
+        # An attribute is slower to read, but a parametrization or FSDP1 leaves only the attribute.
         names = _NAMES[self._up_name]
-        # An attribute is slower to read, but a parametrization or FSDP1 leaves nothing else.
-        return ExpertWeights(*[own[name] if name in own else getattr(self, name) for name in names])
+        return ExpertWeights(
+            *[parameters[n] if n in parameters else getattr(self, n) for n in names]
+        )
 
     def reset_parameters(self) -> None:
         """Initialise each expert as nn.Linear would."""
         up, down, up_bias, down_bias = self.weights
         for weight, bias in ((up, up_bias), (down, down_bias)):
             bound = weight.shape[-1] ** -0.5
-            _draw(weight, bound)
+            _init_uniform(weight, bound)
             if bias is not None:
-                _draw(bias, bound)
+                _init_uniform(bias, bound)
 
-    def forward(
-        self,
-        x: Tensor,
-        gates: Tensor,
-        plan: RowPlan,
-        backend: str,
-        localize: Localize = None,
-        recompute: bool = False,
-    ) -> Tensor:
-        weights = self.weights.local(localize)
+    def forward(self, batch: ExpertBatch) -> Tensor:
+        x, gates, plan, backend, recompute, local_weights, _ = batch
+        weights = self.weights if local_weights is None else local_weights(self.weights)
         if not callable(self.activation):
             return run_experts(x, gates, weights, plan, self.activation, backend, recompute)
         return run_unfused(x, gates, weights, plan, self._activate, backend, recompute=recompute)
 
     def fused(self) -> tuple[ExpertWeights, str | None]:
-        """The weights, and the activation if the fused kernels have it."""
+        """The weights, and the activation's name if the kernels can fuse it."""
         return self.weights, None if callable(self.activation) else self.activation
 
     def _activate(self, pre: Tensor) -> Tensor:
@@ -99,42 +96,76 @@ class Experts(nn.Module):
         return ", ".join(f"{name}={list(p.shape)}" for name, p in self.named_parameters())
 
 
-def unwrapped(experts: Any) -> Any:
+class SharedExpert(Pickled, nn.Module):
+    """A dense MLP that every token passes through."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        *,
+        activation: Activation | Nonlinearity,
+        gated: bool,
+        bias: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.gate_proj = nn.Linear(d_model, d_hidden, bias, device, dtype) if gated else None
+        self.up_proj = nn.Linear(d_model, d_hidden, bias, device, dtype)
+        self.down_proj = nn.Linear(d_hidden, d_model, bias, device, dtype)
+
+    def reset_parameters(self) -> None:
+        for projection in (self.gate_proj, self.up_proj, self.down_proj):
+            if projection is not None:
+                projection.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        pre = [linear(x) for linear in (self.gate_proj, self.up_proj) if linear is not None]
+        return self.down_proj(activate(self.activation, *pre))
+
+
+def unwrapped(experts: nn.Module) -> Any:
     """The experts, from inside any adapters that have wrapped them."""
     if type(experts) is Experts or hasattr(experts, "down_proj"):
         return experts
-    return next(part for part in experts.modules() if hasattr(part, "down_proj"))
+    return next(module for module in experts.modules() if hasattr(module, "down_proj"))
 
 
-def are_offloaded(experts: Any) -> bool:
-    """A wrapper of the experts' `forward` may fetch their weights for each call."""
-    return experts.down_proj.is_meta and "forward" in vars(experts)
+def are_offloaded(experts: nn.Module) -> bool:
+    """Whether a wrapper of the experts' `forward` fetches their weights for each call."""
+    return bool(experts.down_proj.is_meta) and "forward" in vars(experts)
 
 
-def _draw(weight: Tensor, bound: float) -> None:
-    if hasattr(weight, "device_mesh") and not weight.is_meta:  # a DTensor, which is slow to import
-        _draw_shard(weight, bound)
+def _init_uniform(weight: Tensor, bound: float) -> None:
+    if hasattr(weight, "device_mesh") and not weight.is_meta:  # DTensor is slow to import
+        _init_shard(weight, bound)
     else:
         nn.init.uniform_(weight, -bound, bound)
 
 
 @torch.no_grad()
-def _draw_shard(weight: Any, bound: float) -> None:
-    """Ranks with one seed would fill their shards alike, so each draws all and keeps its own."""
+def _init_shard(weight: Any, bound: float) -> None:
+    """Ranks with one seed would draw equal shards, so each draws every expert and keeps its own."""
     from torch.distributed.tensor import distribute_tensor
 
     mesh, placements, local = weight.device_mesh, weight.placements, weight.to_local()
 
-    def own_part(whole: Tensor) -> Tensor:
+    def local_part(whole: Tensor) -> Tensor:
         return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
 
-    if any(getattr(placement, "dim", 0) for placement in placements):  # not whole experts
-        local.copy_(own_part(local.new_empty(weight.shape).uniform_(-bound, bound)))
-    else:  # one at a time, since all of them may not fit
-        own = dict(zip(own_part(torch.arange(len(weight))).tolist(), local, strict=True))
-        unwanted = local.new_empty(weight.shape[1:])
+    if any(
+        getattr(placement, "dim", 0) for placement in placements
+    ):  # a shard holds parts of experts
+        local.copy_(local_part(local.new_empty(weight.shape).uniform_(-bound, bound)))
+    else:  # the experts are drawn one at a time, since all of them together may not fit
+        local_experts = dict(
+            zip(local_part(torch.arange(len(weight))).tolist(), local, strict=True)
+        )
+        discarded = local.new_empty(weight.shape[1:])
         for expert in range(len(weight)):
-            own.get(expert, unwanted).uniform_(-bound, bound)
+            local_experts.get(expert, discarded).uniform_(-bound, bound)
     for dim, placement in enumerate(placements):
         if placement.is_replicate():  # replicas must agree, whatever their seeds
             sent = local.to(compute_device(weight))

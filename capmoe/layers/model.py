@@ -1,18 +1,18 @@
-"""Functions over all the MoE layers of a model."""
+"""Finding a model's MoE layers, and the `with` blocks that supply masks and choices to them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from capmoe.core.checks import as_bool_mask
-from capmoe.core.stats import Stats
-from capmoe.layers import totals
-from capmoe.layers.call import Call
-from capmoe.layers.context import masked
+from capmoe._compat import assert_without_sync
+from capmoe.core.checks import as_bool_mask, check_integer_tensor
 from capmoe.layers.moe import MoE
-from capmoe.layers.totals import NamedCall
+from capmoe.layers.scope import scoped
+
+# torch.compile, checkpoint_wrapper and FSDP1 each keep their inner module under one of these.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def layers_in(model: nn.Module) -> list[MoE]:
@@ -20,9 +20,16 @@ def layers_in(model: nn.Module) -> list[MoE]:
 
 
 def moe_layers(model: nn.Module) -> dict[str, MoE]:
+    """The model's MoE layers, by the names that they have without torch's wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
+    inner = model._modules.get("_orig_mod", model)
+    root = inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
+    layers = {
+        ".".join([part for part in name.split(".") if part not in _WRAPPED]): module
+        for name, module in root.named_modules()
+        if isinstance(module, MoE)
+    }
     if not layers:
         raise ValueError(
             f"model must hold a capmoe.MoE layer, but this {type(model).__name__} has no MoE layer"
@@ -35,65 +42,56 @@ def device_of(layers: dict[str, MoE]) -> torch.device:
     return next(iter(layers.values())).compute_device
 
 
-def _latest_calls(layers: dict[str, MoE]) -> list[NamedCall]:
-    latest = {name: layer.calls.watched_latest() for name, layer in layers.items()}
-    return [
-        NamedCall(name, layers[name], call) for name, call in latest.items() if call is not None
-    ]
-
-
-def aux_loss(model: nn.Module) -> Tensor:
-    """The weighted balance and z-losses, summed over the model's MoE layers.
-
-    Call it between forward and backward. It holds each layer's latest call, so a layer that runs
-    twice before one backward is an error: use `collect` for that.
-    """
-    layers = moe_layers(model)
-    latest, trained = _latest_calls(layers), torch.is_grad_enabled()
-    others_train = any(each.call.grad_enabled for each in latest)
-    for _, layer, call in latest:
-        if trained and layer.training and _has_lost_its_gradient(call, layer, others_train):
-            totals.refuse_lost_gradient(layer)
-    calls = []
-    for name, layer, call in totals.of_the_latest_step(latest):
-        is_a_validation = not (call.is_for_training or call.training)
-        if not call.finished and not (is_a_validation and trained and layer.training):
-            calls.append(NamedCall(name, layer, call))
-    for _, layer, call in calls:
-        if trained and (layer.balance_weight or layer.z_weight):
-            layer.calls.note_counted(call)
-    return totals.weighted_loss(calls, layers)
-
-
-def _has_lost_its_gradient(call: Call, layer: MoE, others_train: bool) -> bool:
-    """A call with gradients off is harmless if it is a validation, or this step skips its layer."""
-    if call.grad_enabled:
-        return False
-    if call.reentrant or call.replaced_a_gradient:
-        return True
-    skipped = others_train and not call.compiled
-    router = () if layer.gate is None else layer.gate.parameters()
-    return call.training and not skipped and any(weight.requires_grad for weight in router)
-
-
-def stats(model: nn.Module) -> Stats:
-    """The counts of each MoE layer's latest call, summed, less layers that training has skipped."""
-    return totals.summed_stats(totals.of_the_latest_step(_latest_calls(moe_layers(model))))
-
-
-def metrics(model: nn.Module) -> dict[str, Tensor]:
-    """Detached scalars for a logger, of the calls that `stats` counts: overall and for each layer.
-
-    The keys are "moe/KEY" and "moe/LAYER/KEY", for drop_rate, reroute_rate, busiest_pool,
-    max_load_ratio, idle_experts, balance_loss and z_loss.
-    """
-    return totals.metrics_of(totals.of_the_latest_step(_latest_calls(moe_layers(model))))
-
-
 @contextlib.contextmanager
 def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
     """Supply `mask`, true for a real token, to every MoE layer that is called without one."""
-    layers = [layer.calls for layer in moe_layers(model).values()]
-    # A copy, so that a caller who refills the tensor cannot change a later recomputation.
-    with masked(layers, None if mask is None else as_bool_mask(mask).clone()):
+    layers = list(moe_layers(model).values())
+    # The mask is copied, so that a caller who refills it cannot change a later recomputation.
+    with scoped(layers, mask=None if mask is None else as_bool_mask(mask).clone()):
         yield
+
+
+def replay(
+    model: nn.Module, choices: Mapping[str, Tensor] | Tensor, *, allow_drops: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """A block in which each token takes the given experts, whatever its logits now prefer.
+
+    The routing weights come from the current logits, and get their gradient. `choices` is what
+    `collect` gives, [..., top_k] for each layer's name. It can also be one tensor
+    [..., layers, top_k], as inference engines give. A token whose experts are -1 chooses as usual.
+
+    A rollout is dropless, so a call under a capacity is refused unless you pass `allow_drops`.
+    """
+    layers = moe_layers(model)
+    if isinstance(choices, Tensor):
+        if choices.dim() < 2 or choices.shape[-2] != len(layers):
+            raise ValueError(
+                f"choices must have shape [..., {len(layers)} MoE layers, top_k], "
+                f"got {tuple(choices.shape)}"
+            )
+        choices = dict(zip(layers, choices.unbind(-2), strict=True))
+    if not isinstance(choices, Mapping):
+        raise TypeError(f"choices must be a tensor or a dict of them, got {type(choices).__name__}")
+    if differing := sorted(layers.keys() ^ choices.keys()):
+        raise ValueError(
+            f"choices must name the model's MoE layers, but only one has {differing[0]!r}"
+        )
+    forced = [_checked_choices(name, layer, choices[name]) for name, layer in layers.items()]
+    return scoped(list(layers.values()), forced_experts=forced, allow_drops=allow_drops)
+
+
+def _checked_choices(name: str, layer: MoE, choices: Tensor) -> Tensor:
+    """Returns a copy, so that a caller who refills the tensor cannot change a recomputation."""
+    where = name or "the layer"
+    layer.require_logits("replay", where)
+    check_integer_tensor(f"the choices of {where}", choices)
+    ordered = choices.long().sort(-1).values
+    distinct = (ordered.diff(dim=-1) > 0).all(-1) & (ordered[..., 0] >= 0)
+    is_valid = (distinct & (ordered[..., -1] < layer.num_experts) | (ordered == -1).all(-1)).all()
+    problem = f"a token's choices in {where} must be distinct experts of that layer, or all -1"
+    if not choices.is_cpu or torch.compiler.is_compiling():  # reading it would be a host sync
+        assert_without_sync(is_valid, problem)
+    elif not is_valid:
+        raise ValueError(problem)
+    # The clamp keeps kernels from reading out of bounds before a GPU's assertion stops them.
+    return choices.to(torch.int32).clamp(max=layer.num_experts - 1)

@@ -1,33 +1,31 @@
 """The mixture-of-experts layer."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
 
-from capmoe import _compat, migrations
+from capmoe import _compat
 from capmoe.core import checks
 from capmoe.core.activations import Activation, Nonlinearity, is_gated
 from capmoe.core.config import OPTIONS, RoutingConfig
-from capmoe.core.options import Backend, Balance, Priority, RouteOptions, Score
+from capmoe.core.options import Backend, Balance, Priority, Score
 from capmoe.core.ranks import compute_device
-from capmoe.core.records import Choices, Routed, Routing
+from capmoe.core.records import Choices, Routing
 from capmoe.core.stats import Stats
-from capmoe.layers import inputs, shortcuts
-from capmoe.layers.call import Call, UnroutedCall
-from capmoe.layers.choice_bias import BiasState, ChoiceBias
-from capmoe.layers.context import Calls
-from capmoe.layers.dispatch import Dispatched, Dispatcher
-from capmoe.layers.experts import Experts, are_offloaded, unwrapped
+from capmoe.layers import stored
+from capmoe.layers.dispatch import Dispatcher, apply_experts
+from capmoe.layers.expert_bias import ExpertBias
+from capmoe.layers.experts import Experts, SharedExpert, are_offloaded, unwrapped
+from capmoe.layers.fast_path import FastPath, decode, may_take_fast_path
+from capmoe.layers.inputs import prepare_call, warn_if_capacity_is_tiny
 from capmoe.layers.losses import sequence_loss
-from capmoe.layers.router import BIAS, HoldsBias, Router, is_changed_by, run_router
-from capmoe.layers.shared import SharedExpert, accept_plural_keys
-from capmoe.ops.backend import resolve
-from capmoe.ops.choices import route_as, route_choices
-from capmoe.ops.logits import as_dtype, score_dtype
-from capmoe.ops.routing import route_logits
-from capmoe.ops.tally import in_backward
+from capmoe.layers.records import CallRecord, FastPathRecord
+from capmoe.layers.router import BiasHolder, Router, run_router
+from capmoe.layers.scope import LayerState
+from capmoe.ops.routing import route_all, route_logits
 
 # Each of these shapes a parameter, so it cannot be set on a layer that has been built.
 FIXED = (
@@ -36,11 +34,11 @@ FIXED = (
 )  # fmt: skip
 
 
-class MoE(HoldsBias):
-    """A mixture-of-experts layer, [..., d_model] to [..., d_model], for where an MLP stood.
+class MoE(BiasHolder):
+    """A mixture-of-experts layer, [..., d_model] to [..., d_model], that replaces an MLP.
 
-    Each token asks for its `top_k` best experts. In training, each expert has
-    ceil(capacity_factor * tokens * top_k / num_experts) slots, fills them strongest first and
+    Each token chooses its `top_k` best experts. In training, each expert has
+    ceil(capacity_factor * tokens * top_k / num_experts) slots. It fills them in order of score, and
     drops the rest. Eval mode is dropless. Add `capmoe.aux_loss(model)` to the loss.
 
     `gate` is the router, and can be replaced by any module that maps tokens [T, d_model] to logits
@@ -50,8 +48,8 @@ class MoE(HoldsBias):
         d_model: The width of a token.
         d_hidden: The hidden width of each expert.
         num_experts: How many experts there are, at most 1,024.
-        top_k: How many experts each token asks for, at most 32.
-        capacity_factor: An expert's slots over its fair share of the tokens. None is dropless.
+        top_k: How many experts each token chooses, at most 32.
+        capacity_factor: An expert's slots, divided by an even share. None is dropless.
         activation: "swiglu", "geglu", "geglu_tanh" or "reglu2", which are gated; "relu", "relu2",
             "gelu" or "gelu_tanh"; what `clamped_swiglu` gives; or any elementwise function, which
             is not fused.
@@ -61,11 +59,11 @@ class MoE(HoldsBias):
         min_capacity: The fewest slots that an expert has.
         pools: The experts form this many equal, consecutive pools, which share their slots: one for
             each device, say. By default each expert has its own.
-        normalize_gates: Whether a token's gates are divided by their sum. None means top_k > 1.
+        normalize_gates: Whether routing weights are divided by their sum. None means top_k > 1.
         priority: The order in which slots are filled: "score", or "position", which is causal.
-        reroute: Rounds in which an assignment without a slot tries another expert.
-        score: What logits become: "softmax" over the experts, or the "sigmoid" of each.
-        gate_scale: Multiplies the gates, after they are normalised.
+        reroute: The number of rounds in which an assignment without a slot tries another expert.
+        score: How logits become scores: "softmax" over the experts, or the "sigmoid" of each.
+        gate_scale: A factor on the routing weights, after they are normalised.
         choice_bias: Whether tokens choose by score plus a bias, which `update_choice_bias` moves.
         num_groups: The experts form this many equal groups.
         top_groups: A token chooses within its best groups, this many.
@@ -81,21 +79,23 @@ class MoE(HoldsBias):
         dtype: The parameters' dtype, as for `nn.Linear`.
     """
 
-    gate: Router | Any  # or a module of the user's; None if the layer is handed its choices
-    experts: Experts | Any  # or transformers', or mapped ones
+    gate: Router | Any  # this can be a user's module, or None if `has_logits` is false
+    experts: Experts | Any  # these can be transformers' experts, or mapped ones
     d_model: int
     d_hidden: int
     num_experts: int
     shared_hidden: int | None
     shared_gate: bool
-    # `capmoe.storage` gives a layer another.
-    shortcut: Any = staticmethod(shortcuts.replayed_decoding)
-    # Whether a dropless call computes the padding that a `with` block marks, but counts none.
-    computes_padding = False
-    # After `place`, the number that each expert had before.
+    # After `place`, this holds the number that each expert had before.
     order: tuple[int, ...] | None = None
 
-    if TYPE_CHECKING:  # each option is a property, which the end of this file adds
+    # Integrations change the following, where their blocks differ.
+    has_logits = True  # false if the layer is given each token's experts, and has no router
+    routes_padding = False  # whether a dropless call routes the padding that its scope marks
+    returns_gates = False  # whether `forward` also returns the routing weights
+    fast_path: FastPath = staticmethod(decode)
+
+    if TYPE_CHECKING:  # the end of this file adds a property for each option
 
         def __getattr__(self, name: str) -> Any: ...
 
@@ -131,10 +131,10 @@ class MoE(HoldsBias):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        given = locals()
+        arguments = locals()
         super().__init__()
-        self.routing = RoutingConfig(num_experts=num_experts, **{n: given[n] for n in OPTIONS})
-        self.routing.encoded("training")  # raises if the groups do not fit
+        self.routing = RoutingConfig(num_experts=num_experts, **{n: arguments[n] for n in OPTIONS})
+        self.routing.resolve()  # this raises if the group options do not fit together
         self.routing.warn_if_not_causal()
         checks.check_option("dtype", dtype, (None, *checks.FLOAT_DTYPES))
         checks.check_option("choice_bias", choice_bias, (True, False))
@@ -164,9 +164,9 @@ class MoE(HoldsBias):
             nn.Linear(d_model, 1, False, device, dtype) if shared_gate else None
         )
         self.flops_per_row = (6 if gated else 4) * d_model * d_hidden
-        self.dispatcher, self.calls = Dispatcher(), Calls()
-        self.bias_state = BiasState(present=choice_bias)
-        ChoiceBias(self).clear_demand()
+        self.dispatcher, self.state = Dispatcher(), LayerState()
+        self.expert_bias = ExpertBias(self, is_present=choice_bias)
+        self.expert_bias.reset_load()
 
     @overload
     def forward(
@@ -182,140 +182,88 @@ class MoE(HoldsBias):
         self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
     ) -> Tensor | tuple[Tensor, Routing]:
         """`mask` has the leading shape of x, and is true for a real token."""
-        if hasattr(x, "device_mesh"):  # a DTensor, which is slow to import
-            from capmoe.parallel.sequences import compute_on_shard
+        if hasattr(x, "device_mesh"):  # DTensor is slow to import
+            from capmoe.layers.dtensor import forward_on_shard
 
-            y, routed = compute_on_shard(self, x, mask, return_routing)
-        else:
-            y, routed = self.compute(x, mask, shown=return_routing)
-        if routed is None or not return_routing:
-            return y
-        return y, routed.public(self.route_options())
+            return forward_on_shard(self, MoE.forward, x, mask, return_routing)
+        scope = self.state.scope()
+        call = prepare_call(self, x, mask, scope)
+        options, backend = call.options, call.backend
+        if not (self.training or options.dropless):
+            warn_if_capacity_is_tiny(self, call)
+        logits, tokens = run_router(self.gate, call.tokens, self.num_experts)
+        bias = self.expert_bias.value if self.expert_bias.is_present else None
+        by_sequence = self.routing.balance == "sequence" and (self.training or x.dim() > 2)
+
+        needs_routing = self.training or return_routing or self.returns_gates or by_sequence
+        is_decoding = not needs_routing and may_take_fast_path(self, call, logits)
+        if is_decoding and (fast := self.fast_path(self, call, logits, bias)) is not None:
+            self.state.record(FastPathRecord(fast.route, call), scope)
+            return fast.output if x.dim() == 2 else _compat.reshaped(fast.output, x.shape)
+
+        routed = route_logits(logits, call.mask, options, backend, bias, call.forced_experts)
+        of_sequences = sequence_loss(logits, routed, call) if by_sequence else None
+        shared = self.shared_output if self.has_shared_expert else None
+        y = apply_experts(self.dispatcher, self.experts, tokens, routed, call, shared)
+        y = y if x.dim() == 2 else _compat.reshaped(y, x.shape)
+        if bias is not None and self.training and not scope.generating:
+            self.expert_bias.count(routed.load)
+        self.state.record(CallRecord(routed, call, of_sequences), scope)
+
+        if not return_routing:
+            return (y, routed.gates) if self.returns_gates else y  # type: ignore[return-value]
+        if options.routes_padding:  # the routing that users see gives padding no slot
+            options = _compat.replaced(options, routes_padding=0)
+            routed = route_logits(logits, call.mask, options, backend, bias, call.forced_experts)
+        return y, routed.public(options)
 
     def run_experts(self, x: Tensor, routing: Routing) -> Tensor:
-        """Each token's sum of gate * expert(token), for a result of `assign_slots` or `route`.
+        """Run the experts on x, for a `routing` that `assign_slots` or `route` has made.
 
         The layer's router and shared expert take no part, and `stats` and `aux_loss` see no call.
         """
         if not isinstance(routing, Routing):
             raise TypeError(f"routing must be a capmoe.Routing, got {type(routing).__name__}")
-        return self.compute(x, given=routing)[0]
+        scope = _compat.replaced(self.state.scope(), mask=None, forced_experts=None)
+        call = prepare_call(self, x, None, scope)
+        expected = (len(call.tokens), self.num_experts, x.device)
+        if (actual := (len(routing.slots), len(routing.load), routing.slots.device)) != expected:
+            text = "{} tokens and {} experts on {}".format
+            raise ValueError(f"routing must be for {text(*expected)}, got {text(*actual)}")
+        self.dispatcher.check_routing(routing, call.options)
+        call = _compat.replaced(call, options=_compat.replaced(call.options, may_repeat_experts=1))
+        # Sorting the kept assignments by minus their slot gives each its row again.
+        kept = Choices(routing.experts.where(routing.slots >= 0, -1), -routing.slots.float())
+        gates = routing.gates.to(torch.promote_types(call.dtype, torch.float32))
+        routed = _compat.replaced(
+            route_all(kept, self.num_experts, call.backend, "score"), gates=gates
+        )
+        y = apply_experts(self.dispatcher, self.experts, call.tokens, routed, call)
+        return y if x.dim() == 2 else _compat.reshaped(y, x.shape)
 
-    def compute(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        given: Choices | Routing | None = None,
-        shown: bool = False,
-    ) -> tuple[Tensor, Routed | None]:
-        """The output and its routing. What is `given` takes the router's place.
+    @property
+    def has_shared_expert(self) -> bool:
+        return self.shared_expert is not None
 
-        Unless the routing is to be `shown`, a shortcut may leave it out.
-        """
-        dtype, options = inputs.compute_dtype(self, x), self.route_options()
-        backend = resolve(self.routing.backend, x)
-        tokens = (x if x.dim() == 2 else x.reshape(-1, self.d_model)).contiguous()
-        checks.check_assignments(tokens.shape[0], options.top_k)
-        made = given if isinstance(given, Routing) else None
-        is_a_call, skipped, of_sequences = made is None, None, None
-        if is_a_call:
-            if not (self.training or options.dropless or torch.compiler.is_compiling()):
-                inputs.warn_if_tiny(self, len(tokens), options)
-            mask, options = self._mask_of_call(x, mask, options)
-            if mask is not None and not options.places_padding:
-                # Selected, not multiplied: NaN in padding must not reach the router's gradient.
-                tokens = tokens.masked_fill(skipped := ~mask[:, None], 0.0)
-
-        for_experts = tokens
-        if given is None:
-            logits, for_experts = run_router(self.gate, tokens)
-            logits = inputs.checked_logits(logits, tokens, self.num_experts)
-            bias = ChoiceBias(self).value if self.bias_state.present else None
-            call = shortcuts.ScoredCall(tokens, logits, mask, bias, options, backend)
-            forced = inputs.replayed_choices(self, x, options)
-            by_sequence = self.routing.balance == "sequence" and (self.training or x.dim() > 2)
-            plain = not (shown or by_sequence) and forced is None and dtype == x.dtype
-            quick = plain and shortcuts.needs_only_the_output(self, call)
-            if quick and (taken := self.shortcut(self, call)) is not None:
-                self.calls.record(UnroutedCall(taken[1], x.shape[:-1], options, self.flops_per_row))
-                return _shaped_like(x, taken[0]), None
-            routed = route_logits(logits, mask, options, backend, bias, forced)
-            if by_sequence:
-                of_sequences = sequence_loss(x.shape[:-1], logits, mask, routed, options)
-        elif isinstance(given, Routing):
-            inputs.check_routing(given, self, tokens)
-            routed = route_as(given, backend)
-        else:
-            routed = route_choices(given, mask, self.num_experts, options, backend)
-        if given is not None:
-            routed = _compat.replaced(routed, gates=as_dtype(routed.gates, score_dtype(dtype)))
-
-        for_experts = as_dtype(for_experts, dtype)
-        sent = self.dispatcher.dispatch(for_experts, routed, made, options, backend)
-        shared = self.shared_output(tokens) if is_a_call else None  # while any tokens travel
-        y = self.dispatcher.combine(self.experts_output(sent.arrived(), backend), sent, backend)
-        if shared is not None:
-            y = y + (shared if skipped is None else shared.masked_fill(skipped, 0.0))
-
-        if is_a_call:
-            self._record(routed, x.shape[:-1], options, None if given is None else y, of_sequences)
-        if shown and options.places_padding:  # with `return_routing`, padding gets slot -1
-            routed = route_logits(
-                logits, mask, _compat.replaced(options, places_padding=0), backend, bias, forced
-            )
-        return _shaped_like(x, y), routed
-
-    def _mask_of_call(
-        self, x: Tensor, mask: Tensor | None, options: RouteOptions
-    ) -> tuple[Tensor | None, RouteOptions]:
-        if mask is None and (mask := self.supplied_mask(x)) is not None:  # noqa: SIM102
-            if self.computes_padding and options.dropless:
-                options = _compat.replaced(options, places_padding=1)
-        return None if mask is None else checks.flat_mask(mask, "x", x), options
-
-    def _record(
-        self,
-        routed: Routed,
-        shape: torch.Size,
-        options: RouteOptions,
-        witness: Tensor | None,
-        of_sequences: Tensor | None,
-    ) -> None:
-        if self.bias_state.present and self.training and not self.calls.context().generating:
-            ChoiceBias(self).count(routed.load)
-        if not in_backward():
-            self.calls.record(
-                Call(
-                    routed, shape, options, self.flops_per_row, self.training, witness, of_sequences
-                )
-            )
-
-    # An integration overrides these three where its block differs.
-
-    def supplied_mask(self, x: Tensor) -> Tensor | None:
-        """That of a `with` block. A model's layers may be on several devices."""
-        mask: Any = self.calls.mask()
-        mask = mask.to_local() if hasattr(mask, "device_mesh") else mask
-        return None if mask is None else mask.to(x.device)
-
-    def experts_output(self, sent: Dispatched, backend: str) -> Tensor:
-        more = {"recompute": True} if self.routing.recompute else {}  # a user's experts may lack it
-        return self.experts(sent.tokens, sent.gates, sent.plan, backend, sent.localize, **more)
-
-    def shared_output(self, tokens: Tensor) -> Tensor | None:
-        if self.shared_expert is None:
-            return None
+    def shared_output(self, tokens: Tensor) -> Tensor:
+        assert self.shared_expert is not None
         y, gate = self.shared_expert(tokens), self.shared_expert_gate
         return y if gate is None else y * gate(tokens).sigmoid()
 
-    def route_options(self) -> RouteOptions:
-        """For a call now."""
-        if self.calls.context().generating:
-            return self.routing.encoded("generating")
-        return self.routing.encoded("training" if self.training else "eval")
+    def mask_for(self, x: Tensor, supplied: Tensor) -> Tensor | None:
+        """The scope's mask, in the form that x needs. Layers may be on several devices."""
+        return (supplied.to_local() if hasattr(supplied, "to_local") else supplied).to(x.device)
+
+    def require_logits(self, feature: str, name: str, remedy: str | None = None) -> None:
+        """Refuse `feature` if this layer, which has the given `name`, has no router."""
+        if not self.has_logits:
+            raise ValueError(
+                f"{feature} needs a router's logits, but the model keeps a router of its own, and "
+                f"{name} is given only its choices" + (f": {remedy}" if remedy else "")
+            )
 
     def configured(self, **options: Any) -> RoutingConfig:
-        """The layer's config with these options, checked. The layer does not change."""
+        """A checked copy of the layer's config with these options. The layer does not change."""
         return replace(self.routing, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -340,10 +288,10 @@ class MoE(HoldsBias):
         if not isinstance(experts, Experts):
             raise AttributeError(f"the activation of {type(experts).__name__} cannot be set")
         is_gated(activation, experts.gated)
-        parts: list[Any] = [experts, self.shared_expert]
-        for part in filter(None, parts):
-            del part.activation  # a module and a name are kept in different places
-            part.activation = activation
+        for module in (experts, self.shared_expert):
+            if module is not None:
+                del module.activation  # nn.Module stores a submodule and a string differently
+                module.activation = activation
 
     @property
     def activation(self) -> Activation | Nonlinearity:
@@ -351,7 +299,7 @@ class MoE(HoldsBias):
 
     @property
     def choice_bias(self) -> bool:
-        return self.bias_state.present
+        return self.expert_bias.is_present
 
     @property
     def compute_device(self) -> torch.device:
@@ -360,43 +308,33 @@ class MoE(HoldsBias):
 
     @property
     def stats(self) -> Stats | None:
-        """The latest call's counts, with no host sync; None before the first."""
-        return None if self.calls.latest is None else self.calls.latest.stats()
+        """The latest call's counts, or None before the first call. This makes no host sync."""
+        return None if self.state.latest is None else self.state.latest.stats()
 
     def reset_parameters(self) -> None:
-        for part in (self.gate, self.experts, self.shared_expert, self.shared_expert_gate):
-            if part is not None:
-                _reset(part)
-        if (bias := ChoiceBias(self)).value is not None:
-            bias.value.zero_()
-            bias.was_changed()
-            bias.clear_demand()
+        for module in (self.gate, self.experts, self.shared_expert, self.shared_expert_gate):
+            if module is not None:
+                _reset(module)
+        if (bias := self.expert_bias.value) is not None:
+            bias.zero_()
+            self.expert_bias.note_changed()
+            self.expert_bias.reset_load()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
         if self.choice_bias:
-            ChoiceBias(self).demand()  # moves it now, so that compiled code need not
+            self.expert_bias.load_on_device()  # moving it now spares compiled code the move
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if self.shared_expert is not None:
-            accept_plural_keys(state_dict, prefix)
-        loads_experts = any(key.startswith(f"{prefix}experts.") for key in state_dict)
-        if self.order is not None and loads_experts and is_changed_by(state_dict, self, prefix):
-            self.order = None  # the new weights do not say which order they are in
-        if any(key.startswith(prefix) and key.endswith(BIAS) for key in state_dict):
-            if not self.choice_bias:  # it was calibrated before it was saved
-                ChoiceBias(self).set(torch.zeros(self.num_experts))
-            ChoiceBias(self).was_changed()
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        stored.prepare_to_load(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy has made no call of its own, and tensors inside a graph cannot be copied.
-        return {name: value for name, value in super().__getstate__().items() if name != "calls"}
+    def __getstate__(self) -> stored.State:
+        return stored.pickled_state(self, super().__getstate__())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "routing" in state else migrations.layer_state(state))
-        self.calls = Calls()
+    def __setstate__(self, state: stored.State) -> None:
+        super().__setstate__(stored.attributes_from(self, state))
 
     def extra_repr(self) -> str:
         always = ("d_model", "d_hidden", "num_experts", "top_k", "capacity_factor", "activation")
@@ -406,16 +344,12 @@ class MoE(HoldsBias):
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
 
-def _reading(option: str) -> property:
+def _option_property(option: str) -> property:
     return property(lambda layer: getattr(layer.routing, option))
 
 
 for _name in OPTIONS:
-    setattr(MoE, _name, _reading(_name))
-
-
-def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
-    return y if x.dim() == 2 else _compat.reshaped(y, x.shape)
+    setattr(MoE, _name, _option_property(_name))
 
 
 def _check_same_weights(sharded: nn.Module, new: nn.Module) -> None:
@@ -427,9 +361,9 @@ def _check_same_weights(sharded: nn.Module, new: nn.Module) -> None:
 
 
 def _reset(module: nn.Module) -> None:
-    """A router of the user's own may leave `reset_parameters` to its parts."""
+    """A user's router may have no `reset_parameters` of its own, and leave that to its children."""
     if hasattr(module, "reset_parameters"):
         module.reset_parameters()  # type: ignore[operator]
     else:
-        for part in module.children():
-            _reset(part)
+        for child in module.children():
+            _reset(child)

@@ -1,25 +1,27 @@
-"""The router's parameters, and the buffer of the choice bias."""
+"""The built-in router."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from capmoe import migrations
 from capmoe._compat import has_hooks
-from capmoe.ops.logits import router_logits
+from capmoe.core.checks import check_float_tensor
+from capmoe.core.pickling import Pickled
+from capmoe.ops.backend import as_dtype, autocast_dtype
+from capmoe.ops.logits import RouterMatmul, router_logits
 
 BIAS = "e_score_correction_bias"
 
 
-class HoldsBias(nn.Module):
-    """A module that may have the bias among its buffers, and keeps it in fp32.
+class BiasHolder(Pickled, nn.Module):
+    """A module that may hold the expert bias as a buffer, and keeps that buffer in fp32.
 
-    In bf16 its small steps would be lost. `ChoiceBias` decides its values.
+    In bf16, the bias's small updates would be lost. `ExpertBias` decides its values.
     """
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self._buffers.get(BIAS)
         super()._apply(fn, recurse)
         after = self._buffers.get(BIAS)
@@ -33,8 +35,8 @@ class HoldsBias(nn.Module):
             self._buffers[BIAS] = bias.float()
 
 
-class Router(HoldsBias):
-    """Not an nn.Linear, which adapters and quantizers would replace with a less precise one."""
+class Router(BiasHolder):
+    """This is not an nn.Linear, which adapters and quantizers would replace with a coarser one."""
 
     e_score_correction_bias: Tensor | None
 
@@ -63,45 +65,43 @@ class Router(HoldsBias):
         return self.logits_and_tokens(x, for_experts=False)[0]
 
     def logits_and_tokens(self, x: Tensor, for_experts: bool) -> tuple[Tensor, Tensor]:
-        return router_logits(x, self.weight, for_experts)
+        """The logits, and x as the experts should take it. `RouterMatmul` explains why."""
+        weight = self.weight
+        if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+            return router_logits(x, weight), x
+        autocast = None if torch.float64 in (x.dtype, weight.dtype) else autocast_dtype(x)
+        logits, *tokens = RouterMatmul.apply(x, weight, autocast, for_experts and x.requires_grad)
+        return logits, tokens[0] if tokens else x
 
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}"
 
 
-def run_router(gate: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def run_router(gate: nn.Module, tokens: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     """The logits, and the tokens for the experts. A module with hooks must be called as usual."""
-    if type(gate).forward is Router.forward and not has_hooks(gate):
-        return gate.logits_and_tokens(tokens, for_experts=True)
-    return gate(tokens), tokens
+    if isinstance(gate, Router) and not has_hooks(gate):
+        logits, for_experts = gate.logits_and_tokens(tokens, for_experts=True)
+    else:
+        logits, for_experts = gate(tokens), tokens
+        check_float_tensor("the output of the layer's gate", logits)
+    if logits.shape != (tokens.shape[0], num_experts):
+        raise ValueError(
+            f"the layer's gate must give logits of shape [tokens, experts], "
+            f"{(tokens.shape[0], num_experts)}, got {tuple(logits.shape)}"
+        )
+    return as_dtype(logits, torch.promote_types(tokens.dtype, torch.float32)), for_experts
 
 
-def router_in(gate: nn.Module) -> Router | None:
-    """The gate itself, or the one built-in router that it uses."""
+def active_router(gate: nn.Module) -> Router | None:
+    """The gate itself if it is a built-in router, or else the one such router that it uses."""
     if type(gate) is Router:
         return gate
     routers = [module for module in gate.modules() if isinstance(module, Router)]
-    if len(routers) > 1:  # a wrapper that holds copies passes on the attributes of the one in use
+    if len(routers) > 1:  # a wrapper that holds copies exposes the attributes of the one in use
         routers = [router for router in routers if router.weight is getattr(gate, "weight", None)]
     return routers[0] if len(routers) == 1 else None
 
 
-__getattr__ = migrations.old_names(__name__)
-
-
-def original(gate: nn.Module) -> nn.Module:
-    """The router itself. Where an adapter wraps it, or trains a copy, the original comes first."""
-    return next((part for part in gate.modules() if isinstance(part, Router)), gate)
-
-
-def is_changed_by(state_dict: dict[str, Any], layer: Any, prefix: str) -> bool:
-    """Whether loading may change the layer's router. A sharded one is not compared."""
-    own = set(original(layer.gate).parameters())
-    for name, weight in layer.named_parameters(prefix.removesuffix(".")):
-        if weight in own and name in state_dict:
-            new = state_dict[name]
-            if any(each.is_meta or hasattr(each, "device_mesh") for each in (weight, new)):
-                return True
-            if not torch.equal(new.to(weight), weight):
-                return True
-    return False
+def original_router(gate: nn.Module) -> nn.Module:
+    """The router as it was before an adapter wrapped it or made a copy to train."""
+    return next((module for module in gate.modules() if isinstance(module, Router)), gate)

@@ -1,37 +1,41 @@
-"""The one place that picks a backend."""
+"""Choosing a backend. `capmoe.reference` and `capmoe.kernels` have the same stage functions."""
 
 import functools
+import importlib
 import warnings
-from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from capmoe import reference
 from capmoe._compat import constant_when_compiled
 from capmoe.core.checks import check_option
 from capmoe.core.options import BACKENDS
-from capmoe.ops.hardware import OLDEST_ARCH, is_supported_gpu
-from capmoe.ops.logits import without_autocast
-from capmoe.ops.stages import Stages, TritonStages
 
-Found = TypeVar("Found")
+OLDEST_ARCH = 80
 
 
 def resolve(backend: str, tensor: Tensor) -> str:
-    """'triton' or 'torch', by the device alone: a dtype that Triton cannot run is an error."""
+    """Choose "triton" or "torch" by the device alone. A dtype that Triton lacks is an error."""
+    if backend == "auto" and not tensor.is_cuda:
+        return "torch"
     check_option("backend", backend, BACKENDS)
     if backend != "torch" and tensor.is_cuda:
         backend = _on_gpu(backend, tensor.device)
-    elif backend == "auto":
-        backend = "torch"
     if backend == "triton" and tensor.dtype == torch.float64:
         raise TypeError(
             "the Triton backend takes float32, bfloat16 or float16, got torch.float64: "
             "pass backend='torch'"
         )
     return backend
+
+
+@functools.cache
+def is_supported_gpu(device: torch.device) -> bool:
+    """Whether a CUDA device is an NVIDIA GPU from Ampere on. ROCm's devices are "cuda" too."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return torch.version.hip is None and 10 * major + minor >= OLDEST_ARCH
 
 
 @constant_when_compiled
@@ -53,52 +57,43 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-class _Ready(Generic[Found]):
-    """Gives a backend's stages inside `scope`. A generator would cost several microseconds more."""
-
-    def __init__(self, stages: Found, scope: AbstractContextManager[Any] | None) -> None:
-        self.stages, self.scope = stages, scope
-
-    def __enter__(self) -> Found:
-        if self.scope is not None:
-            self.scope.__enter__()
-        return self.stages
-
-    def __exit__(self, *error: Any) -> None:
-        if self.scope is not None:
-            self.scope.__exit__(*error)
-
-
-def stages_for(backend: str, tensor: Tensor) -> AbstractContextManager[Stages]:
-    """A backend's stages, ready to run on the tensor's device."""
-    if backend == "torch":
-        return _Ready(reference, without_autocast(tensor))
-    return kernels_for(tensor)
-
-
-def kernels_for(tensor: Tensor) -> AbstractContextManager[TritonStages]:
-    kernels = _import_kernels()
-    if not tensor.is_cuda:
-        kernels.check_runs_on(tensor.device)
-        return _Ready(kernels, None)
-    # Triton launches on the current device, wherever its arguments are.
-    is_current = tensor.get_device() == torch.cuda.current_device()
-    return _Ready(kernels, None if is_current else torch.cuda.device_of(tensor))
-
-
-def contiguous(*tensors: Any) -> list[Any]:
-    """The tensors made contiguous, as the stages expect them; None stays None."""
-    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
 @functools.cache
-def _import_kernels() -> TritonStages:
+def stages(backend: str) -> ModuleType:
+    """The backend's stage functions. They take contiguous tensors, and change none of them."""
     try:
-        from capmoe import kernels
+        return importlib.import_module(
+            "capmoe.kernels" if backend == "triton" else "capmoe.reference"
+        )
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
         raise RuntimeError(
             "the Triton backend needs the triton package: install it, or pass backend='torch'"
         ) from error
-    return kernels
+
+
+def triton_device(tensor: Tensor) -> "torch.cuda.device":
+    """A context in which Triton launches on the tensor's GPU, and not on the current one."""
+    if not tensor.is_cuda:
+        stages("triton").check_runs_on(tensor.device)
+    return torch.cuda.device(tensor.get_device())
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """Autocast's dtype on the tensor's device, or None if autocast is off there."""
+    # Reading a device's `type` takes as long as running a small op.
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    if autocast_dtype(tensor) is None:
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` costs the host a microsecond even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)

@@ -13,7 +13,7 @@ from capmoe.core.checks import MAX_ASSIGNMENTS, check_int, check_weight
 from capmoe.core.config import Kind
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.parallel.exchange import Exchange, check_whole_pools
+from capmoe.parallel.dispatch import AllToAllDispatcher, check_whole_pools
 
 
 def check_on_all_ranks(
@@ -23,29 +23,29 @@ def check_on_all_ranks(
     max_tokens: int | None,
     divisor: float | None,
 ) -> int:
-    """The index of the mesh dimension."""
+    """Returns the index of the mesh dimension that the experts are divided over."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.get_coordinate() is None:
         raise ValueError(f"mesh must hold this rank, {dist.get_rank()}, got {mesh.mesh.tolist()}")
     try:
-        facts = _checked_facts(model, mesh, dim, max_tokens)
+        facts = _checked_settings(model, mesh, dim, max_tokens)
         if divisor is not None:
             facts["gradient_divisor"] = check_weight("gradient_divisor", divisor, positive=True)
     except (TypeError, ValueError) as error:
         _gather(str(error), mesh)
         raise
     by_rank = _gather(facts, mesh)
-    for rank, theirs in by_rank.items():
-        if isinstance(theirs, str):
-            raise ValueError(f"on rank {rank}, {theirs}")
+    for rank, settings in by_rank.items():
+        if isinstance(settings, str):
+            raise ValueError(f"on rank {rank}, {settings}")
     (first, expected), *others = by_rank.items()
-    for rank, theirs in others:
-        for what in {**expected, **theirs}:
-            if expected.get(what) != theirs.get(what):
+    for rank, settings in others:
+        for what in {**expected, **settings}:
+            if expected.get(what) != settings.get(what):
                 raise ValueError(
                     f"{what} must be the same on all ranks, got {expected.get(what)} on rank "
-                    f"{first} and {theirs.get(what)} on rank {rank}"
+                    f"{first} and {settings.get(what)} on rank {rank}"
                 )
     return facts["dim"]
 
@@ -55,21 +55,21 @@ def _gather(value: object, mesh: DeviceMesh) -> dict[int, Any]:
     for dim in range(mesh.ndim):
         parts: list[Any] = [None] * mesh.size(dim)
         dist.all_gather_object(parts, known, mesh.get_group(dim))
-        known = {rank: each for part in parts for rank, each in part.items()}
+        known = {rank: item for part in parts for rank, item in part.items()}
     return known
 
 
-def _checked_facts(
+def _checked_settings(
     model: nn.Module, mesh: DeviceMesh, dim: str | int | None, max_tokens: int | None
 ) -> dict[str, Any]:
-    """All that the ranks must agree on, by name."""
+    """Check this rank's model, and return everything that the ranks must agree on, by name."""
     layers, index = moe_layers(model), _dim_index(mesh, dim)
     if max_tokens is not None:
         max_tokens = check_int("max_tokens", max_tokens, 1, MAX_ASSIGNMENTS)
     facts: dict[str, Any] = {"dim": index, "max_tokens": max_tokens, "the MoE layers": [*layers]}
     for name, layer in layers.items():
         where = f"layer {name!r}" if name else "the layer"
-        if not isinstance(layer.dispatcher, Exchange):
+        if not isinstance(layer.dispatcher, AllToAllDispatcher):
             _check_not_wrapped(model, layer)
             _check_experts(where, layer, mesh.size(index))
         elif (layer.dispatcher.mesh, layer.dispatcher.dim) != (mesh, index):
@@ -85,7 +85,7 @@ def _checked_facts(
                 *["on meta"] * weight.is_meta,
             )
             facts[f"experts.{key} of {where}"] = ", ".join(state)
-        if max_tokens is not None:  # these decide the size of a message
+        if max_tokens is not None:  # these options decide the size of the all-to-all buffers
             for option, value in (
                 {"top_k": layer.top_k} | layer.routing.values(Kind.CAPACITY)
             ).items():
@@ -123,8 +123,7 @@ def _check_experts(where: str, layer: MoE, ranks: int) -> None:
             f"but {where} has {count}"
         )
     unsupported = f"the experts of {where} ({type(experts).__name__}) cannot be sharded"
-    if layer.gate is None:
-        raise ValueError(f"{unsupported}: their block keeps a router of its own")
+    layer.require_logits("expert_parallel", where)
     if hasattr(experts, "base_layer"):
         raise ValueError(f"{unsupported}: an adapter wraps them, so merge it first")
     weights = dict(experts.named_parameters())

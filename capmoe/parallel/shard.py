@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from capmoe._compat import hide_from_ddp
 from capmoe.layers.model import moe_layers
-from capmoe.parallel.exchange import Exchange
+from capmoe.parallel.dispatch import AllToAllDispatcher
 from capmoe.parallel.preflight import check_on_all_ranks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,24 +37,25 @@ def expert_parallel(
             fixes the size of the messages. Without it, the ranks agree on a size in each call,
             which takes a host sync.
         gradient_divisor: What the sum of the ranks' gradients is divided by: 1 if you sum the
-            other weights' yourself. By default it is that of any FSDP around them, or the mean's.
+            other weights' yourself. By default it is FSDP's divisor, or the number of ranks.
     """
     index = check_on_all_ranks(model, mesh, dim, max_tokens, gradient_divisor)
-    placements = [Shard(0) if each == index else Replicate() for each in range(mesh.ndim)]
-    # Found first, since layers may share experts; by id, so that each whole tensor is freed early.
+    placements = [Shard(0) if d == index else Replicate() for d in range(mesh.ndim)]
+    # Layers may share experts or weights, which must be sharded only once. The weights are known by
+    # their ids, so that each unsharded tensor is freed as soon as its shard replaces it.
     layers = moe_layers(model).values()
-    whole = {layer.experts for layer in layers if layer.dispatcher.is_local}
+    unsharded = {layer.experts for layer in layers if layer.dispatcher.is_local}
     shards: dict[int, nn.Parameter] = {}
     for layer in layers:
         experts = layer.experts
-        if experts in whole:
-            whole.remove(experts)
+        if experts in unsharded:
+            unsharded.remove(experts)
             for name, weight in list(experts.named_parameters(remove_duplicate=False)):
                 if id(weight) not in shards:
                     shard = distribute_tensor(weight.detach().contiguous(), mesh, placements)
                     shards[id(weight)] = nn.Parameter(shard, weight.requires_grad)
                 experts.register_parameter(name, shards[id(weight)])
-        layer.dispatcher = Exchange(layer, mesh, index, max_tokens, gradient_divisor)
+        layer.dispatcher = AllToAllDispatcher(layer, mesh, index, max_tokens, gradient_divisor)
     _hide_from_ddp(model)
     return model
 

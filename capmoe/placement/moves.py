@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from capmoe.core.ranks import full_tensor
-from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.experts import unwrapped
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
@@ -59,8 +58,11 @@ def _check_movable(model: nn.Module, optimizers: Optimizers) -> None:
 
 def block_of(model: nn.Module, name: str) -> Any:
     """What holds the router and the experts: the layer, unless it is handed its choices."""
-    layer = model.get_submodule(name)
-    return layer if layer.gate is not None else model.get_submodule(name.rpartition(".experts.")[0])
+    layer = moe_layers(model)[name]
+    if layer.has_logits:
+        return layer
+    owners = (m for m in model.modules() if "experts" in m._modules)
+    return next(owner for owner in owners if layer in owner.experts.modules())  # type: ignore[union-attr]
 
 
 def indexed_tensors(layer: MoE, block: Any) -> dict[Tensor, Callable[[Tensor, Tensor], Tensor]]:
@@ -101,7 +103,9 @@ def _state_of(weight: Tensor, optimizers: Optimizers) -> list[tuple[str, Tensor]
 
 
 def _moves(layer: MoE, block: Any, optimizers: Optimizers) -> list[Callable[[Tensor], None]]:
-    tensors: dict[Tensor, Any] = dict.fromkeys(ChoiceBias(layer).beside_the_buffer(), _by_rows)
+    bias = layer.expert_bias
+    of_the_bias = (bias.load, bias.master, bias.uncalibrated)
+    tensors: dict[Tensor, Any] = {t: _by_rows for t in of_the_bias if t is not None}
     for weight, rule in indexed_tensors(layer, block).items():
         for each in (weight, weight.grad, *(value for _, value in _state_of(weight, optimizers))):
             # A factored optimizer has state that all the experts share.

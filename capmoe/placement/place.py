@@ -24,9 +24,9 @@ from capmoe.frontiers.measure import (
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.table import aligned
 from capmoe.frontiers.trial import trial, with_pools
+from capmoe.layers.balancing import sum_by_layer
 from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.layers.ranks import sum_by_layer
 from capmoe.placement.moves import ROUTERS, block_of, renumber
 from capmoe.placement.rehearsal import problems_with
 from capmoe.placement.solver import best_order
@@ -133,8 +133,8 @@ def place(
 
 
 def _groups(layer: MoE, block: Any) -> int:
-    if layer.gate is not None:
-        options = layer.routing.encoded("training")
+    if layer.has_logits:
+        options = layer.routing.resolve()
         return options.num_groups if options.limits_groups else 1
     holders = [block, *(getattr(block, name, None) for name in ROUTERS)]
     stated = (getattr(each, name, None) for each in holders for name in ("num_group", "n_group"))
@@ -170,8 +170,8 @@ def _loads(
 
 
 def _together(layer: MoE, slots: Tensor) -> Tensor:
-    assert layer.calls.latest is not None
-    experts, count = layer.calls.latest.routed.experts, layer.num_experts
+    assert layer.state.latest is not None
+    experts, count = layer.state.latest.routed.experts, layer.num_experts
     pieces = torch.arange(len(slots), device=slots.device)[:, None] // PIECE
     cells = (pieces * count + experts)[slots >= 0]
     loads = cells.bincount(minlength=-(-len(slots) // PIECE) * count).view(-1, count).double()

@@ -59,7 +59,7 @@ def problems_with(
 
 def _router(layer: MoE, block: Any) -> nn.Module:
     """Much of a model's own routing is in its block, unless that is the whole decoder layer."""
-    if layer.gate is not None:
+    if layer.has_logits:
         return layer.gate
     return block.router if hasattr(block, "self_attn") else block
 

@@ -1,13 +1,20 @@
-"""Every stage in plain PyTorch: the CPU backend, and the oracle of the kernels."""
+"""Every stage in plain PyTorch. This is the CPU backend, and the kernels are tested against it."""
 
-from capmoe.reference.experts import experts_backward, experts_forward, pre_activations
-from capmoe.reference.linear import combine_rows, grouped_linear, linear_weight_grads
-from capmoe.reference.routing import route_backward, route_forward
-from capmoe.reference.slots import assign_choices
+from capmoe.reference.experts import (
+    combine_rows,
+    decode,
+    experts_backward,
+    experts_forward,
+    grouped_linear,
+    linear_weight_grads,
+    pre_activations,
+)
+from capmoe.reference.routing import assign_choices, route_backward, route_forward
 
 __all__ = [
     "assign_choices",
     "combine_rows",
+    "decode",
     "experts_backward",
     "experts_forward",
     "grouped_linear",

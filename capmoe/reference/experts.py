@@ -1,23 +1,26 @@
-"""The experts and the combine, one expert at a time, so that its rows stay in cache.
+"""The expert stages. They run one expert at a time, so that its rows stay in cache.
 
-Backward follows SonicMoE: <dOut W2, A> = <dOut, Y>, so only x and the pre-activations are kept.
+Backward follows SonicMoE. A routing weight's gradient <dOut, Y> equals <dOut W2, A>, so only x and
+the pre-activations are saved.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe._compat import replaced
-from capmoe.core.activations import Clamp, Nonlinearity, clamp_of, halves_of, is_interleaved
-from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
-from capmoe.reference.linear import product_into
+from capmoe.core.activations import spec_of
+from capmoe.core.options import RouteOptions
+from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed, RowPlan
+from capmoe.reference.activations import activate_backward, activate_fused
+from capmoe.reference.routing import route_forward
+from capmoe.reference.scores import Scored, choose
+from capmoe.reference.slots import priority_order
 
-_aten = torch.ops.aten
-# So few rows stay in cache together, and a Python loop would cost as much as their matmuls.
+# This few rows fit in cache together, and a Python loop would cost as much as their matmuls.
 FEW_ROWS = 256
 # MKL picks its kernels by the CPU's maker. For a few rows, those for AMD are faster with the weight
 # on the left, and those for Intel with the rows there. Timing both forms would not do: they round
@@ -27,101 +30,21 @@ WEIGHT_ON_THE_LEFT = (
 )
 
 
-def _relu2_backward(grad: Tensor, pre: Tensor, grad_input: Tensor | None = None) -> Tensor:
-    return torch.mul(grad, 2 * pre.relu(), out=grad_input)
-
-
-_GELU = (F.gelu, _aten.gelu_backward)
-_GELU_TANH = (partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"))
-_RELU2 = (lambda pre: pre.relu().square(), _relu2_backward)
-# Each nonlinearity, and its backward as a function of (gradient, input).
-NONLINEARITIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "swiglu": (F.silu, _aten.silu_backward),
-    "geglu": _GELU,
-    "gelu": _GELU,
-    "geglu_tanh": _GELU_TANH,
-    "gelu_tanh": _GELU_TANH,
-    "reglu2": _RELU2,
-    "relu2": _RELU2,
-    "relu": (F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
-}
-
-
-def _clamped(gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
-    gate = gate.clamp(max=clamp.limit)
-    return (
-        gate * (gate * clamp.alpha).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + clamp.shift)
-    )
-
-
-def _clamped_backward(
-    grad: Tensor, pre: Tensor, activation: str, clamp: Clamp
-) -> tuple[Tensor, Tensor]:
-    (gate, up), d_pre = _halves(pre, activation), torch.empty_like(pre)
-    d_gate, d_up = _halves(d_pre, activation)
-    low, other = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit).add_(clamp.shift)
-    opened = low * (low * clamp.alpha).sigmoid_()
-    d_up.copy_(grad * opened).masked_fill_(up.abs() > clamp.limit, 0.0)
-    # g * sigmoid(alpha * g) has the slope that SiLU has at alpha * g.
-    d_gate.copy_(_aten.silu_backward(grad * other, low * clamp.alpha))
-    d_gate.masked_fill_(gate > clamp.limit, 0.0)
-    return opened.mul_(other), d_pre
-
-
-def _halves(pre: Tensor, activation: str) -> tuple[Tensor, ...]:
-    return (pre[:, 0::2], pre[:, 1::2]) if is_interleaved(activation) else pre.chunk(2, dim=1)
-
-
-def _outputs_first(weights: ExpertWeights, activation: str) -> ExpertWeights:
-    if not is_interleaved(activation):
-        return weights
-    return replaced(weights, up=weights.up.mT, down=weights.down.mT)
-
-
-def activate(activation: str | Nonlinearity, pre: Tensor, up: Tensor | None = None) -> Tensor:
-    """With autograd, for experts whose two projections are apart."""
-    if isinstance(activation, str) and (clamp := clamp_of(activation)) and up is not None:
-        return _clamped(pre, up, clamp)
-    opened = activation(pre) if callable(activation) else NONLINEARITIES[activation][0](pre)
-    return opened if up is None else opened * up
-
-
-def _activate(pre: Tensor, activation: str) -> Tensor:
-    if clamp := clamp_of(activation):
-        gate, up = _halves(pre, activation)
-        return _clamped(gate, up, clamp)
-    function, _ = NONLINEARITIES[activation]
-    if halves_of(activation) == 1:
-        return function(pre)
-    gate, up = pre.chunk(2, dim=1)
-    return function(gate).mul_(up)
-
-
-def _activate_backward(grad: Tensor, pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The activations again, and the gradient of the pre-activations. Overwrites `grad`."""
-    if clamp := clamp_of(activation):
-        return _clamped_backward(grad, pre, activation, clamp)
-    function, backward = NONLINEARITIES[activation]
-    if halves_of(activation) == 1:
-        return function(pre), backward(grad, pre)
-    gate, up = pre.chunk(2, dim=1)
-    opened, d_pre = function(gate), torch.empty_like(pre)
-    d_gate, d_up = d_pre.chunk(2, dim=1)
-    torch.mul(grad, opened, out=d_up)
-    backward(grad.mul_(up), gate, grad_input=d_gate)
-    return opened.mul_(up), d_pre
+def _row_ranges(offsets: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in itertools.pairwise(offsets.tolist())]
 
 
 def _segments(plan: RowPlan) -> Iterator[tuple[int, slice, Tensor]]:
-    """Each expert that has rows, with those rows and their tokens, which are distinct."""
+    """Each expert that has rows, with those rows and their tokens."""
     tokens = plan.assignment_of_row.long() // plan.row_of_assignment.shape[1]
-    for expert, (start, end) in enumerate(itertools.pairwise(plan.offsets.tolist())):
-        if end > start:
-            yield expert, slice(start, end), tokens[start:end]
+    for expert, rows in enumerate(_row_ranges(plan.offsets)):
+        if rows.stop > rows.start:
+            yield expert, rows, tokens[rows]
 
 
-def _row_gates(gates: Tensor, plan: RowPlan) -> Tensor:
-    return gates.flatten()[plan.assignment_of_row, None]
+def _transposed(weights: ExpertWeights) -> ExpertWeights:
+    """Interleaved weights have their inputs first. This views them with their outputs first."""
+    return weights._replace(up=weights.up.mT, down=weights.down.mT)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, out: Tensor) -> Tensor:
@@ -130,11 +53,19 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, out: Te
     return torch.addmm(bias[expert], x, weight[expert].T, out=out)
 
 
-def _has_few_rows(x: Tensor, weights: ExpertWeights, plan: RowPlan) -> bool:
-    """And torch's grouped_mm takes them: no float64, no bias, and whole 16-byte pieces."""
+def _product_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """`mm` has a wider output only on some GPUs, so a wider `out` gets a rounded product."""
+    if out.dtype == left.dtype:
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(left @ right)
+
+
+def _suits_grouped_mm(x: Tensor, weights: ExpertWeights, num_rows: int) -> bool:
+    """Whether there are few rows, in a form that torch's `grouped_mm` takes."""
     return (
         x.is_cpu
-        and len(plan.assignment_of_row) <= FEW_ROWS
+        and num_rows <= FEW_ROWS
         and weights.up.is_contiguous()
         and x.dtype != torch.float64
         and weights.up_bias is weights.down_bias is None
@@ -142,59 +73,89 @@ def _has_few_rows(x: Tensor, weights: ExpertWeights, plan: RowPlan) -> bool:
     )
 
 
-def _grouped(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _grouped_mm(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if not WEIGHT_ON_THE_LEFT:
         return F.grouped_mm(rows, weight.mT, offs=ends)
     return F.grouped_mm(weight, rows.T, offs=ends).T.clone(memory_format=torch.contiguous_format)
 
 
-def _forward_of_few_rows(
-    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
-) -> tuple[Tensor, Tensor]:
-    ends, assignments = plan.offsets[1:], plan.assignment_of_row
-    used = assignments[: int(ends[-1])].long()
-    tokens = used.div(gates.shape[1], rounding_mode="floor")
-    pre = _grouped(x.index_select(0, tokens), weights.up, ends)
-    hidden = _activate(pre.to(gates.dtype), activation).to(x.dtype)
-    y = _grouped(hidden, weights.down, ends).to(gates.dtype)
-    out = _no_output(x, gates).index_add_(0, tokens, y.mul_(gates.take(used).unsqueeze(1)))
-    saved = F.pad(pre, (0, 0, 0, len(assignments) - len(used))) if keep else pre[:0]
-    return out.to(x.dtype), saved
+def _add_few_rows(
+    out: Tensor, x: Tensor, gates: Tensor, weights: ExpertWeights, activation: str,
+    assignments: Tensor, ends: Tensor,
+) -> Tensor:  # fmt: skip
+    """Add the weighted outputs of these rows to `out`, and return their pre-activations."""
+    tokens = assignments.div(gates.shape[1], rounding_mode="floor")
+    pre = _grouped_mm(x.index_select(0, tokens), weights.up, ends)
+    hidden = activate_fused(pre.to(gates.dtype), activation).to(x.dtype)
+    y = _grouped_mm(hidden, weights.down, ends).to(gates.dtype)
+    out.index_add_(0, tokens, y.mul_(gates.take(assignments).unsqueeze(1)))
+    return pre
 
 
-def _no_output(x: Tensor, gates: Tensor) -> Tensor:
-    """Zero, or NaN for a token whose gates are NaN."""
-    return gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True).mul_(0))
+def decode(
+    x: Tensor,
+    logits: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    weights: ExpertWeights,
+    options: RouteOptions,
+    activation: str,
+) -> tuple[Tensor, Callable[[], Routed]] | None:
+    """The output of a small dropless call, and a function that builds its routing; or None.
+
+    It gives the same bits as the separate stages, and skips the slots, the counts and the losses.
+    """
+    suits = _suits_grouped_mm(x, weights, x.shape[0] * options.top_k)
+    if not (suits and options.dropless) or spec_of(activation).is_interleaved:
+        return None
+    scored = Scored(logits, None, options)
+    if scored.is_routed is not None or torch.is_autocast_enabled("cpu"):
+        return None
+    experts, _ = choose(scored, bias, options)
+    order = priority_order(experts, scored.scores.gather(1, experts), options)
+    ends = experts.view(-1).bincount(minlength=logits.shape[1]).cumsum(0, dtype=torch.int32)
+    out, gates = logits.new_zeros(x.shape), scored.weights(experts, experts, options)
+    _add_few_rows(out, x, gates, weights, activation, order, ends)
+    bias = None if bias is None else bias.clone()  # the layer's may change before anyone asks
+    return out.to(x.dtype), functools.partial(route_forward, logits, mask, bias, options)
 
 
 def experts_forward(
     x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """The output [T, d] and, if `keep`, the pre-activations [R, 2h or h] that backward needs."""
-    weights = _outputs_first(weights, activation)
-    if _has_few_rows(x, weights, plan):
-        return _forward_of_few_rows(x, gates, weights, plan, activation, keep)
-    width = weights.up.shape[1]
-    saved = x.new_empty(len(plan.assignment_of_row) if keep else 0, width)
-    saved[int(plan.offsets[-1]) :] = 0
-    out, row_gates = _no_output(x, gates), _row_gates(gates, plan)
+    weights = _transposed(weights) if spec_of(activation).is_interleaved else weights
+    assignments, num_used = plan.assignment_of_row, int(plan.offsets[-1])
+    # The output starts at zero, or at NaN for a token whose routing weights are NaN.
+    out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True).mul_(0))
+    if _suits_grouped_mm(x, weights, len(assignments)):
+        used = assignments[:num_used].long()
+        pre = _add_few_rows(out, x, gates, weights, activation, used, plan.offsets[1:])
+        saved = F.pad(pre, (0, 0, 0, len(assignments) - num_used)) if keep else pre[:0]
+        return out.to(x.dtype), saved
+
+    width, row_gates = weights.up.shape[1], gates.flatten()[assignments, None]
+    saved = x.new_empty(len(assignments) if keep else 0, width)
+    saved[num_used:] = 0
     for expert, rows, tokens in _segments(plan):
         inputs = x.index_select(0, tokens)
         pre = saved[rows] if keep else x.new_empty(len(tokens), width)
         _linear(inputs, weights.up, weights.up_bias, expert, out=pre)
-        hidden = _activate(pre.to(gates.dtype), activation).to(x.dtype)
+        hidden = activate_fused(pre.to(gates.dtype), activation).to(x.dtype)
         y = _linear(hidden, weights.down, weights.down_bias, expert, out=inputs)
         out.index_add_(0, tokens, y.to(gates.dtype).mul_(row_gates[rows]))
     return out.to(x.dtype), saved
 
 
 def pre_activations(x: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str) -> Tensor:
-    weights, used = _outputs_first(weights, activation), int(plan.offsets[-1])
+    """The same bits that `experts_forward` would have saved."""
+    weights = _transposed(weights) if spec_of(activation).is_interleaved else weights
+    used = int(plan.offsets[-1])
     saved = x.new_empty(len(plan.assignment_of_row), weights.up.shape[1])
     saved[used:] = 0
-    if _has_few_rows(x, weights, plan):
+    if _suits_grouped_mm(x, weights, len(saved)):
         tokens = plan.assignment_of_row[:used].long() // plan.row_of_assignment.shape[1]
-        saved[:used] = _grouped(x.index_select(0, tokens), weights.up, plan.offsets[1:])
+        saved[:used] = _grouped_mm(x.index_select(0, tokens), weights.up, plan.offsets[1:])
         return saved
     for expert, rows, tokens in _segments(plan):
         _linear(x.index_select(0, tokens), weights.up, weights.up_bias, expert, out=saved[rows])
@@ -213,10 +174,11 @@ def experts_backward(
     weight_dtype: torch.dtype,
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, in its order."""
-    wide, weights = gates.dtype, _outputs_first(weights, activation)
+    wide, is_interleaved = gates.dtype, spec_of(activation).is_interleaved
+    weights = _transposed(weights) if is_interleaved else weights
     d_x = x.new_zeros(x.shape if needs.x else 0, dtype=wide)
-    row_gates = _row_gates(gates, plan)
-    d_row_gates = gates.new_zeros(len(row_gates) + 1)  # row -1 stays zero
+    row_gates = gates.flatten()[plan.assignment_of_row, None]
+    d_row_gates = gates.new_zeros(len(row_gates) + 1)  # the extra one is for row -1, and stays zero
     d_up = x.new_empty(weights.up.shape if needs.up else 0, dtype=weight_dtype)
     d_down = x.new_empty(weights.down.shape if needs.down else 0, dtype=weight_dtype)
     d_up_bias, d_down_bias = (
@@ -230,25 +192,67 @@ def experts_backward(
     for expert, rows, tokens in _segments(plan):
         d_out, gate = grad.index_select(0, tokens), row_gates[rows]
         d_hidden = (d_out @ weights.down[expert]).to(wide)
-        hidden, d_pre = _activate_backward(d_hidden * gate, saved[rows].to(wide), activation)
+        hidden, d_pre = activate_backward(d_hidden * gate, saved[rows].to(wide), activation)
         d_pre = d_pre.to(x.dtype)
 
         torch.sum(d_hidden.mul_(hidden), 1, out=d_row_gates[rows])
         if weights.down_bias is not None:
             d_row_gates[rows] += (d_out.to(wide) * weights.down_bias[expert]).sum(1)
         if needs.down:
-            product_into(d_down[expert], d_out.T, hidden.mul_(gate).to(x.dtype))
+            _product_into(d_down[expert], d_out.T, hidden.mul_(gate).to(x.dtype))
         if needs.down_bias:
             d_down_bias[expert] = (d_out * gate).sum(0)
         if needs.up:
-            product_into(d_up[expert], d_pre.T, torch.index_select(x, 0, tokens, out=d_out))
+            _product_into(d_up[expert], d_pre.T, torch.index_select(x, 0, tokens, out=d_out))
         if needs.up_bias:
             d_up_bias[expert] = d_pre.sum(0)
         if needs.x:
             d_x.index_add_(0, tokens, torch.mm(d_pre, weights.up[expert], out=d_out).to(wide))
 
     d_gates = d_row_gates[plan.row_of_assignment]
-    if is_interleaved(activation):
-        d_up, d_down = (each.mT.contiguous() if len(each) else each for each in (d_up, d_down))
+    if is_interleaved:
+        d_up, d_down = (d.mT.contiguous() if len(d) else d for d in (d_up, d_down))
     grads = (d_x.to(x.dtype), d_gates, d_up, d_down, d_up_bias, d_down_bias)
     return [tensor for tensor, needed in zip(grads, needs, strict=True) if needed]
+
+
+def grouped_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, inputs_first: bool
+) -> Tensor:
+    matrices = weight.mT if inputs_first else weight
+    out = rows.new_zeros(len(rows), matrices.shape[1])
+    for expert, selected in enumerate(_row_ranges(offsets)):
+        if selected.stop > selected.start:
+            out[selected] = F.linear(
+                rows[selected], matrices[expert], bias if bias is None else bias[expert]
+            )
+    return out
+
+
+def linear_weight_grads(
+    grad: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    inputs_first: bool,
+    dtype: torch.dtype,
+    weight: bool,
+    bias: bool,
+) -> list[Tensor]:
+    segments, grads = _row_ranges(offsets), []
+    if weight:
+        left, right = (rows, grad) if inputs_first else (grad, rows)
+        grads.append(rows.new_empty(len(segments), left.shape[1], right.shape[1], dtype=dtype))
+        for selected, d_matrix in zip(segments, grads[0], strict=True):
+            _product_into(d_matrix, left[selected].T, right[selected])
+    if bias:
+        grads.append(torch.stack([grad[selected].sum(0, dtype=dtype) for selected in segments]))
+    return grads
+
+
+def combine_rows(rows: Tensor, gates: Tensor | None, row_of_assignment: Tensor) -> Tensor:
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    total = rows.new_zeros(len(row_of_assignment), rows.shape[1], dtype=wide)
+    for choice, selected in enumerate(row_of_assignment.T):
+        values = rows[selected].where(selected[:, None] >= 0, 0.0)
+        total += values if gates is None else values * gates[:, choice, None]
+    return total.to(rows.dtype)

@@ -1,66 +1,12 @@
-"""Logits to choices and their slots, and the gradient of the logits."""
+"""The routing stages: from logits or given choices to slots, and the gradient of the logits."""
 
 import torch
 from torch import Tensor
 
-from capmoe.core.options import UNSCALED, RouteOptions
-from capmoe.core.records import Routed, RoutedGrads, RoutedSaved, RowPlan
-from capmoe.reference.scores import Scored, choose, gate_sources, logsumexp, shares, top_k
-from capmoe.reference.slots import (
-    admitted,
-    capacity_for,
-    free_slots,
-    plan_of,
-    queue,
-    relative,
-    within,
-)
-
-
-def _bids(
-    preferences: Tensor, experts: Tensor, waiting: Tensor, has_room: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The next expert for each waiting assignment, and whether there is one.
-
-    A pool that refused a token is full, so all that the token has tried are full or in its row.
-    """
-    tokens = waiting.any(1).nonzero().squeeze(1)
-    untried = preferences[tokens].where(has_room, -torch.inf)
-    untried.scatter_(1, experts[tokens], -torch.inf)
-    turns = (waiting[tokens].cumsum(1) - 1).clamp(min=0)
-    bids, bidding = experts.clone(), waiting.clone()
-    bids[tokens] = top_k(untried, experts.shape[1]).gather(1, turns)
-    bidding[tokens] &= untried.gather(1, bids[tokens]) > -torch.inf
-    return bids, bidding
-
-
-def _rerouted(
-    wishes: Tensor,
-    slots: Tensor,
-    filled: Tensor,
-    asked: Tensor | None,
-    preferences: Tensor,
-    scores: Tensor,
-    limit: int,
-    options: RouteOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Experts, slots, and how many slots each expert has filled, after the rounds of rerouting."""
-    experts = wishes
-    for _ in range(options.reroute):
-        waiting = slots < 0 if asked is None else asked & (slots < 0)
-        room = free_slots(limit, filled, options)
-        has_room = (room > 0).repeat_interleave(options.sharing)
-        bids, bidding = _bids(preferences, experts, waiting, has_room)
-        offers = scores.gather(1, bids)
-        newcomers = queue(bids, bidding, offers, len(filled), options)
-        taken = admitted(newcomers, bids, bidding, offers, room, options)
-        ranks = within(newcomers, bids, bidding, taken)
-        experts, slots = (
-            bids.where(ranks >= 0, experts),
-            (ranks + filled[bids]).where(ranks >= 0, slots),
-        )
-        filled = filled + taken
-    return experts, slots, filled
+from capmoe.core.options import Layout, RouteOptions
+from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, RowPlan
+from capmoe.reference.scores import Scored, choose, top_k
+from capmoe.reference.slots import admit, fill_slots, plan_of, queue
 
 
 def route_forward(
@@ -68,58 +14,58 @@ def route_forward(
     mask: Tensor | None,
     bias: Tensor | None,
     options: RouteOptions,
-    forced: Tensor | None,
+    forced: Tensor | None = None,
 ) -> Routed:
     (num_tokens, num_experts), k = logits.shape, options.top_k
     scored = Scored(logits, mask, options)
     num_real = num_tokens if mask is None else int(mask.sum())
-    num_counted = num_real if scored.counted is None else int(scored.counted.sum())
-
-    wishes, preferences = choose(scored, bias, options)
+    topk_experts, selection = choose(scored, bias, options)
     if forced is not None:
-        wishes = forced.long().where(forced[:, :1] >= 0, wishes)
-    experts, scores, asked = wishes, scored.scores.gather(1, wishes), None
-    if scored.usable is not None:
-        asked = scored.usable & (scored.logits.gather(1, wishes) > -torch.inf)
-    queues = queue(wishes, asked, scores, num_experts, options)
-    load, kept, capacity = queues.lengths, None, options.capacity(num_real, num_experts)
-    if asked is None and (capacity == num_tokens or int(load.max()) <= capacity):
-        # Nothing is dropped, so sorted order is row order.
-        slots, plan = (
-            queues.ranks,
-            RowPlan(queues.starts.int(), queues.order.int(), queues.places.int()),
-        )
-    else:
-        capacity = capacity_for(queues, num_real, options)
-        room = free_slots(capacity, torch.zeros_like(load), options)
-        filled = admitted(queues, wishes, asked, scores, room, options)
-        slots = within(queues, wishes, asked, filled)
-        if options.reroute:
-            experts, slots, filled = _rerouted(
-                wishes, slots, filled, asked, preferences, scored.scores, capacity, options
-            )
-            scores = scored.scores.gather(1, experts)
-        kept, plan = slots >= 0, plan_of(experts, slots, filled, options)
+        topk_experts = forced.long().where(forced[:, :1] >= 0, topk_experts)
+    experts = asking = weight_sources = topk_experts
+    scores = scored.scores.gather(1, experts)
+    if scored.is_routed is not None:
+        is_valid = scored.is_routed & (scored.logits.gather(1, experts) > -torch.inf)
+        asking = experts.where(is_valid, num_experts)
 
-    sources = gate_sources(scored, wishes, experts)
-    if options.normalize_gates:
-        gates = shares(scored, wishes, sources)
+    queues = queue(asking, scores, num_experts, options)
+    load, capacity = queues.lengths, options.capacity(num_real, num_experts)
+    keeps_all = asking is experts and (capacity == num_tokens or int(load.max()) <= capacity)
+    if keeps_all:  # then the sorted order is the order of the rows
+        slots = queues.ranks
+        plan = RowPlan(queues.starts.int(), queues.order.int(), queues.positions.int())
     else:
-        gates = scored.scores.gather(1, sources)
-    if options.scale_bits != UNSCALED:
-        gates *= options.gate_scale
-    if options.places_padding and asked is not None:
-        load = wishes[asked & scored.counted].bincount(minlength=num_experts)  # type: ignore[operator]
-    # Dividing by NaN makes both losses show a token that is broken.
+        slots, filled, capacity = fill_slots(queues, scores, num_real, options)
+        for _ in range(options.reroute):
+            is_waiting = (slots < 0) & (asking < num_experts)
+            experts, slots, filled = _reroute(
+                experts, slots, filled, is_waiting, selection, scored.scores, capacity, options
+            )
+        if options.reroute:
+            scores = scored.scores.gather(1, experts)
+            weight_sources = _weight_sources(scored, topk_experts, experts)
+        plan = plan_of(experts, slots, filled, options)
+
+    gates = scored.weights(weight_sources, topk_experts, options)
+    gates = gates if keeps_all else gates.where(slots >= 0, 0.0)
+
+    probs, logsumexps, num_counted = scored.probs, scored.logsumexp(), num_real
+    if (is_counted := scored.is_counted) is not None:
+        scores, gates = scored.blanked(scores), scored.blanked(gates)
+        probs, logsumexps = probs.where(is_counted, 0.0), logsumexps.where(is_counted, 0.0)
+        num_counted = int(is_counted.sum())
+        if options.routes_padding:
+            load = asking[is_counted[:, 0]].flatten().bincount(minlength=num_experts)[:num_experts]
+    # If a token has no finite logits, dividing by NaN makes both losses show it.
     divisor = max(num_real, 1) if num_counted == num_real else torch.nan
     return Routed(
-        scores=scored.blanked(scores),
-        gates=scored.blanked(gates if kept is None else gates.where(kept, 0.0)),
-        mean_probs=scored.if_counted(scored.probs).sum(0).div_(divisor),
-        z_loss=scored.if_counted(logsumexp(scored)).square_().sum().div_(divisor),
-        relative_load=relative(load, num_real, k, logits),
+        scores=scores,
+        gates=gates,
+        mean_probs=probs.sum(0).div_(divisor),
+        z_loss=logsumexps.square_().sum().div_(divisor),
+        relative_load=load.to(logits.dtype).mul_(num_experts / k / max(num_real, 1)),
         experts=experts,
-        wishes=wishes.clone() if options.reroute else wishes.new_empty(0, k),
+        topk_experts=topk_experts.clone() if options.reroute else experts.new_empty(0, k),
         slots=slots,
         load=load,
         totals=load.new_tensor([num_real, num_counted, capacity]),
@@ -127,35 +73,114 @@ def route_forward(
     )
 
 
+def _reroute(
+    experts: Tensor,
+    slots: Tensor,
+    filled: Tensor,
+    is_waiting: Tensor,
+    selection: Tensor,
+    scores: Tensor,
+    capacity: int,
+    options: RouteOptions,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One round, in which each assignment without a slot tries its token's next expert with room.
+
+    A pool that has refused a token is full, so no token tries the same expert twice. Returns the
+    new `experts`, `slots` and `filled`.
+    """
+    num_experts, size = len(filled), options.competing_experts
+    pools = Layout(num_experts, num_experts // size)
+    room = size * capacity - pools.sum_by_device(filled)
+    has_room = room[pools.device_of(torch.arange(num_experts, device=room.device))] > 0
+
+    tokens = is_waiting.any(1).nonzero().squeeze(1)
+    untried = selection[tokens].where(has_room, -torch.inf).scatter_(1, experts[tokens], -torch.inf)
+    # A token's n-th waiting assignment tries its n-th best untried expert.
+    turns = (is_waiting[tokens].cumsum(1) - 1).clamp(min=0)
+    candidates, is_trying = experts.clone(), is_waiting.clone()
+    candidates[tokens] = top_k(untried, experts.shape[1]).gather(1, turns)
+    is_trying[tokens] &= untried.gather(1, candidates[tokens]) > -torch.inf
+
+    scores = scores.gather(1, candidates)
+    queues = queue(candidates.where(is_trying, num_experts), scores, num_experts, options)
+    ranks, admitted = admit(queues, scores, room, options)
+    slots = (ranks + filled[candidates]).where(ranks >= 0, slots)
+    return candidates.where(ranks >= 0, experts), slots, filled + admitted
+
+
+def _weight_sources(scored: Scored, topk_experts: Tensor, experts: Tensor) -> Tensor:
+    """The expert whose score gives each weight: the lower-scoring of the chosen and the reached.
+
+    With a choice bias, rerouting can reach an expert whose score is far above the chosen one's.
+    """
+    reached_higher = scored.logits.gather(1, experts) > scored.logits.gather(1, topk_experts)
+    return topk_experts.where(reached_higher, experts)
+
+
+def assign_choices(
+    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions
+) -> Routed:
+    experts, weights = choices
+    is_real = experts.new_ones(len(experts), dtype=torch.bool) if mask is None else mask
+    is_routed = torch.ones_like(is_real) if options.routes_padding else is_real
+    in_range = (experts >= 0) & (experts < num_experts) & is_routed[:, None]
+    is_nan = (in_range & ~(weights < torch.inf)).any(1, keepdim=True)
+    is_valid = in_range & ~is_nan & (weights > -torch.inf)
+    num_real, num_counted = int(is_real.sum()), int((is_real & ~is_nan[:, 0]).sum())
+
+    queues = queue(experts.where(is_valid, num_experts), weights, num_experts, options, signed=True)
+    slots, filled, capacity = fill_slots(queues, weights, num_real, options, signed=True)
+    load = experts[is_valid & is_real[:, None]].bincount(minlength=num_experts)
+    no_loss = 0.0 if num_counted == num_real else torch.nan
+    return Routed(
+        scores=weights.where(is_valid, 0.0).masked_fill_(is_nan, torch.nan),
+        gates=weights.where(slots >= 0, 0.0).masked_fill_(is_nan, torch.nan),
+        mean_probs=weights.new_full((num_experts,), no_loss),
+        z_loss=weights.new_full((), no_loss),
+        relative_load=load.to(weights.dtype).mul_(num_experts / options.top_k / max(num_real, 1)),
+        experts=experts.clone(),
+        topk_experts=experts.new_empty(0, options.top_k),
+        slots=slots,
+        load=load,
+        totals=load.new_tensor([num_real, num_counted, capacity]),
+        **plan_of(experts, slots, filled, options)._asdict(),
+    )
+
+
 def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
     scored, experts = Scored(saved.logits, saved.mask, options), saved.experts
-    divisor, d_strengths = max(int(saved.totals[0]), 1), torch.zeros_like(saved.logits)
+    divisor, d_log_scores = max(int(saved.totals[0]), 1), torch.zeros_like(saved.logits)
 
     def through_scores(d_scores: Tensor, columns: Tensor) -> None:
-        pulls = d_scores * scored.scores.gather(1, columns)
-        d_strengths.scatter_add_(1, columns, pulls)
+        d_chosen = d_scores * scored.scores.gather(1, columns)
+        d_log_scores.scatter_add_(1, columns, d_chosen)
         if not options.sigmoid:
-            d_strengths.sub_(scored.probs * pulls.sum(1, keepdim=True))
+            d_log_scores.sub_(scored.probs * d_chosen.sum(1, keepdim=True))
+
+    def if_counted(values: Tensor) -> Tensor:
+        return values if scored.is_counted is None else values.where(scored.is_counted, 0.0)
 
     if grads.gates is not None:
         d_gates = grads.gates.where(saved.row_of_assignment >= 0, 0.0) * options.gate_scale
-        wishes = saved.wishes if options.reroute else experts
-        sources = gate_sources(scored, wishes, experts)
+        chosen = sources = saved.topk_experts if options.reroute else experts
+        if options.reroute:
+            sources = _weight_sources(scored, chosen, experts)
         if options.normalize_gates:
-            wished = shares(scored, wishes, wishes)
-            pulls = d_gates * (wished if sources is wishes else shares(scored, wishes, sources))
-            pushes = wished * pulls.sum(1, keepdim=True)
-            d_strengths.scatter_(1, sources, pulls).scatter_add_(1, wishes, -pushes)
+            shares = scored.normalized(chosen, chosen)
+            weights = scored.normalized(sources, chosen) if options.reroute else shares
+            d_numerators = d_gates * weights
+            d_denominator = -shares * d_numerators.sum(1, keepdim=True)
+            d_log_scores.scatter_(1, sources, d_numerators).scatter_add_(1, chosen, d_denominator)
         else:
             through_scores(d_gates, sources)
     if grads.scores is not None:
         through_scores(grads.scores, experts)
     if grads.mean_probs is not None:
         probs, d_probs = scored.probs, grads.mean_probs / divisor
-        d_strengths += scored.if_counted(probs * (d_probs - (probs * d_probs).sum(1, keepdim=True)))
+        d_log_scores += if_counted(probs * (d_probs - (probs * d_probs).sum(1, keepdim=True)))
 
-    d_logits = d_strengths * (-scored.logits).sigmoid() if options.sigmoid else d_strengths
+    d_logits = d_log_scores * (-scored.logits).sigmoid() if options.sigmoid else d_log_scores
     if grads.z_loss is not None:
-        logsumexps = scored.if_counted(logsumexp(scored))
+        logsumexps = if_counted(scored.logsumexp())
         d_logits += grads.z_loss * 2 / divisor * logsumexps * scored.logits.softmax(1)
     return scored.blanked(d_logits)

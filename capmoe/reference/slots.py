@@ -1,4 +1,7 @@
-"""Choices to slots and the row plan."""
+"""From each token's experts to slots and the row plan.
+
+Here, an assignment that asks for no slot has the expert index E, one past the last expert.
+"""
 
 from typing import NamedTuple
 
@@ -6,136 +9,93 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.core.options import RouteOptions
-from capmoe.core.records import Choices, Routed, RowPlan
+from capmoe.core.options import Layout, RouteOptions
+from capmoe.core.records import RowPlan
 from capmoe.reference.scores import FEW_KEYS
 
 INDEX_BITS = 21
 
 
 class Queues(NamedTuple):
-    """The assignments in one line: by expert, strongest first, and last those that ask nothing."""
+    """The assignments sorted by expert, and within an expert by priority."""
 
-    order: Tensor  # [T * k]: the assignment at each place
-    places: Tensor  # [T, k]: the place of each assignment
-    ranks: Tensor  # [T, k]: its place among its expert's
+    experts: Tensor  # [T, k]
+    order: Tensor  # [T * k]: the assignment at each position
+    positions: Tensor  # [T, k]: the position of each assignment
+    ranks: Tensor  # [T, k]: each assignment's position within its expert's queue
     lengths: Tensor  # [E]
     starts: Tensor  # [E + 1]
 
 
-def _stable_order(keys: Tensor) -> Tensor:
-    """The argsort of keys of up to 42 bits. NumPy sorts values with SIMD, several times faster."""
-    if not keys.is_cpu or not FEW_KEYS < len(keys) <= 2**INDEX_BITS:
-        return keys.argsort(stable=True)
+def _stable_argsort(keys: Tensor) -> Tensor:
+    """The keys have at most 42 bits. NumPy sorts values with SIMD, several times as fast."""
     indexed = (keys << INDEX_BITS).add_(torch.arange(len(keys), device="cpu"))
     indexed.numpy().sort()
     return indexed.bitwise_and_(2**INDEX_BITS - 1)
 
 
-def queue(
-    experts: Tensor,
-    asked: Tensor | None,
-    scores: Tensor,
-    num_experts: int,
-    options: RouteOptions,
-    signed: bool = False,
-) -> Queues:
-    queues = experts if asked is None else experts.where(asked, num_experts)
-    ids = queues.view(-1)
+def priority_order(
+    experts: Tensor, scores: Tensor, options: RouteOptions, signed: bool = False
+) -> Tensor:
+    """The assignments by expert and then by priority. Only `signed` scores may be negative."""
     # Stable sorts give a tie to the earlier token.
     if options.by_position:
-        order = ids.argsort(stable=True)
-    elif scores.dtype == torch.float32 and not signed:  # such a float sorts as its bits do
-        order = _stable_order((queues << 31).sub_(scores.view(torch.int32)).view(-1))
-    else:
-        order = scores.view(-1).argsort(descending=True, stable=True)
-        order = order[ids[order].argsort(stable=True)]
-    places = torch.empty_like(experts)
-    places.view(-1).scatter_(0, order, torch.arange(len(ids), device=ids.device))
-    lengths = ids.bincount(minlength=num_experts)[:num_experts]
+        return experts.view(-1).argsort(stable=True)
+    if scores.dtype == torch.float32 and not signed:  # such a float sorts as its bits do
+        keys = (experts << 31).sub_(scores.view(torch.int32)).view(-1)
+        suits_numpy = keys.is_cpu and FEW_KEYS < len(keys) <= 2**INDEX_BITS
+        return _stable_argsort(keys) if suits_numpy else keys.argsort(stable=True)
+    order = scores.view(-1).argsort(descending=True, stable=True)
+    return order[experts.view(-1)[order].argsort(stable=True)]
+
+
+def queue(
+    experts: Tensor, scores: Tensor, num_experts: int, options: RouteOptions, signed: bool = False
+) -> Queues:
+    flat, order = experts.view(-1), priority_order(experts, scores, options, signed)
+    positions = torch.empty_like(experts)
+    positions.view(-1).scatter_(0, order, torch.arange(len(flat), device=flat.device))
+    lengths = flat.bincount(minlength=num_experts)[:num_experts]
     starts = F.pad(lengths.cumsum(0), (1, 0))
-    return Queues(order, places, places - starts.take(queues), lengths, starts)
+    return Queues(experts, order, positions, positions - starts.take(experts), lengths, starts)
 
 
-def capacity_for(queues: Queues, num_real: int, options: RouteOptions) -> int:
-    """Dropless, a queue can be longer than that: with padding, or a token that repeats a choice."""
-    capacity = options.capacity(num_real, len(queues.lengths))
-    return max(capacity, int(queues.lengths.max())) if options.dropless else capacity
+def admit(
+    queues: Queues, scores: Tensor, room: Tensor, options: RouteOptions, signed: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Give each pool's free slots, `room` [P], to the assignments with the highest priority.
+
+    Returns each assignment's rank among those that its expert admitted, or -1, and the number that
+    each expert admitted.
+    """
+    num_experts, admitted = len(queues.lengths), queues.lengths
+    if options.competing_experts == 1:
+        admitted = admitted.minimum(room)
+    elif ((pools := Layout(num_experts, len(room))).sum_by_device(admitted) > room).any():
+        pooled = queue(pools.device_of(queues.experts), scores, len(room), options, signed)
+        is_kept = pooled.ranks < F.pad(room, (0, 1)).take(pooled.experts)
+        admitted = queues.experts[is_kept].bincount(minlength=num_experts)
+    is_kept = queues.ranks < F.pad(admitted, (0, 1)).take(queues.experts)
+    return queues.ranks.where(is_kept, -1), admitted
 
 
 def plan_of(experts: Tensor, slots: Tensor, filled: Tensor, options: RouteOptions) -> RowPlan:
-    """`filled` has the number of slots that each expert has given."""
-    kept, offsets = slots >= 0, F.pad(filled.cumsum(0), (1, 0))
-    rows = offsets.take(experts.where(kept, 0)).add_(slots).where(kept, -1)
-    # The last place takes those without a row.
+    """`filled` [E] is the number of slots that each expert has filled."""
+    is_kept, offsets = slots >= 0, F.pad(filled.cumsum(0), (1, 0))
+    rows = offsets.take(experts.where(is_kept, 0)).add_(slots).where(is_kept, -1)
+    # The assignments without a row all write to one extra element at the end.
     assignments = rows.new_full((options.max_rows(len(slots), len(filled)) + 1,), -1)
     assignments[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
     return RowPlan(offsets.int(), assignments[:-1].int(), rows.int())
 
 
-def free_slots(capacity: int, filled: Tensor, options: RouteOptions) -> Tensor:
-    """[P]: what is left of each pool's, when each expert has `filled` some."""
-    return options.sharing * capacity - filled.view(-1, options.sharing).sum(1)
-
-
-def admitted(
-    queues: Queues,
-    experts: Tensor,
-    asked: Tensor | None,
-    scores: Tensor,
-    room: Tensor,
-    options: RouteOptions,
-    signed: bool = False,
-) -> Tensor:
-    """[E]: how many of its queue each expert takes, when each pool keeps its `room` strongest."""
-    if options.sharing == 1:
-        return queues.lengths.minimum(room)
-    if (queues.lengths.view(len(room), -1).sum(1) <= room).all():
-        return queues.lengths
-    pools = experts // options.sharing
-    kept = within(queue(pools, asked, scores, len(room), options, signed), pools, asked, room) >= 0
-    return experts[kept].bincount(minlength=len(queues.lengths))
-
-
-def within(queues: Queues, experts: Tensor, asked: Tensor | None, limits: Tensor) -> Tensor:
-    """The slots [T, k] when each expert keeps the first `limits` [E] of its queue."""
-    if asked is None:
-        return queues.ranks.where(queues.ranks < limits.take(experts), -1)
-    return queues.ranks.where(asked & (queues.ranks < limits.take(experts.where(asked, 0))), -1)
-
-
-def relative(load: Tensor, num_real: int, top_k: int, like: Tensor) -> Tensor:
-    return load.to(like.dtype).mul_(len(load) / top_k / max(num_real, 1))
-
-
-def assign_choices(
-    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions
-) -> Routed:
-    experts, weights = choices
-    real = experts.new_ones(len(experts), dtype=torch.bool) if mask is None else mask
-    routed = torch.ones_like(real) if options.places_padding else real
-    named = (experts >= 0) & (experts < num_experts) & routed[:, None]
-    broken = (named & ~(weights < torch.inf)).any(1, keepdim=True)
-    asked = named & ~broken & (weights > -torch.inf)
-    num_real, num_usable = int(real.sum()), int((real & ~broken[:, 0]).sum())
-
-    queues = queue(experts, asked, weights, num_experts, options, signed=True)
-    capacity = capacity_for(queues, num_real, options)
-    room = free_slots(capacity, torch.zeros_like(queues.lengths), options)
-    filled = admitted(queues, experts, asked, weights, room, options, signed=True)
-    slots = within(queues, experts, asked, filled)
-    load = experts[asked & real[:, None]].bincount(minlength=num_experts)
-    no_loss = 0.0 if num_usable == num_real else torch.nan
-    return Routed(
-        scores=weights.where(asked, 0.0).masked_fill_(broken, torch.nan),
-        gates=weights.where(slots >= 0, 0.0).masked_fill_(broken, torch.nan),
-        mean_probs=weights.new_full((num_experts,), no_loss),
-        z_loss=weights.new_full((), no_loss),
-        relative_load=relative(load, num_real, options.top_k, weights),
-        experts=experts.clone(),
-        wishes=experts.new_empty(0, options.top_k),
-        slots=slots,
-        load=load,
-        totals=load.new_tensor([num_real, num_usable, capacity]),
-        **plan_of(experts, slots, filled, options)._asdict(),
-    )
+def fill_slots(
+    queues: Queues, scores: Tensor, num_real: int, options: RouteOptions, signed: bool = False
+) -> tuple[Tensor, Tensor, int]:
+    """The slots [T, k], the number that each expert filled, and the capacity."""
+    num_experts, size = len(queues.lengths), options.competing_experts
+    capacity = options.capacity(num_real, num_experts)
+    if options.dropless:  # routed padding, or a repeated choice, can make a queue longer than that
+        capacity = max(capacity, int(queues.lengths.max()))
+    room = queues.lengths.new_full((num_experts // size,), size * capacity)
+    return *admit(queues, scores, room, options, signed), capacity

@@ -4,7 +4,7 @@ import gguf
 import torch
 from torch import Tensor, nn
 
-from capmoe.ops.logits import autocast_dtype
+from capmoe.ops.backend import autocast_dtype
 from capmoe.storage.cpu import products
 from capmoe.storage.formats.tensors import Stored
 from capmoe.storage.modules import linear

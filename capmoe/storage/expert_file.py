@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from capmoe.core.activations import GATED_ACTIVATIONS
 from capmoe.core.checks import check_option
-from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS
 from capmoe.ops.backend import resolve
@@ -216,7 +215,7 @@ class ExpertFile:
             value = small[name].to(device, tensor.dtype).view(tensor.shape)
             value = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
             if attribute == BIAS:
-                ChoiceBias(layer).load(value)
+                layer.expert_bias.assign(value)
             else:
                 setattr(getattr(layer, owner), attribute, value)
 
@@ -243,7 +242,7 @@ class ExpertFile:
             skipped += [prefix, *(f"{prefix}.{name}" for name in names.values())]
         experts = MappedExperts(routed, biases, count, activation, self._pager, like, self.exact)
         layer.experts, layer.order = experts.train(layer.training), None
-        layer.shortcut = Shortcut(layer, skipped) if experts.has_step else MoE.shortcut
+        layer.fast_path = Shortcut(layer, skipped) if experts.has_step else MoE.fast_path
 
     def _tell_of_slow_types(self, backend: str) -> None:
         if self._told_of_slow_types:

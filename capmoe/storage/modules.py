@@ -10,13 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from capmoe.core.records import RowPlan
-from capmoe.layers.choice_bias import ChoiceBias
-from capmoe.layers.inputs import checked_logits
-from capmoe.ops.backend import kernels_for, resolve
-from capmoe.ops.logits import autocast_dtype, without_autocast
+from capmoe.layers.dispatch import ExpertBatch
+from capmoe.ops.backend import autocast_dtype, resolve, stages, triton_device, without_autocast
 from capmoe.ops.routing import route_logits
-from capmoe.reference.experts import activate
+from capmoe.reference.activations import activate
 from capmoe.storage.cpu import products
 from capmoe.storage.cpu.step import Step
 from capmoe.storage.formats.tensors import Stored
@@ -45,8 +42,8 @@ def multiply(
     if backend == "torch":
         y = products.multiply(x, rows, kind, exact)
     else:
-        with kernels_for(x) as kernels:
-            y = kernels.multiply_quantized(x.contiguous(), rows, matrix.type_name)
+        with triton_device(x):
+            y = stages("triton").multiply_quantized(x.contiguous(), rows, matrix.type_name)
     return y if bias is None else y.add_(bias)
 
 
@@ -112,15 +109,8 @@ class MappedExperts(nn.Module):
     def _step(self) -> Step:
         return Step(self.stored, self.biases, self.activation, self.exact)
 
-    def forward(
-        self,
-        x: Tensor,
-        gates: Tensor,
-        plan: RowPlan,
-        backend: str,
-        localize: None = None,
-        recompute: bool = False,
-    ) -> Tensor:
+    def forward(self, batch: ExpertBatch) -> Tensor:
+        x, gates, plan, backend, *_ = batch
         _refuse_gradients(self.stored[0]["up"], x, gates)
         offsets = plan.offsets.cpu().numpy()  # on a GPU, a host sync
         if self.has_step and backend == "torch" and x.is_cpu and x.dtype != torch.float64:
@@ -183,9 +173,9 @@ def _guess_for(layer: Any, x: Tensor) -> None:
     """The residual stream changes slowly, so the next router can be asked about this input."""
     x = x.to(layer.gate.weight.device)
     # Not through `__call__`, whose hooks would record these logits as the layer's.
-    logits = checked_logits(layer.gate.forward(x), x, layer.num_experts)
-    options, backend = layer.route_options(), resolve(layer.backend, x)
-    load = route_logits(logits, None, options, backend, ChoiceBias(layer).value).load
+    logits = layer.gate.forward(x).to(torch.promote_types(x.dtype, torch.float32))
+    options, backend = layer.routing.resolve(layer.training), resolve(layer.backend, x)
+    load = route_logits(logits, None, options, backend, layer.expert_bias.value).load
     layer.experts.pool.guess(load.nonzero().flatten().tolist())
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from capmoe.core.activations import ACTIVATIONS
-from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
@@ -15,8 +14,7 @@ from capmoe.storage.formats.names import PROJECTIONS
 def storable_layers(model: nn.Module) -> dict[str, MoE]:
     layers = moe_layers(model)
     for name, layer in layers.items():
-        if layer.gate is None:
-            raise ValueError(f"cannot store {name}: its block keeps a router of its own")
+        layer.require_logits("a file of experts", name)
         if layer.experts.activation not in ACTIVATIONS:
             raise ValueError(
                 f"cannot store {name or 'the layer'}: its {type(layer.experts).__name__} has a "
@@ -44,7 +42,7 @@ def small_tensors(layer: MoE) -> dict[str, Tensor]:
     """The routers, which stay in memory, by their names in the layer."""
     found = {
         "gate.weight": layer.gate.weight,
-        "gate.e_score_correction_bias": ChoiceBias(layer).value,
+        "gate.e_score_correction_bias": layer.expert_bias.value,
         "shared_expert_gate.weight": getattr(layer.shared_expert_gate, "weight", None),
     }
     return {name: tensor for name, tensor in found.items() if tensor is not None}

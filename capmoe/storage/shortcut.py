@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from capmoe._compat import has_hooks
 from capmoe.core.config import RoutingConfig
 from capmoe.core.records import Routed
-from capmoe.layers.shortcuts import ScoredCall, Taken
-from capmoe.ops.logits import autocast_dtype
+from capmoe.layers.fast_path import FastResult
+from capmoe.layers.inputs import Call
+from capmoe.ops.backend import autocast_dtype
 from capmoe.ops.routing import route_logits
-from capmoe.reference.experts import activate
+from capmoe.reference.activations import activate
 from capmoe.storage.cpu.choices import all_finite, dropless_plan
 from capmoe.storage.modules import NO_SHARED
 
@@ -39,8 +40,10 @@ class Shortcut:
         owners = [(layer.get_submodule(owner), name) for owner, _, name in places]
         self.skipped = [(owner._modules, name, owner.get_submodule(name)) for owner, name in owners]
 
-    def __call__(self, layer: Any, call: ScoredCall) -> Taken:
-        tokens, logits, mask, bias, options, backend = call
+    def __call__(
+        self, layer: Any, call: Call, logits: Tensor, bias: Tensor | None
+    ) -> FastResult | None:
+        tokens, mask, options, backend = call.tokens, call.mask, call.options, call.backend
         if not (options.dropless and backend == "torch" and tokens.is_cpu):
             return None
         if tokens.dtype == torch.float64 or autocast_dtype(tokens) is not None:
@@ -57,9 +60,11 @@ class Shortcut:
             plan = [each.numpy() for each in (routed.gates, *routed.plan[:2])]
             route = functools.partial(Routed, *routed)
         if len(self.skipped) > 1:
-            return layer.experts.in_one_pass(tokens, *plan, _shared_gates(layer, tokens)), route
+            return FastResult(
+                layer.experts.in_one_pass(tokens, *plan, _shared_gates(layer, tokens)), route
+            )
         y = layer.experts.in_one_pass(tokens, *plan, NO_SHARED)
-        return y if (shared := layer.shared_output(tokens)) is None else y + shared, route
+        return FastResult(y + layer.shared_output(tokens) if layer.has_shared_expert else y, route)
 
 
 @functools.lru_cache(maxsize=256)

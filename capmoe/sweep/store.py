@@ -10,7 +10,6 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from capmoe import migrations
 from capmoe.core.files import remove_drafts, write_atomically
 from capmoe.frontiers.points import Assessed, LayerCounts, PoolCounts, PositionCounts
 from capmoe.frontiers.report import FILES, RESULTS_FILE
@@ -186,7 +185,7 @@ def _decode_layer(layer: dict[str, Any]) -> LayerCounts:
 
 
 def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
-    run = migrations.sweep_run(run)
+    run = {"untouched_loss": run["dropless_loss"], "history": []} | run  # version 1 lacks these
     names = (*LOSSES, "untouched_loss")
     losses: dict[str, Any] = {
         name: None if run[name] is None else float(run[name]) for name in names

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from capmoe.layers.model import metrics
+from capmoe.layers.totals import metrics
 from capmoe.sweep.checkpoints import Checkpoints
 from capmoe.sweep.task import Logged, Tracker
 

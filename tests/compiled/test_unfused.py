@@ -5,7 +5,7 @@ import torch
 
 from capmoe.core.records import Choices
 from capmoe.ops import rows
-from capmoe.ops.choices import route_all
+from capmoe.ops.routing import route_all
 from tests.support.compare import TOLERANCE, assert_near
 
 EXPERTS, TOP_K, IDLE_EXPERT = 4, 2, 1
@@ -14,7 +14,7 @@ EXPERTS, TOP_K, IDLE_EXPERT = 4, 2, 1
 def output_and_gradients(backend, plan, inputs_first, d_out, *tensors):
     x, gates, weight, bias = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
     y = rows.grouped_linear(
-        rows.spread(x, plan, backend), weight, bias, plan, inputs_first, backend
+        rows.permute(x, plan, backend), weight, bias, plan, inputs_first, backend
     )
     y = rows.combine(y, gates, plan, backend)
     return [y, *torch.autograd.grad(y, leaves, d_out)]

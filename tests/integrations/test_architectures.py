@@ -86,7 +86,7 @@ def test_load_mapped_gives_the_original(name, tmp_path):
     model = built(name)
     model.save_pretrained(tmp_path)
     layers = layers_in(convert(copy.deepcopy(model)))
-    if any(layer.gate is None or layer.activation not in ACTIVATIONS for layer in layers):
+    if any(not layer.has_logits or layer.activation not in ACTIVATIONS for layer in layers):
         assert name in re.findall(r"\w+", NOT_PLAIN) or not transformers.__version__.startswith(
             "5.27."
         )

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import capmoe
 from tests.support.blocks import Stack, gradients
@@ -220,3 +221,19 @@ def test_collected_calls_survive_the_replays_of_a_cuda_graph(training):
     backend = aot_autograd(fw_compiler=overwriting_outputs)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     torch.testing.assert_close(collected(compiled), collected(model))
+
+
+@pytest.mark.parametrize("wrapper", ["compile", "checkpoint_wrapper"])
+def test_a_wrapper_does_not_change_the_names_of_layers(wrapper):
+    def names(model):
+        with capmoe.collect(model) as step:
+            model(torch.randn(12, 8))
+        return list(capmoe.metrics(model)), list(step.choices)
+
+    model = Stack()
+    expected = names(model)
+    if wrapper == "compile":
+        model = torch.compile(model, backend="eager")
+    else:
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+    assert names(model) == expected

@@ -58,9 +58,9 @@ def test_compiled_blocks_inside_an_eager_checkpoint():
     def run():
         with capmoe.padding_mask(model, mask):
             loss = model(x).sum() + capmoe.aux_loss(model)
-        recorded = [block.mlp.calls.latest for block in model.blocks]
+        recorded = [block.mlp.state.latest for block in model.blocks]
         grads = gradients(model, loss)
-        assert [block.mlp.calls.latest for block in model.blocks] == recorded
+        assert [block.mlp.state.latest for block in model.blocks] == recorded
         return grads
 
     expected = run()

@@ -167,7 +167,7 @@ def test_recomputation_counts_nothing(reentrant, compiled):
     for _ in range(3):
         model(x).sum().backward()
     for block in model.blocks:
-        assert torch.equal(block.mlp.bias_state.demand, 3 * block.mlp.stats.load)
+        assert torch.equal(block.mlp.expert_bias.load, 3 * block.mlp.stats.load)
 
 
 def test_the_bias_balances_a_skewed_router():

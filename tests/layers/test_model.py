@@ -84,9 +84,9 @@ def test_recomputation_records_nothing():
     model = Stack()
     model.reentrant = False
     loss = model(torch.randn(12, 8)).sum() + capmoe.aux_loss(model)
-    recorded = [block.mlp.calls.latest for block in model.blocks]
+    recorded = [block.mlp.state.latest for block in model.blocks]
     loss.backward()
-    assert [block.mlp.calls.latest for block in model.blocks] == recorded
+    assert [block.mlp.state.latest for block in model.blocks] == recorded
 
 
 def test_backward_releases_the_graph():

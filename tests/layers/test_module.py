@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import pickletools
 import warnings
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
+from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
 
 
@@ -89,6 +91,17 @@ def test_a_few_tokens_are_right_on_either_makers_cpu(weight_on_the_left, monkeyp
     results = step(layer, x)[0]
     assert_same_bits(step(layer, x)[0], results)
     assert_near(results, step(layer.double(), x.double())[0], TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, EVERY_OPTION, {"top_k": 1, "dtype": torch.bfloat16}], ids=str
+)
+def test_decoding_on_a_cpu_gives_the_bits_and_counts_of_a_call_with_gradients(options):
+    layer = capmoe.MoE(32, 16, 8, **options).eval()
+    x = torch.randn(2, 3, 32, dtype=layer.gate.weight.dtype)
+    expected = [layer(x), *capmoe.metrics(layer).values()]
+    with torch.no_grad():
+        assert_same_bits([layer(x), *capmoe.metrics(layer).values()], expected)
 
 
 def test_a_bf16_model_keeps_fp32_logits(target):
@@ -268,3 +281,35 @@ def test_a_bad_option_is_named(options, message):
 def test_bad_input_is_named(x, mask, message):
     with pytest.raises((ValueError, TypeError), match=message):
         capmoe.MoE(8, 8, 4)(x, mask)
+
+
+@pytest.mark.parametrize("call", ["layer", "run_experts", "route"])
+def test_an_oversized_call_is_refused_before_anything_is_copied(call):
+    layer, x = capmoe.MoE(4096, 8, 4), torch.zeros(1, 1, 4096).expand(2**20, 2**20, 4096)
+    mask = torch.ones(1, dtype=torch.int64)
+    with pytest.raises(ValueError, match="tokens x top_k must be at most"):
+        if call == "layer":
+            layer(x, mask.expand(x.shape[:2]))
+        elif call == "run_experts":
+            layer.run_experts(x, capmoe.route(torch.zeros(1, 4), 2, None))
+        else:
+            capmoe.route(torch.zeros(4).expand(2**40, 4), 2, None, mask=mask.expand(2**40))
+
+
+def test_a_pickle_names_no_class_of_ours():
+    layer, x = capmoe.MoE(8, 8, 4, shared_hidden=4), torch.randn(6, 8)
+    layer.gate = torch.nn.Linear(8, 4)
+    capmoe.calibrate(layer, [x])
+    plain = capmoe.MoE(8, 8, 4, choice_bias=True)
+    stored = pickle.dumps([layer, plain, layer(x, return_routing=True)[1], layer.stats], 2)
+    names = {name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    assert {name for name in names if "capmoe" in name} == {"capmoe _unpickle"}
+    assert torch.equal(pickle.loads(stored)[0](x), layer(x))
+
+
+def test_a_pickle_from_a_later_release_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("capmoe.core.pickling.VERSION", 99)
+        stored = pickle.dumps(capmoe.MoE(8, 8, 4))
+    with pytest.raises(ValueError, match="upgrade capmoe"):
+        pickle.loads(stored)

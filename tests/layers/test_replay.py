@@ -113,3 +113,39 @@ def test_nested_blocks_around_compiled_code_leave_nothing_behind(either_thread):
         y = torch.compile(layer, backend="aot_eager")(x)
     y.sum().backward()
     assert_same_bits([layer(x)], [expected])
+
+
+def test_allow_drops_ends_with_its_block():
+    layer, x = capmoe.MoE(8, 8, 4, 2, 0.5), torch.randn(32, 8)
+    with capmoe.collect(layer) as step:
+        layer(x)
+    with capmoe.replay(layer, step.choices):
+        with capmoe.replay(layer, step.choices, allow_drops=True):
+            layer(x)
+        with pytest.raises(ValueError, match="allow_drops=True"):
+            layer(x)
+
+
+@pytest.mark.parametrize("inside", ["replay", "padding_mask"])
+def test_a_block_inside_a_checkpoint_keeps_what_the_block_outside_supplies(inside):
+    layer, x = capmoe.MoE(8, 8, 4, 2, None), torch.randn(12, 8, requires_grad=True)
+    forced, mask = torch.rand(12, 1, 4).topk(2).indices, torch.arange(12) > 2
+    blocks = {
+        "replay": lambda: capmoe.replay(layer, forced),
+        "padding_mask": lambda: capmoe.padding_mask(layer, mask),
+    }
+    inner = blocks.pop(inside)
+    (outer,) = blocks.values()
+
+    def run(x):
+        with inner():
+            y = layer(x)
+        return y.sin()
+
+    def gradient(forward):
+        with outer():
+            y = forward(x)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    recomputed = gradient(lambda x: torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False))
+    assert torch.equal(recomputed, gradient(run))

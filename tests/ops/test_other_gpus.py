@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.ops import backend, hardware, logits
+from capmoe.ops import backend, logits
 from tests.support.compare import assert_same_bits, step
 
 
@@ -25,10 +25,10 @@ def move_to_gpu(request, monkeypatch):
         monkeypatch.setattr(torch.version, "hip", hip)
         return name
 
-    hardware.is_supported_gpu.cache_clear()
+    backend.is_supported_gpu.cache_clear()
     backend._warn_once.cache_clear()
     yield move
-    hardware.is_supported_gpu.cache_clear()
+    backend.is_supported_gpu.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

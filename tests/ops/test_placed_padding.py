@@ -14,7 +14,7 @@ def test_rows_are_as_without_the_mask_and_counts_as_with_it(target, tokens, scor
     logits[:4, 1] = -torch.inf
     logits.requires_grad_()
     options, pull = route_options(6, 2, None, score=score), torch.randn(tokens, 2)
-    placed = route_logits(logits, mask, options._replace(places_padding=1), target.backend)
+    placed = route_logits(logits, mask, options._replace(routes_padding=1), target.backend)
     unmasked, masked = (route_logits(logits, each, options, "torch") for each in (None, mask))
 
     def results(rows, counts):

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 from torch.library import opcheck
@@ -6,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import capmoe
 from capmoe.core.config import route_options
 from capmoe.core.records import Choices
-from capmoe.ops.choices import route_all
-from capmoe.ops.routing import route_logits
+from capmoe.ops.backend import stages
+from capmoe.ops.routing import route_all, route_logits
 from tests.support.compare import assert_same_bits, step
 
 ops = torch.ops.capmoe
@@ -21,6 +23,13 @@ def leaf(*shape):
 def test_router_logits(target, dtype):
     x, weight = (torch.randn(rows, 8, dtype=dtype) for rows in (6, 3))
     opcheck(ops.router_logits, (x, weight))
+
+
+@pytest.mark.parametrize("stage", stages("torch").__all__)
+def test_both_backends_have_each_stage_with_the_same_signature(stage):
+    pytest.importorskip("triton")
+    ours, theirs = (inspect.signature(getattr(stages(name), stage)) for name in ("torch", "triton"))
+    assert ours == theirs
 
 
 def test_tally(target):
@@ -37,8 +46,8 @@ def test_route(target, plain):
 
     routed = route_logits(logits.detach(), mask, options, target.backend)
     grads = (None, torch.randn(9, 2), torch.randn(3), None)
-    saved = (routed.experts, routed.wishes, routed.row_of_assignment, routed.totals)
-    opcheck(ops.route_backward, (*grads, logits.detach(), mask, *saved, *settings))
+    saved = (routed.experts, routed.topk_experts, routed.row_of_assignment, routed.totals)
+    opcheck(ops.route_backward, (logits.detach(), mask, *saved, *grads, *settings))
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -64,8 +73,9 @@ def test_separate_steps(target, inputs_first):
     choices, backend = Choices(torch.tensor([[0, 1], [1, 2], [2, 0]]), leaf(3, 2)), target.backend
     opcheck(ops.assign, (*choices, None, 2, list(route_options(2, 2, 0.5)), backend))
     plan = route_all(choices, 2, backend, "position").plan
-    opcheck(ops.spread, (leaf(3, 4), *plan[1:], backend))
-    opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan[1:], backend))
+    opcheck(ops.permute, (leaf(3, 4), *plan[1:], True, backend))
+    opcheck(ops.unpermute, (leaf(6, 4), None, *plan[1:], True, backend))
+    opcheck(ops.combine, (leaf(6, 4), leaf(3, 2), *plan[1:], True, backend))
     weight = leaf(2, 4, 5) if inputs_first else leaf(2, 5, 4)
     opcheck(
         ops.grouped_linear,

@@ -115,7 +115,7 @@ def test_too_many_tokens_on_one_rank_stop_all(mesh):
     for too_many in (13, 300):
         with pytest.raises(ValueError, match=f"max_tokens = 12 .* got {too_many}"):
             layer(mine(batches((12, 0, 3, too_many))))
-    assert layer.stats is None and not layer.bias_state.demand.any()
+    assert layer.stats is None and not layer.expert_bias.load.any()
     assert_same_step(layer, twin, batches())
 
     before = list(map(id, layer.parameters()))

@@ -1,12 +1,14 @@
-"""The index arithmetic, with all ranks in one process."""
+"""The layout of the all-to-all's buffers, with all ranks in one process."""
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from capmoe.core.config import route_options
+from capmoe.core.options import Layout
 from capmoe.ops.routing import route_logits
-from capmoe.parallel import messages, packing
+from capmoe.ops.rows import permute, unpermute
+from capmoe.parallel.dispatch import send_buffer_rows
 
 
 @given(
@@ -25,12 +27,12 @@ def test_a_rank_is_sent_each_of_its_tokens_once(
     pools = ranks if pooled else None
     options = route_options(num_experts, min(top_k, num_experts), factor, pools=pools)
     routed = route_logits(torch.randn(tokens, num_experts), None, options, "torch")
-    rows = options.message_rows(max(tokens, 1), num_experts, local_experts)
-    counts = messages.choices_by_rank(messages.kept_experts(routed), ranks, local_experts)
-    places = messages.places_of(counts > 0, rows)
-    sent = packing.pack(x, places, "torch")
-    for rank, message in enumerate(sent.chunk(ranks)):
-        wanted = ((routed.experts // local_experts == rank) & (routed.slots >= 0)).any(1)
+    rows, _ = options.max_message_sizes(max(tokens, 1), Layout(num_experts, ranks))
+    owners = (routed.experts // local_experts).where(routed.slots >= 0, -1)
+    is_sent = torch.stack([(owners == rank).any(1) for rank in range(ranks)])
+    row_map = send_buffer_rows(is_sent, rows)
+    sent = permute(x, row_map, "torch", zero_unused=False)
+    for message, wanted in zip(sent.chunk(ranks), is_sent, strict=True):
         assert torch.equal(message[: wanted.sum()], x[wanted])
-    summed = packing.unpack(sent, routed.gates, places, "torch")
-    torch.testing.assert_close(summed, x * (counts > 0).sum(0)[:, None])
+    summed = unpermute(sent, torch.zeros(tokens, 1, dtype=torch.bool), row_map, "torch")
+    torch.testing.assert_close(summed, x * is_sent.sum(0)[:, None])

@@ -24,7 +24,7 @@ def under_other_roundings(model, run):
 
     with contextlib.ExitStack() as hooks:
         for layer in layers_in(model):
-            if layer.gate is not None:
+            if layer.has_logits:
                 hooks.enter_context(layer.gate.register_forward_pre_hook(perturb))
         return [run(model) for _ in range(ROUNDINGS)]
 

@@ -9,7 +9,7 @@ from tests.support.compare import TOLERANCE, assert_near
 from tests.support.stored import ON_CPU, ON_TRITON, Type, dequantize, gguf, random_blocks
 
 # isort: split
-from capmoe.ops.backend import kernels_for
+from capmoe.ops.backend import stages
 from capmoe.storage import quantize
 from capmoe.storage.cpu import kernels, lanes, products
 
@@ -73,8 +73,7 @@ def multiply(target, x, packed, kind):
         return products.multiply(x, packed, Type[kind])
     if kind not in ON_TRITON:
         pytest.skip("only the CPU has a kernel for it")
-    with kernels_for(x) as triton:
-        return triton.multiply_quantized(x, packed, kind)
+    return stages("triton").multiply_quantized(x, packed, kind)
 
 
 @pytest.mark.parametrize("kind", ON_CPU)

@@ -16,15 +16,14 @@ from capmoe.bench.machine_code import disassemble
 from capmoe.bench.shapes import Shape, parse_shape
 from capmoe.bench.tune.candidates import candidates
 from capmoe.bench.tune.stages import Stages
-from capmoe.core.activations import halves_of, is_interleaved
+from capmoe.core.activations import spec_of
 from capmoe.core.config import route_options
 from capmoe.core.records import Choices, ExpertWeights
 from capmoe.kernels import multiply_quantized, tiles
 from capmoe.kernels.tiles.matmul import Tile
 from capmoe.ops import rows
-from capmoe.ops.choices import route_all
 from capmoe.ops.experts import run_experts
-from capmoe.ops.routing import route_logits
+from capmoe.ops.routing import route_all, route_logits
 
 ROUTERS = {
     "": {},
@@ -38,14 +37,14 @@ def training_step(
 ):
     """The layer's ops, less the router's matmul, which is cuBLAS's and would really run."""
     tokens, d, h, experts, top_k = parse_shape(shape)
-    width = halves_of(activation) * h
+    width = spec_of(activation).halves * h
 
     def leaf(*size, dtype=getattr(torch, dtype)):  # noqa: B008
         return torch.empty(size, dtype=dtype, requires_grad=True)
 
     weight = functools.partial(leaf, experts, dtype=getattr(torch, weight_dtype or dtype))
     biases = [weight(width), weight(d)] if bias else [None, None]
-    shapes = [(d, width), (h, d)] if is_interleaved(activation) else [(width, d), (d, h)]
+    shapes = [(d, width), (h, d)] if spec_of(activation).is_interleaved else [(width, d), (d, h)]
     weights = ExpertWeights(*(weight(*shape) for shape in shapes), *biases)
     x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
     options = route_options(experts, top_k, 1.25, **ROUTERS[router])
@@ -64,7 +63,7 @@ def unfused_step():
     plan = route_all(choices, experts, "triton", "score").plan
     for index in plan:  # no kernel has run to fill them
         index.zero_()
-    y = rows.spread(x, plan, "triton")
+    y = rows.permute(x, plan, "triton")
     for weight, bias in (weights[:2], weights[2:]):
         y = rows.grouped_linear(y[:, :d], weight, bias, plan, True, "triton")
     y = rows.combine(y, torch.ones(tokens, top_k), plan, "triton")

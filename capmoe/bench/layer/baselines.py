@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capmoe.core.capacity import expert_capacity
+from capmoe.core.options import expert_capacity
 from capmoe.layers.moe import MoE
-from capmoe.ops.logits import autocast_dtype
+from capmoe.ops.backend import autocast_dtype
 
 Forward = Callable[[Tensor], Tensor]
 

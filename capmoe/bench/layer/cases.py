@@ -16,8 +16,8 @@ from capmoe.bench.isolation import Lost
 from capmoe.bench.layer import baselines
 from capmoe.bench.layer.baselines import Forward
 from capmoe.bench.shapes import SHAPES, Shape, make_layer, set_router
-from capmoe.core.capacity import expert_capacity
 from capmoe.core.checks import check_int
+from capmoe.core.options import expert_capacity
 from capmoe.layers.moe import MoE
 from capmoe.ops.routing import route
 

@@ -16,7 +16,7 @@ from capmoe.kernels.experts.weight_grad import weight_grad
 from capmoe.kernels.tiles.matmul import Problem, Tile
 from capmoe.ops.routing import route_logits
 from capmoe.reference import grouped_linear, linear_weight_grads
-from capmoe.reference.experts import activate
+from capmoe.reference.activations import activate
 
 ACTIVATION = "swiglu"
 FORWARD_STAGES = ("up", "down")

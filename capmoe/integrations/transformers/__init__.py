@@ -2,6 +2,7 @@
 
 from transformers.integrations.moe import ExpertsInterface
 
+from capmoe.core.pickling import provide_released_names
 from capmoe.integrations.transformers.adapters import save_adapter
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.experts import experts_forward as _experts_forward
@@ -11,6 +12,7 @@ from capmoe.integrations.transformers.trainer import prepare_trainer
 from capmoe.integrations.transformers.upcycling import upcycle
 
 ExpertsInterface.register("capmoe", _experts_forward)
+provide_released_names()
 
 __all__ = [
     "apply_settings",

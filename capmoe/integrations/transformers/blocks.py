@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe import migrations
-from capmoe.core.records import ExpertWeights, Localize, Routed, RowPlan
+from capmoe.core.checks import check_assignments
+from capmoe.core.records import ExpertWeights
 from capmoe.integrations.transformers.experts import (
     flops_per_row,
     fused_activation,
@@ -19,7 +19,7 @@ from capmoe.integrations.transformers.experts import (
     sizes_of,
     weights_of,
 )
-from capmoe.layers.choice_bias import ChoiceBias
+from capmoe.layers.dispatch import ExpertBatch
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS, Router
 
@@ -46,16 +46,8 @@ class AdoptedExperts(Adopted):
     def fused(self) -> tuple[ExpertWeights, str | None]:
         return weights_of(self), fused_activation(self)
 
-    def forward(
-        self,
-        x: Tensor,
-        gates: Tensor,
-        plan: RowPlan,
-        backend: str,
-        localize: Localize = None,
-        recompute: bool = False,
-    ) -> Tensor:
-        return run_planned(self, x, gates, plan, backend, localize, recompute)
+    def forward(self, batch: ExpertBatch) -> Tensor:
+        return run_planned(self, batch)
 
 
 @functools.cache
@@ -103,34 +95,31 @@ class ConvertedBlock(MoE):
         if BIAS in block._buffers:  # it holds the bias itself, and hands it to its router
             self.register_buffer(BIAS, None)
         bias = getattr(block if BIAS in block._buffers else router, BIAS)
-        ChoiceBias(self).set(bias)
+        self.expert_bias.set(bias)
         self.has_own_bias, self.training = bias is not None, block.training
 
-    def compute(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Routed | None]:
-        jitters = self.training and kwargs.get("given") is None
-        return super().compute(jittered(x, self.jitter_noise) if jitters else x, *args, **kwargs)
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
+    ) -> Any:
+        if self.training and self.jitter_noise > 0:
+            check_assignments(x.shape[:-1].numel(), self.top_k)  # before x is copied
+            x = jittered(x, self.jitter_noise)
+        return super().forward(x, mask, return_routing=return_routing)  # type: ignore[call-overload]
 
-    def shared_output(self, tokens: Tensor) -> Tensor | None:
-        shared = next((self._modules[name] for name in SHARED_NAMES if name in self._modules), None)
-        if shared is None:
-            return None
+    @property
+    def has_shared_expert(self) -> bool:
+        return any(name in self._modules for name in SHARED_NAMES)
+
+    def shared_output(self, tokens: Tensor) -> Tensor:
+        shared = next(self.get_submodule(name) for name in SHARED_NAMES if name in self._modules)
         gate = self.shared_expert_gate
         return shared(tokens) if gate is None else shared(tokens) * gate(tokens).sigmoid()
 
 
 class GptOssBlock(ConvertedBlock):
-    """For a block whose decoder layer expects the gates as a second output."""
+    """A block whose decoder layer expects the routing weights as a second output."""
 
-    shortcut = staticmethod(lambda *_: None)  # one would not give the gates
-
-    def forward(  # type: ignore[override]
-        self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
-    ) -> tuple[Tensor, Any]:
-        if return_routing:
-            return super().forward(x, mask, return_routing=True)
-        y, routed = self.compute(x, mask)
-        assert routed is not None
-        return y, routed.gates
+    returns_gates = True
 
 
 def jittered(x: Tensor, noise: float) -> Tensor:
@@ -139,6 +128,3 @@ def jittered(x: Tensor, noise: float) -> Tensor:
 
 def router_name(block: nn.Module) -> str:
     return "gate" if "gate" in block._modules else "router"
-
-
-__getattr__ = migrations.old_names(__name__)

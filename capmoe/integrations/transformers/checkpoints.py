@@ -180,7 +180,7 @@ def accept_saved_keys(model: Any, state: dict[str, Any], prefix: str, *_: Any) -
     """A checkpoint has a tensor for each expert, under other names. The Trainer loads it raw."""
     own = model.state_dict()
     for name, layer in moe_layers(model).items():  # a layer takes a bias that it does not yet have
-        if layer.gate is not None and not layer.choice_bias:
+        if layer.has_logits and not layer.choice_bias:
             own[f"{name}.{router_name(layer)}.{BIAS}"] = torch.empty(0)
     strange = [key for key in state if key.startswith(prefix) and key[len(prefix) :] not in own]
     if strange:

@@ -25,13 +25,13 @@ from transformers.integrations.moe import _default_apply_gate
 from capmoe._compat import constant_when_compiled
 from capmoe.core import checks
 from capmoe.core.activations import INTERLEAVED, clamped_swiglu
-from capmoe.core.records import Choices, ExpertWeights, Localize, RowPlan
-from capmoe.ops.backend import resolve
-from capmoe.ops.choices import route_all
+from capmoe.core.records import Choices, ExpertWeights
+from capmoe.layers.dispatch import ExpertBatch
+from capmoe.ops.backend import autocast_dtype, resolve
 from capmoe.ops.experts import run_experts
-from capmoe.ops.logits import autocast_dtype, score_dtype
+from capmoe.ops.routing import route_all
 from capmoe.ops.rows import run_unfused
-from capmoe.reference.experts import activate
+from capmoe.reference.activations import activate
 
 GATE_NUMBERS = ("limit", "alpha", "swiglu_limit", "swiglu_alpha")
 
@@ -133,16 +133,10 @@ def _activate(experts: Any, pre: Tensor) -> Tensor:
     return experts._apply_gate(pre)
 
 
-def run_planned(
-    experts: Any,
-    x: Tensor,
-    gates: Tensor,
-    plan: RowPlan,
-    backend: str,
-    localize: Localize = None,
-    recompute: bool = False,
-) -> Tensor:
-    weights, activation = weights_of(experts).local(localize), fused_activation(experts)
+def run_planned(experts: Any, batch: ExpertBatch) -> Tensor:
+    x, gates, plan, backend, recompute, local_weights, _ = batch
+    weights, activation = weights_of(experts), fused_activation(experts)
+    weights = weights if local_weights is None else local_weights(weights)
     if activation is not None:
         return run_experts(x, gates, weights, plan, activation, backend, recompute)
 
@@ -170,5 +164,5 @@ def experts_forward(
     # The gates are used as they are, so every choice gets its row whatever its weight.
     choices, backend = Choices(top_k_index, torch.ones_like(top_k_weights)), resolve("auto", x)
     plan = route_all(choices, num_experts, backend, "position").plan
-    gates = top_k_weights.to(score_dtype(x.dtype))
-    return run_planned(experts, x, gates, plan, backend).to(hidden_states.dtype)
+    gates = top_k_weights.to(torch.promote_types(x.dtype, torch.float32))
+    return run_planned(experts, ExpertBatch(x, gates, plan, backend)).to(hidden_states.dtype)

@@ -14,7 +14,6 @@ from capmoe.core.config import OPTIONS
 from capmoe.core.state import forked_rng
 from capmoe.integrations.transformers import folders, loading, settings
 from capmoe.integrations.transformers.conversion import convert
-from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.router import BIAS
 
@@ -159,7 +158,7 @@ def _fit_to(file: "ExpertFile", model: Any, described: dict[str, settings.Record
     has_biases = any(f"gate.{BIAS}" in each.small for each in stored)
     for name, layer in moe_layers(model).items():
         if has_biases and not layer.choice_bias and "choice_bias" in described.get(name, {}):
-            ChoiceBias(layer).set(described[name]["choice_bias"])
+            layer.expert_bias.set(described[name]["choice_bias"])
         if getattr(layer, "is_twin", False) and not any(each.shared for each in stored):
             layer.shared_expert = layer.shared_expert_gate = None
 

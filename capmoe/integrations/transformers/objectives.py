@@ -12,12 +12,12 @@ from capmoe.integrations.transformers import adapters, checkpoints
 from capmoe.integrations.transformers.twins import balance_weight_for
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import router_in
+from capmoe.layers.router import active_router
 
 
 def keeps_its_routers(model: nn.Module) -> bool:
     """Then capmoe sees no logits, and the balance loss is the model's own."""
-    return all(layer.gate is None for layer in layers_in(model))
+    return all(not layer.has_logits for layer in layers_in(model))
 
 
 def _wants_balance(model: nn.Module) -> bool:
@@ -39,7 +39,7 @@ def take_over_balancing(trainer: Any) -> None:
     weights = {
         layer: balance_weight_for(asked, layer.top_k, len(layers))
         for layer in layers.values()
-        if layer.gate is not None
+        if layer.has_logits
     }
     for layer, weight in weights.items():
         default = getattr(layer, "stated", {}).get(
@@ -74,7 +74,7 @@ def with_one_balance_loss(trainer: Any) -> Iterator[None]:
 
 def trains_its_router(layer: MoE) -> bool:
     """Not by an adapter alone, whose base would no longer be the model that it started from."""
-    router = router_in(layer.gate) or layer.gate
+    router = active_router(layer.gate) or layer.gate
     return any(weight.requires_grad for weight in router.parameters())
 
 
@@ -83,7 +83,7 @@ def align_reference(trainer: Any, steps_frozen_biases: bool) -> bool:
     kind, policy, reference = type(trainer).__name__, trainer.model, trainer.ref_model
     for model in (policy, reference):
         for layer in layers_in(model) if model is not None else ():
-            if not all(layer.routing.encoded(mode).dropless for mode in ("training", "eval")):
+            if not all(layer.routing.resolve(training).dropless for training in (True, False)):
                 raise ValueError(
                     f"a {kind} compares the log-probabilities of two passes, and under a capacity "
                     "those depend on the rest of the batch: make the model dropless with "

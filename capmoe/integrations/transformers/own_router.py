@@ -1,18 +1,23 @@
 """A capacity for a block that keeps its own router: its experts give the choices their slots."""
 
+import functools
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from capmoe import migrations
+from capmoe._compat import replaced
 from capmoe.core.config import OPTIONS, RoutingConfig
 from capmoe.core.records import Choices
 from capmoe.integrations.transformers.blocks import Adopted, become
 from capmoe.integrations.transformers.experts import flops_per_row, run_planned, sizes_of
-from capmoe.layers.dispatch import Dispatched
+from capmoe.layers.dispatch import apply_experts
+from capmoe.layers.inputs import prepare_call, warn_if_capacity_is_tiny
 from capmoe.layers.moe import MoE
-from capmoe.ops.logits import autocast_dtype
+from capmoe.layers.records import CallRecord
+from capmoe.ops.backend import autocast_dtype
+from capmoe.ops.routing import route_choices
 
 
 class LimitedExperts(Adopted):
@@ -27,7 +32,7 @@ class LimitedExperts(Adopted):
 class OwnRouterLayer(MoE):
     """The options and the counts of `LimitedExperts`. It is their child, and has no parameters."""
 
-    warned_of_mask = False
+    has_logits = warned_of_mask = False
     stated: dict[str, Any]  # the options that the model's config asks for
 
     def __init__(self, block: Any) -> None:
@@ -60,15 +65,20 @@ class OwnRouterLayer(MoE):
         # Some routers fill a choice that they do not use with any expert, and a weight of zero.
         choices = Choices(experts.where(weights != 0, -1), weights)
         tokens = x if autocast_dtype(x) else x.to(self.experts.down_proj.dtype)
-        return self.compute(tokens, given=choices)[0].to(x.dtype)
+        scope = self.state.scope()
+        call = prepare_call(self, tokens, None, scope)
+        if not (self.training or call.options.dropless):
+            warn_if_capacity_is_tiny(self, call)
+        routed = route_choices(choices, call.mask, self.num_experts, call.options, call.backend)
+        gates = routed.gates.to(torch.promote_types(call.dtype, torch.float32))
+        routed = replaced(routed, gates=gates)
+        run = functools.partial(run_planned, self.experts)
+        y = apply_experts(self.dispatcher, run, call.tokens, routed, call)
+        self.state.record(CallRecord(routed, call, anchor=y), scope)
+        return y.to(x.dtype)
 
-    def experts_output(self, sent: Dispatched, backend: str) -> Tensor:
-        return run_planned(
-            self.experts, sent.tokens, sent.gates, sent.plan, backend, recompute=self.recompute
-        )
-
-    def supplied_mask(self, x: Tensor) -> Tensor | None:
-        mask = super().supplied_mask(x)
+    def mask_for(self, x: Tensor, supplied: Tensor) -> Tensor | None:
+        mask = super().mask_for(x, supplied)
         if mask is None or mask.numel() == x.shape[0]:
             return None if mask is None else mask.flatten()
         if not self.warned_of_mask:
@@ -85,6 +95,3 @@ class OwnRouterLayer(MoE):
 
     def extra_repr(self) -> str:
         return f"capacity_factor={self.capacity_factor!r}, with the block's own router"
-
-
-__getattr__ = migrations.old_names(__name__)

@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe import migrations
 from capmoe.core.config import OPTIONS, Kind, RoutingConfig
 from capmoe.core.files import write_atomically
 from capmoe.integrations.transformers import signatures
 from capmoe.integrations.transformers.twins import upcycled_layers
-from capmoe.layers.choice_bias import ChoiceBias
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 
@@ -36,7 +34,9 @@ Record = dict[str, Any]
 def named_layers(model: nn.Module) -> dict[str, MoE]:
     """By names that stay the same when an adapter wraps the experts that hold a layer."""
     return {
-        f"{name.rpartition('.experts.')[0]}.experts.capacity" if layer.gate is None else name: layer
+        f"{name.rpartition('.experts.')[0]}.experts.capacity"
+        if not layer.has_logits
+        else name: layer
         for name, layer in moe_layers(model).items()
     }
 
@@ -92,7 +92,7 @@ def _describe_upcycling(name: str, layer: MoE) -> Record:
 
 def _describe_layer(layer: MoE, beside_weights: bool) -> Record:
     stated, unchanged = _stated(layer), _unchanged(layer)
-    of_the_model = {} if layer.gate is None else layer.routing.values(Kind.MODEL)
+    of_the_model = {} if not layer.has_logits else layer.routing.values(Kind.MODEL)
     options = layer.routing.values(Kind.CAPACITY, Kind.TRAINING) | of_the_model
     # A model's config may come to state these, so they are stored unless it already does.
     always = {"balance_weight", *of_the_model} - stated.keys()
@@ -103,7 +103,7 @@ def _describe_layer(layer: MoE, beside_weights: bool) -> Record:
         found["replaces"] = {name: stated.get(name, changed[name]) for name in replaced}
     if layer.order is not None:
         found["order"] = layer.order
-    bias, state = ChoiceBias(layer).value, layer.bias_state
+    bias, state = layer.expert_bias.value, layer.expert_bias
     if bias is not None and (state.calibrated or has_added_bias(layer) or not beside_weights):
         found |= {"choice_bias": bias.tolist(), "calibrated": state.calibrated}
         if state.uncalibrated is not None:
@@ -126,7 +126,7 @@ def parse(text: str | bytes, source: object) -> Record:
                 f"it has format version {record['format_version']!r}, and this capmoe reads 1 and "
                 f"{FORMAT_VERSION}"
             )
-        record = migrations.settings(record)
+        record = _from_version_1(record)
         _check_keys(record, KEYS)
         for layer in record["layers"].values():
             _check_layer(layer)
@@ -136,6 +136,20 @@ def parse(text: str | bytes, source: object) -> Record:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot use the settings in {source}: {problem}") from None
     return record | {"source": source}
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """A capmoe.json of version 1 has every option, and names a model only if it has no twin."""
+    if stored["format_version"] != 1:
+        return stored
+    record = {key: value for key, value in stored.items() if key != "upcycled"}
+    if upcycled := stored.get("upcycled"):
+        record |= {"type": upcycled["model_type"], "class": upcycled["class"]}
+        record["upcycled"] = {
+            name: {"num_experts": arguments["num_experts"]}
+            for name, arguments in upcycled["layers"].items()
+        }
+    return record
 
 
 def _check_keys(found: dict[str, Any], known: Any) -> None:
@@ -213,10 +227,10 @@ def configs_for(
 def set_state(model: nn.Module, record: Record) -> None:
     """What the layers know beside their weights, which must already be in the record's order."""
     for name, layer in named_layers(model).items():
-        own, bias = record["layers"].get(name, {}), ChoiceBias(layer)
+        own, bias = record["layers"].get(name, {}), layer.expert_bias
         layer.order = tuple(own["order"]) if "order" in own else None
-        if layer.bias_state.calibrated:
-            bias.set(layer.bias_state.uncalibrated)
+        if layer.expert_bias.calibrated:
+            bias.set(layer.expert_bias.uncalibrated)
         if own.get("calibrated"):
             if "uncalibrated" in own or has_added_bias(layer):
                 bias.set(own.get("uncalibrated"))

@@ -10,7 +10,7 @@ from capmoe.core.ranks import compute_device, full_tensor
 from capmoe.integrations.transformers.own_router import OwnRouterLayer
 from capmoe.layers.experts import unwrapped
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import original
+from capmoe.layers.router import original_router
 
 SAMPLED = 8
 
@@ -25,7 +25,7 @@ def of_router(layer: MoE, block: Any = None, gathered: dict[Any, Tensor] | None 
     if isinstance(layer, OwnRouterLayer):
         rows = _values(unwrapped(owner.experts), "down_proj", (slice(None), 0), gathered)
     else:
-        router = original(getattr(owner, "gate", None) or owner.router)
+        router = original_router(getattr(owner, "gate", None) or owner.router)
         rows = _values(router, "weight", (...,), gathered)
     return rows.double() @ _waves(rows.shape[1])
 

@@ -101,11 +101,10 @@ class _WithMoE(WithShardedExperts):
 
         def with_aux_loss(loss: Tensor, **options: Any) -> None:
             # Not generation, a reference pass, or a pass that an earlier backward has trained.
-            calls = totals.of_the_latest_step(step.calls())
-            calls = [each for each in calls if each.call.is_for_training and not each.call.finished]
+            calls = totals.calls_of_step(step.calls(), "backward")
             if calls:
                 found = {}
-                if ours := [each for each in calls if each.layer.gate is not None]:
+                if ours := [each for each in calls if each.layer.has_logits]:
                     # The mean over passes, since some trainers run the model on a batch in parts.
                     passes = max(Counter(each.name for each in ours).values())
                     aux_loss = totals.weighted_loss(ours, step.layers).to(loss.device) / passes

@@ -27,7 +27,7 @@ def upcycled_layers(model: Any) -> dict[str, MoE]:
     return {
         name: layer
         for name, layer in layers
-        if layer.gate is not None and not isinstance(layer, ConvertedBlock)
+        if layer.has_logits and not isinstance(layer, ConvertedBlock)
     }
 
 

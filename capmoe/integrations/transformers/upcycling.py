@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from capmoe.core.checks import check_int
-from capmoe.core.records import Routed
 from capmoe.core.state import forked_rng
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
 from capmoe.integrations.transformers.folders import PART_MARKER
 from capmoe.integrations.transformers.wiring import wire
 from capmoe.layers.moe import MoE
-from capmoe.reference.experts import activate
+from capmoe.reference.activations import activate
 
 MLP_NAMES = ("mlp", "feed_forward")
 # The projections into the hidden width, gate first, and last the one out of it.
@@ -42,9 +41,13 @@ class Upcycled(MoE):
     # Its name in the model that was upcycled, if that may be a part of another.
     name_in_part: str | None = None
 
-    def compute(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Routed | None]:
-        y, routed = super().compute(x, *args, **kwargs)
-        return F.dropout(y, self.dropout, self.training and kwargs.get("given") is None), routed
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
+    ) -> Any:
+        if return_routing:
+            y, routing = super().forward(x, mask, return_routing=True)
+            return F.dropout(y, self.dropout, self.training), routing
+        return F.dropout(super().forward(x, mask), self.dropout, self.training)
 
     def _save_to_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """A whole that knows nothing of this layer saves a dense config. These stop its loading."""

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capmoe import migrations
 from capmoe.integrations.transformers import checkpoints, interference
-from capmoe.layers.context import generating, masked
 from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
+from capmoe.layers.scope import scoped
 
 
 def wire(model: nn.Module) -> None:
@@ -21,7 +20,7 @@ def wire(model: nn.Module) -> None:
     has_no_head = getattr(model, "base_model", None) is model
     for name, layer in model.named_modules():
         if isinstance(layer, MoE):
-            layer.computes_padding = True  # so that a dropless model gives the original's outputs
+            layer.routes_padding = True  # so that a dropless model gives the original's outputs
             if hasattr(layer, "name_in_part"):
                 vars(layer)["name_in_part"] = name if has_no_head else None
     module: Any
@@ -63,7 +62,7 @@ def masked_as_called(
     tokens = given.get("inputs_embeds") if tokens is None else tokens
     cache = given.get("cache", given.get("past_key_values"))
     mask = _real_tokens(given.get("attention_mask"), tokens, cache)
-    return contextlib.nullcontext() if mask is None else masked([x.calls for x in layers], mask)
+    return contextlib.nullcontext() if mask is None else scoped(layers, mask=mask)
 
 
 class _MaskedForward:
@@ -82,10 +81,9 @@ class _MaskedForward:
         own_mask = masked_as_called(self.arguments, self.layers, args, kwargs)
         if not torch.compiler.is_compiling():
             interference.check(self.decoder, self.layers)
-        calls = [layer.calls for layer in self.layers]
         # Continuous batching decodes in a thread of its own, outside of `generate`.
         is_paged = "write_index" in kwargs
-        with own_mask, generating(calls if is_paged else []):
+        with own_mask, scoped(self.layers if is_paged else [], generating=True):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
             return type(self.decoder).forward(self.decoder, *args, **kwargs)
@@ -130,11 +128,31 @@ class _Generate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         models = [self.model, *(each for each in kwargs.values() if isinstance(each, nn.Module))]
         # An assistant's draft is generation too.
-        calls = [layer.calls for model in models for layer in layers_in(model)]
+        layers = [layer for model in models for layer in layers_in(model)]
         configs = (kwargs.get("generation_config"), *args[1:2], self.model.generation_config)
         stated = (kwargs.get("num_beams"), *(getattr(each, "num_beams", None) for each in configs))
-        with generating(calls, beams=next(filter(None, stated), 1) > 1):
+        with scoped(layers, generating=True, beam_search=next(filter(None, stated), 1) > 1):
             return self.__wrapped__(*args, **kwargs)
 
 
-__getattr__ = migrations.old_names(__name__)
+class PaddingHooks:
+    """The pair of hooks on the decoder of a model of 0.1.0.
+
+    They serve its first call, and then give way to what `convert` installs today.
+    """
+
+    arguments: tuple[str, ...]
+    layers: list[Any]
+
+    def enter(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.block = masked_as_called(self.arguments, self.layers, args, kwargs)
+        self.block.__enter__()
+
+    def exit(self, decoder: nn.Module, *_: object) -> None:
+        self.block.__exit__(None, None, None)
+        for kind in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = vars(decoder)[kind]
+            for key in [key for key in hooks if getattr(hooks[key], "__self__", None) is self]:
+                del hooks[key]
+        del vars(decoder)["_capmoe_padding"]
+        wire(decoder)

@@ -3,18 +3,18 @@
 import triton
 import triton.language as tl
 
-from capmoe.core.activations import Activation, clamp_of, is_interleaved
+from capmoe.core.activations import Activation, spec_of
 
 
 def activation_constants(activation: Activation) -> dict[str, object]:
     """A limit of 0 means that nothing is clamped."""
-    limit, alpha, shift = clamp_of(activation) or (0.0, 1.0, 0.0)
+    limit, alpha, shift = spec_of(activation).clamp or (0.0, 1.0, 0.0)
     return {
         "ACTIVATION": "clamped" if limit else activation,
         "LIMIT": limit,
         "ALPHA": alpha,
         "SHIFT": shift,
-        "INTERLEAVED": is_interleaved(activation),
+        "INTERLEAVED": spec_of(activation).is_interleaved,
     }
 
 

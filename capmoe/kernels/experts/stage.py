@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capmoe.core.activations import is_interleaved
+from capmoe.core.activations import spec_of
 from capmoe.core.records import ExpertNeeds, ExpertWeights, RowPlan
 from capmoe.kernels.experts.bias_grad import bias_grad
 from capmoe.kernels.experts.combine import combine
@@ -22,7 +22,12 @@ def experts_forward(
     tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
     hidden, saved = up(x, weights, plan, activation, keep, tiles.up)
     y = project(
-        hidden, weights.down, weights.down_bias, plan, not is_interleaved(activation), tiles.down
+        hidden,
+        weights.down,
+        weights.down_bias,
+        plan,
+        not spec_of(activation).is_interleaved,
+        tiles.down,
     )
     del hidden
     return combine(y, gates, plan.row_of_assignment), saved
@@ -48,7 +53,7 @@ def experts_backward(
     d_pre, gated_hidden, d_gate_parts = hidden_grad(
         grad, gates, saved, weights.down, plan, activation, needs, tiles.hidden_grad
     )
-    grads, turned = {}, is_interleaved(activation)  # its matrices have their inputs first
+    grads, turned = {}, spec_of(activation).is_interleaved  # its matrices have their inputs first
     if d_gate_parts is not None:
         grads["gates"] = gate_grad(d_gate_parts, grad, weights.down_bias, plan)
     if gated_hidden is not None:

@@ -44,7 +44,7 @@ class Partials(NamedTuple):
         return Partials(
             tokens_per_program,
             counts,
-            loads=torch.empty_like(counts) if options.places_padding else None,
+            loads=torch.empty_like(counts) if options.routes_padding else None,
             probs=out.scores.new_empty(programs, num_experts),
             tallies=out.scores.new_empty(programs, 3),
         )
@@ -182,7 +182,7 @@ def choose(
     partials = Partials.empty(out, constants["BLOCK_T"], options)
     launch(
         choose_kernel, (len(partials.counts),),
-        logits, mask, bias, forced, out.experts, out.wishes if options.reroute else None,
+        logits, mask, bias, forced, out.experts, out.topk_experts if options.reroute else None,
         out.scores, out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
         partials.counts, partials.loads, partials.probs, partials.tallies,
         num_tokens, out.assignment_of_row.shape[0], partials.tokens_per_program,

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from capmoe.core.capacity import DROPLESS
-from capmoe.core.options import RouteOptions
+from capmoe.core.options import DROPLESS, RouteOptions
 from capmoe.core.records import Routed
 from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2

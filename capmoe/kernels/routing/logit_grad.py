@@ -101,10 +101,10 @@ def logit_grad(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) ->
     launch(
         logit_grad_kernel, (cdiv(num_tokens, block),),
         d_logits, *grads, saved.logits, saved.mask, saved.experts,
-        saved.wishes if options.reroute else None, saved.row_of_assignment,
+        saved.topk_experts if options.reroute else None, saved.row_of_assignment,
         saved.totals, num_tokens, options.gate_scale,
         E=num_experts, K=options.top_k, NORMALIZE=bool(options.normalize_gates),
-        SIGMOID=bool(options.sigmoid), PLACES_PADDING=bool(options.places_padding),
+        SIGMOID=bool(options.sigmoid), PLACES_PADDING=bool(options.routes_padding),
         BLOCK_T=block, num_warps=tiles.ROUTING_WARPS,
     )  # fmt: skip
     return d_logits

@@ -145,10 +145,10 @@ def bid(
     bids = Routed.empty(logits, logits.shape[1], options._replace(reroute=0))
     launch(
         bid_kernel, (len(partials.counts),),
-        logits, mask, bias, out.offsets, out.totals, out.wishes, out.experts, out.slots, held,
+        logits, mask, bias, out.offsets, out.totals, out.topk_experts, out.experts, out.slots, held,
         bids.experts, bids.scores, bids.gates, bids.row_of_assignment, partials.counts,
         len(logits), partials.tokens_per_program, options.gate_scale,
-        POOL=options.sharing, **router_constants(logits.shape[1], options),
+        POOL=options.competing_experts, **router_constants(logits.shape[1], options),
     )  # fmt: skip
     return bids, held
 

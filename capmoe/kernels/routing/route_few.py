@@ -91,7 +91,7 @@ def route_few_kernel(
     # The stages' scratch lies in two tensors, since each allocation costs the host's time.
     starts_ptr, tallies_ptr = counts_ptr + 2 * E, probs_ptr + E
     loads_ptr = counts_ptr + E if PLACES_PADDING else None
-    wishes_ptr = out.wishes if REROUTE > 0 else None
+    wishes_ptr = out.topk_experts if REROUTE > 0 else None
     factor = numerator, denominator, min_capacity
     if logits_ptr is None:
         take_kernel(
@@ -139,8 +139,8 @@ def _constants(num_tokens: int, num_experts: int, options: RouteOptions) -> dict
     return constants | {
         "BY_POSITION": bool(options.by_position),
         "REROUTE": options.reroute,
-        "POOL": options.sharing,
-        "PLACES_PADDING": bool(options.places_padding),
+        "POOL": options.competing_experts,
+        "PLACES_PADDING": bool(options.routes_padding),
         "KEYS": most_tokens * next_power_of_2(options.top_k),
         "BLOCK_T": block,
         "num_warps": warps,

@@ -26,10 +26,10 @@ def _assign(
     `held` has the offsets of the slots that earlier rounds have filled.
     """
     keys, starts = group(partials, held, options, out)
-    ranked = torch.empty_like(keys) if options.sharing > 1 else None
+    ranked = torch.empty_like(keys) if options.competing_experts > 1 else None
     rank(keys, starts, longest, ranked, out)
     if ranked is not None:
-        share(ranked, starts, longest, held, options.sharing, out)
+        share(ranked, starts, longest, held, options.competing_experts, out)
 
 
 def assign_choices(

@@ -1,0 +1,225 @@
+"""The all-to-all dispatcher, which takes tokens to the ranks that hold their experts, and back.
+
+Each of P ranks sends each rank a buffer of N rows. A token has one row in the buffer of each rank
+that holds any of its kept choices, and one row comes back: the sum over its choices there. The
+routing metadata, which is each row's experts and weights, goes first in a small all-to-all.
+"""
+
+import functools
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from capmoe import _compat
+from capmoe._compat import all_to_all, waited_for
+from capmoe.core.checks import MAX_ASSIGNMENTS
+from capmoe.core.options import Layout, RouteOptions
+from capmoe.core.records import Choices, ExpertWeights, Routed, Routing, RowMap, RowPlan
+from capmoe.layers.dispatch import CombineHandle, Dispatcher, ExpertBatch
+from capmoe.layers.dtensor import reduce_gradient
+from capmoe.layers.inputs import Call
+from capmoe.layers.moe import MoE
+from capmoe.ops.routing import route_all
+from capmoe.ops.rows import permute, unpermute
+from capmoe.parallel.gradients import gradient_divisor
+
+
+def check_whole_pools(pools: int, ranks: int) -> None:
+    """If a pool spanned ranks, one rank could be sent all its rows, and no buffer has the room."""
+    if pools % ranks:
+        raise ValueError(
+            f"each rank must hold whole pools, so pools must be a multiple of the {ranks} ranks "
+            f"that the experts are on, got {pools}"
+        )
+
+
+def send_buffer_rows(is_sent: Tensor, rows: int) -> RowMap:
+    """Map the P * `rows` rows of the send buffer to (token, rank) pairs, given `is_sent` [P, T].
+
+    Each rank's tokens are in their own order, and the rows after them are unused.
+    """
+    (ranks, tokens), device = is_sent.shape, is_sent.device
+    owners = torch.arange(ranks, device=device)[:, None]
+    # The extra first column gives a rank with no tokens something to search.
+    sent_so_far = F.pad(is_sent.cumsum(1), (1, 0))
+    row_numbers = torch.arange(1, rows + 1, device=device).expand(ranks, rows).contiguous()
+    token_of_row = torch.searchsorted(sent_so_far, row_numbers) - 1
+    row_of_token = sent_so_far[:, 1:] - 1
+    return RowMap(
+        (token_of_row * ranks + owners).where(token_of_row < tokens, -1).flatten().int(),
+        (owners * rows + row_of_token)
+        .where(is_sent & (row_of_token < rows), -1)
+        .T.contiguous()
+        .int(),
+    )
+
+
+class AllToAllDispatcher(Dispatcher):
+    """The dispatcher of a layer whose experts are sharded over `dim` of `mesh`."""
+
+    is_local = False
+    # Pickles from earlier releases lack these two.
+    experts: nn.Module | None = None
+    gradient_divisor: float | None = None
+
+    def __init__(
+        self, layer: MoE, mesh: DeviceMesh, dim: int, max_tokens: int | None, divisor: float | None
+    ) -> None:
+        self.experts, self.gradient_divisor = layer.experts, divisor
+        self.mesh, self.dim, self.max_tokens, self.ranks = mesh, dim, max_tokens, mesh.size(dim)
+        self.replica_dims = tuple(d for d in range(mesh.ndim) if d != dim and mesh.size(d) > 1)
+        self.may_have_other_copies = mesh.size() < dist.get_world_size()
+
+    def check_routing(self, routing: Routing, options: RouteOptions) -> None:
+        if routing.pools is not None:
+            check_whole_pools(routing.pools, self.ranks)
+        if self.max_tokens is None:
+            return
+        num_tokens, top_k = routing.slots.shape
+        capacity = options.capacity(self.max_tokens, len(routing.load))
+        # Too many tokens are refused later, by all ranks together.
+        if top_k > options.top_k or (num_tokens <= self.max_tokens and routing.capacity > capacity):
+            raise ValueError(
+                f"with max_tokens, this layer's messages hold {options.top_k} choices and a "
+                f"capacity of {capacity}, but routing has {top_k} and {routing.capacity}"
+            )
+
+    def dispatch(self, tokens: Tensor, routed: Routed, call: Call) -> ExpertBatch:
+        options, backend, group = call.options, call.backend, (self.mesh, self.dim)
+        layout = Layout(len(routed.load), self.ranks)
+        check_whole_pools(layout.num_experts // options.pool_size, self.ranks)
+        experts = routed.experts.where(routed.row_of_assignment >= 0, -1)
+        ranks = torch.arange(self.ranks, device=experts.device)[:, None, None]
+        counts = (layout.device_of(experts) == ranks).sum(2)  # [P, T]
+        if self.max_tokens is None:
+            rows, assignments, top_k = self._agree_on_sizes(tokens, counts, experts.shape[1])
+        else:
+            rows, assignments = options.max_message_sizes(self.max_tokens, layout)
+            top_k = options.top_k
+        if self.ranks * rows * top_k > MAX_ASSIGNMENTS:
+            raise ValueError(
+                f"a rank can receive at most {MAX_ASSIGNMENTS} choices in one call, "
+                f"got {self.ranks} messages of {rows} x {top_k}"
+            )
+        row_map = send_buffer_rows(counts > 0, rows)
+        metadata = all_to_all(self._metadata(experts, routed.gates, top_k, row_map, backend), group)
+        received = all_to_all(permute(tokens, row_map, backend, zero_unused=False), group)
+
+        ids, gates, excess = waited_for(metadata).split([top_k, top_k, 1], 1)
+        ids = layout.index_on(self.mesh.get_local_rank(self.dim), ids.detach().long() - 1)
+        if self.max_tokens is not None:
+            ids = _check_max_tokens(ids, self._largest(excess.detach().flatten()), self.max_tokens)
+        # Another rank's experts are out of range here, so they get no row.
+        choices = Choices(ids, torch.ones_like(gates))
+        offsets, of_row, of_assignment = route_all(
+            choices, layout.experts_per_device, backend, "position"
+        ).plan
+        return ExpertBatch(
+            received,
+            gates.contiguous(),
+            RowPlan(offsets, of_row[: self.ranks * assignments], of_assignment),
+            backend,
+            call.recompute,
+            functools.partial(self._local_weights, call.scope.ranks_per_loss),
+            CombineHandle(row_map, ~routed.gates.detach().sum(1, keepdim=True).isfinite()),
+        )
+
+    def combine(self, outputs: Tensor, batch: ExpertBatch) -> Tensor:
+        assert batch.combine_handle is not None
+        row_map, is_nan = batch.combine_handle
+        replies = waited_for(all_to_all(outputs, (self.mesh, self.dim)))
+        return unpermute(replies, is_nan, row_map, batch.backend)
+
+    def _metadata(
+        self, experts: Tensor, gates: Tensor, top_k: int, row_map: RowMap, backend: str
+    ) -> Tensor:
+        """Each row's experts and weights, and how many tokens this rank has over `max_tokens`.
+
+        The experts' indices are sent plus one, so that the zeros in an unused row name no expert.
+        """
+        padding = (0, top_k - experts.shape[1])
+        columns = [F.pad((experts + 1).to(gates.dtype), padding), F.pad(gates, padding)]
+        rows = permute(torch.cat(columns, 1), row_map, backend)
+        excess = experts.new_zeros(len(rows), 1) + (experts.shape[0] - (self.max_tokens or 0))
+        return torch.cat([rows, excess.to(rows.dtype)], 1)
+
+    @torch.compiler.disable(reason="the size of the messages depends on routing: set max_tokens")
+    def _agree_on_sizes(self, tokens: Tensor, counts: Tensor, top_k: int) -> tuple[int, int, int]:
+        """All-reduce the most rows, assignments and choices in any message. This is a host sync."""
+        sizes = counts.new_zeros(5)
+        sizes[0], sizes[1], sizes[2] = (counts > 0).sum(1).max(), counts.sum(1).max(), top_k
+        sizes[3 + tokens.requires_grad] = 1
+        dist.all_reduce(sizes, dist.ReduceOp.MAX, self.mesh.get_group(self.dim))
+        rows, assignments, top_k, some_need_no_gradient, some_need_one = sizes.tolist()
+        if some_need_one and some_need_no_gradient:
+            raise ValueError(
+                "x must require a gradient on all ranks or on none, even where it is empty, or "
+                "some would wait in backward for the others"
+            )
+        return max(rows, 1), max(assignments, 1), top_k
+
+    def _largest(self, excess: Tensor) -> Tensor:
+        """The experts' replicas must also learn of an excess, or they would wait for a gradient."""
+        largest = excess.amax(0, keepdim=True)
+        for dim in self.replica_dims:
+            largest = _compat.all_reduce(largest, "max", (self.mesh, dim))
+        return largest
+
+    def _local_weights(self, ranks_per_loss: int, weights: ExpertWeights) -> ExpertWeights:
+        """This rank's shards, whose gradients are scaled as data parallelism expects."""
+        if not all(weight is None or isinstance(weight, DTensor) for weight in weights):
+            raise TypeError(
+                "each of the experts' weights must stay a DTensor after expert_parallel, got a "
+                "plain tensor: load a state dict without assign=True, or before sharding"
+            )
+        if not torch.compiler.is_compiling():
+            self._warn_of_other_copies(weights)
+        reduction = (
+            self.mesh,
+            self.replica_dims,
+            self._divisor(self.gradient_divisor, ranks_per_loss),
+        )
+        shards = [w if w is None else reduce_gradient(w.to_local(), *reduction) for w in weights]  # type: ignore[attr-defined]
+        return ExpertWeights(*shards)  # type: ignore[arg-type]
+
+    @_compat.constant_when_compiled
+    def _divisor(self, given: float | None, ranks_per_loss: int) -> float:
+        return gradient_divisor(self.experts, self.mesh.size(), given, ranks_per_loss)
+
+    def _warn_of_other_copies(self, weights: ExpertWeights) -> None:
+        is_trained = torch.is_grad_enabled() and any(
+            w is not None and w.requires_grad for w in weights
+        )
+        if not (self.may_have_other_copies and is_trained):
+            return
+        self.may_have_other_copies = False
+        if not isinstance(self.experts, FSDPModule):
+            warnings.warn(
+                f"the experts' gradients are averaged over the mesh's {self.mesh.size()} ranks, of "
+                f"{dist.get_world_size()}. If the others train copies of this layer, the copies "
+                "will drift apart: give expert_parallel the whole mesh and dim=..., or apply "
+                "fully_shard to layer.experts",
+                stacklevel=2,
+            )
+
+
+# This op returns a result, so that a compiler can neither remove it nor send the reply before it.
+@torch.library.custom_op("capmoe::check_max_tokens", mutates_args=())
+def _check_max_tokens(experts: Tensor, excess: Tensor, max_tokens: int) -> Tensor:
+    """Stop every rank at once. A rank that raised before sending would leave the others waiting."""
+    message = f"an MoE layer takes at most max_tokens = {max_tokens} tokens a call on each rank"
+    remedy = "padding included: pass fewer, or give expert_parallel a larger max_tokens"
+    if not excess.is_cpu:  # reading the value would be a host sync
+        _compat.assert_without_sync(excess <= 0, f"{message}, but a rank got more, {remedy}")
+    elif excess > 0:
+        raise ValueError(f"{message}, but a rank got {max_tokens + int(excess)}, {remedy}")
+    return experts.clone(memory_format=torch.contiguous_format)
+
+
+_check_max_tokens.register_fake(lambda experts, *_: experts.new_empty(experts.shape))
