@@ -1,4 +1,4 @@
-"""What the kernels run on. Triton's driver is asked, so that a compile-only one can stand in."""
+"""The GPU that the kernels run on. Triton's driver describes it, so a test can replace that."""
 
 import functools
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def _describe(index: int) -> Gpu:
 
 
 def check_runs_on(device: torch.device) -> None:
-    """For a device that is not CUDA's."""
+    """Raise for a device that is not CUDA's, unless the interpreter or a stub driver is active."""
     if triton.knobs.runtime.interpret:
         return
     try:
@@ -48,7 +48,7 @@ def check_runs_on(device: torch.device) -> None:
 
 
 def pipeline_stages(wanted: int) -> int:
-    """One, on a GPU where this Triton's pipelined matmuls are unsafe.
+    """Return `wanted`, or 1 on a GPU where this Triton's pipelined matmuls are unsafe.
 
     Before 3.8, Triton can leave out the proxy fence between a `cp.async` and the `tcgen05.mma` that
     reads its data (pytorch/pytorch#181248). A loop of one stage has no `cp.async`.

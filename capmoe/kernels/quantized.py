@@ -81,7 +81,7 @@ def matvec_kernel(
 ):  # fmt: skip
     token = tl.program_id(0)
     rows, rows_ptr = _own_rows(packed_ptr, N, ROW_BYTES, BLOCK_N)
-    # Not reshaped to two axes: Triton 3.6 then sums over the wrong lanes, and mixes rows.
+    # This keeps three axes. With two, Triton 3.6 sums over the wrong lanes, and mixes rows.
     products = tl.zeros((BLOCK_N, BLOCK_K // 32, 32), tl.float32)
     places = 32 * tl.arange(0, BLOCK_K // 32)[None, :, None] + tl.arange(0, 32)[None, None, :]
     for first in range(0, COLUMNS, BLOCK_K):
@@ -121,16 +121,8 @@ def multiply_quantized(x: Tensor, packed: Tensor, type_name: str) -> Tensor:
     matrix = {"N": outputs, "COLUMNS": columns, "ROW_BYTES": row_bytes, "TYPE": type_name}
     if count <= tiles.MATVEC_ROWS:
         block_n, block_k = tiles.MATVEC_BLOCK
-        launch(
-            matvec_kernel,
-            (count, cdiv(outputs, block_n)),
-            x,
-            packed,
-            out,
-            **matrix,
-            BLOCK_N=block_n,
-            BLOCK_K=block_k,
-        )
+        grid = count, cdiv(outputs, block_n)
+        launch(matvec_kernel, grid, x, packed, out, **matrix, BLOCK_N=block_n, BLOCK_K=block_k)
     else:
         tile = tiles.quantized_tile(current_gpu().arch, count, x.element_size())
         launch(

@@ -119,7 +119,7 @@ def test_the_other_defaults_fit(arch):
 @pytest.mark.parametrize(
     ("case", "names"),
     [
-        ("qwen3:bfloat16:swiglu::deepseek", {"bid", "admit"}),
+        ("qwen3:bfloat16:swiglu::deepseek", {"propose", "admit"}),
         ("qwen3:bfloat16:geglu_tanh", {"up", "hidden_grad"}),
         ("qwen3:bfloat16:clamped_swiglu(10.0, 1.0, 0.0)", {"up", "hidden_grad"}),
         ("16384,2880,2880,32,4:bfloat16:clamped_swiglu(7.0, 1.702, 1.0) interleaved:bias", {"up"}),
@@ -128,7 +128,7 @@ def test_the_other_defaults_fit(arch):
         ("qwen3:bfloat16:swiglu:::float32", {"weight_grad"}),
         ("unfused", {"project", "bias_grad"}),
         ("decode64", {"route_few"}),
-        ("qwen3:bfloat16:swiglu::pools", {"cut", "seat"}),
+        ("qwen3:bfloat16:swiglu::pools", {"pool_limit", "pool_slot"}),
         ("decode64:bfloat16:swiglu::pools", {"route_few"}),
     ],
     ids=[

@@ -34,4 +34,6 @@ def test_the_language_model_has_the_torch_backends_losses(reference, gpu, tmp_pa
         "logit_grad_kernel": steps,
     }.items():
         assert gpu.launches.count(kernel) == count, kernel
-    assert {"choose_kernel", "bid_kernel", "project_kernel", "combine_kernel"} < set(gpu.launches)
+    assert {"choose_kernel", "propose_kernel", "project_kernel", "combine_kernel"} < set(
+        gpu.launches
+    )

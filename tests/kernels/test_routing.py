@@ -32,7 +32,7 @@ def test_rerouting_over_several_programs_and_merge_passes(kernels, monkeypatch):
 def test_pools_over_several_merge_passes_and_rounds_of_probes(kernels, monkeypatch, kind):
     monkeypatch.setattr(tiles, "SORT_CHUNKS", (32,))
     monkeypatch.setattr(tiles, "MERGE_WAYS", 4)
-    monkeypatch.setattr(tiles, "cut_probes", lambda _: 4)
+    monkeypatch.setattr(tiles, "limit_probes", lambda _: 4)
     check_routing(kernels, make_logits(kind, 500, 6, 0), 2, 0.9, pools=2)
 
 

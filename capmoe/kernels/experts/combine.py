@@ -1,4 +1,4 @@
-"""Each token sums its own rows in the order of its choices: no atomics, so the same bits."""
+"""Each token sums its rows in the order of its choices. Without atomics, the bits never vary."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def combine_kernel(
         rows = tl.load(rows_ptr + tokens * K + choice, tokens < T, -1)
         values = load_gathered(source_ptr, rows, rows >= 0, column, D, BLOCK_D).to(tl.float32)
         if gates_ptr is not None:
-            # Without a row this adds 0 * gate: nothing, or the NaN of an unusable token.
+            # Without a row this adds 0 * gate: zero, or NaN if the token's logits were not finite.
             values *= tl.load(gates_ptr + tokens * K + choice, tokens < T, 0.0)[:, None]
         total += values
     columns = column + tl.arange(0, BLOCK_D)[None, :]
@@ -35,7 +35,7 @@ def combine_kernel(
 
 
 def combine(rows: Tensor, gates: Tensor | None, row_of_assignment: Tensor) -> Tensor:
-    """[R, d] to [T, d]."""
+    """Sum the rows [R, d] into their tokens [T, d]."""
     (num_tokens, top_k), d = row_of_assignment.shape, rows.shape[1]
     out = rows.new_empty(num_tokens, d)
     block_t, block_d = tiles.combine_block(next_power_of_2(d))

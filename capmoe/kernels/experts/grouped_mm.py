@@ -1,4 +1,4 @@
-"""The plain matmul stages through torch's `grouped_mm`, for tiles that tuning has given to it.
+"""The plain matmul stages through torch's `grouped_mm`, where tuning found it faster.
 
 For few, large experts its CUTLASS kernels can beat Triton's, even after a separate gather.
 """

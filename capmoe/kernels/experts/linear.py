@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from capmoe.core.records import ExpertWeights, RowPlan
-from capmoe.kernels.experts.bias_grad import bias_grad
 from capmoe.kernels.experts.project import project
-from capmoe.kernels.experts.weight_grad import weight_grad
+from capmoe.kernels.experts.weight_grad import bias_grad, weight_grad
 from capmoe.kernels.tiles import default_tiles
 from capmoe.kernels.tiles.matmul import MatmulTiles, Problem
 
@@ -18,7 +17,7 @@ def _in_place(rows: Tensor, offsets: Tensor) -> RowPlan:
 
 
 def _tiles(matrices: Tensor, plan: RowPlan) -> MatmulTiles:
-    """Those of a down projection by `matrices` [E, outputs, inputs]."""
+    """The tiles of a down projection by `matrices` [E, outputs, inputs]."""
     weights = ExpertWeights(matrices, matrices, None, None)
     return default_tiles(Problem.of(weights, len(plan.assignment_of_row), "relu"))
 

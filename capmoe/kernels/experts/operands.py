@@ -111,7 +111,7 @@ def load_stacked(
         if TRANSPOSE:
             tile = tile.T
     else:
-        # Transposed in the addresses: before Hopper, `.T` on a loaded tile stops its pipelining.
+        # Transpose the addresses: before Hopper, `.T` on a loaded tile stops its pipelining.
         lines = tl.expand_dims(tl.arange(0, MATRICES * BLOCK_M), 0 if TRANSPOSE else 1)
         columns = tl.expand_dims(column + tl.arange(0, BLOCK_N), 1 if TRANSPOSE else 0)
         rows = row + lines % BLOCK_M

@@ -64,9 +64,9 @@ def project(
     *,
     zero_unused: bool = False,
 ) -> Tensor:
-    """[R, n] to [R, d], by a weight [E, n, d], or [E, d, n] with `transpose`."""
+    """Map rows [R, n] to [R, d], by a weight [E, n, d], or [E, d, n] with `transpose`."""
     plain = bias is None and not zero_unused
-    # The transpose stands in for the output, whose rows must be aligned too.
+    # The output's rows must be aligned too, and they are as wide as those of the transpose.
     if tile.grouped_mm and plain and grouped_mm.takes(plan, rows, weight, weight.mT):
         return grouped_mm.project(rows, weight, plan, transpose)
     d = weight.shape[1 if transpose else 2]

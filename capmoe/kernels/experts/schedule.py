@@ -88,7 +88,7 @@ def tile_assignments(assignments_ptr, segment, BLOCK_M: tl.constexpr):
 
 
 def row_grid(plan: RowPlan, column_tiles: int, tile: Tile) -> tuple[tuple[int], Tensor | None]:
-    """A program for each tile that there may be; or fewer, and room for their tile map."""
+    """Return a grid of one program for each possible tile, or a persistent grid and its map."""
     rows, num_experts = plan.assignment_of_row.shape[0], plan.offsets.shape[0] - 1
     most = most_blocks(rows, num_experts, tile.m) * column_tiles
     if not tile.persistent:

@@ -1,8 +1,8 @@
 """Routing, stage 2: the loads, each expert's limit, the means, and a sort key for each assignment.
 
 A key holds the inverted bits of the score above the assignment's index, so ascending keys are
-descending scores with ties to the earlier token. Keys are distinct: the integer atomics decide
-where in its expert's segment a key waits, but not where the sort puts it.
+descending scores with ties to the earlier token. Keys are distinct, so the order in which the
+integer atomics put them into an expert's segment does not change the sorted result.
 """
 
 import torch
@@ -37,28 +37,30 @@ def _sum_programs(table_ptr, programs, split, E: tl.constexpr, BLOCK_P: tl.const
 
 @triton.jit
 def _capacity(counts, num_real, factor, E: tl.constexpr, K: tl.constexpr):
-    """C for the real tokens, whose number only the device knows."""
+    """The capacity for the real tokens, whose number only the device knows."""
     numerator, denominator, min_capacity = factor
     share = tl.cdiv(num_real.to(tl.int64) * K * numerator, denominator.to(tl.int64) * E)
     capacity = tl.minimum(tl.maximum(share, min_capacity), num_real).to(tl.int32)
-    # Dropless, a queue can be longer than that: with padding, or a token that repeats a choice.
+    # In a dropless call, routed padding or a repeated choice can make a queue longer than that.
     dropless = numerator >= denominator * DROPLESS_FACTOR
     return tl.where(dropless, tl.maximum(capacity, tl.max(counts)), capacity)
 
 
 @triton.jit
-def free_slots(capacity, held_ptr, first, live, POOL: tl.constexpr):
-    """Those of the pool that starts at expert `first`. `held_ptr` has the offsets of the slots that
-    earlier rounds have filled, or is None."""
+def free_slots(capacity, filled_ptr, first, live, POOL: tl.constexpr):
+    """The free slots of the pool that starts at expert `first`.
+
+    `filled_ptr` has the offsets of the slots that earlier rounds have filled, or is None.
+    """
     free = capacity.to(tl.int64) * POOL
-    if held_ptr is not None:
-        free += tl.load(held_ptr + first, live, 0) - tl.load(held_ptr + first + POOL, live, 0)
+    if filled_ptr is not None:
+        free += tl.load(filled_ptr + first, live, 0) - tl.load(filled_ptr + first + POOL, live, 0)
     return free
 
 
 @triton.jit
 def store_ends(ends_ptr, lengths, E: tl.constexpr):
-    """0, and then the running sum of the experts' `lengths`."""
+    """Store 0, and then the running sum of the experts' `lengths`."""
     experts = tl.arange(0, lengths.shape[0])
     tl.store(ends_ptr, 0)
     tl.store(ends_ptr + 1 + experts, tl.cumsum(lengths, 0), experts < E)
@@ -66,30 +68,30 @@ def store_ends(ends_ptr, lengths, E: tl.constexpr):
 
 @triton.jit
 def summarize(
-    counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, out, programs, factor,
+    counts, loads_ptr, probs_ptr, sums_ptr, starts_ptr, filled_ptr, out, programs, factor,
     E: tl.constexpr, K: tl.constexpr, BLOCK_P: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.arange(0, MAX_PROGRAMS)
-    num_real = tl.sum(tl.load(tallies_ptr + rows * 3, rows < programs, 0.0).to(tl.int32))
-    num_usable = tl.sum(tl.load(tallies_ptr + rows * 3 + 1, rows < programs, 0.0).to(tl.int32))
-    z_sum = tl.sum(tl.load(tallies_ptr + rows * 3 + 2, rows < programs, 0.0))
+    num_real = tl.sum(tl.load(sums_ptr + rows * 3, rows < programs, 0.0).to(tl.int32))
+    num_usable = tl.sum(tl.load(sums_ptr + rows * 3 + 1, rows < programs, 0.0).to(tl.int32))
+    z_sum = tl.sum(tl.load(sums_ptr + rows * 3 + 2, rows < programs, 0.0))
     capacity = _capacity(counts, num_real, factor, E, K)
     tl.store(out.totals, num_real)
     tl.store(out.totals + 1, num_usable)
     tl.store(out.totals + 2, capacity)
     store_ends(starts_ptr, counts, E)
-    # As if each expert had its own slots. With pools, a later stage replaces these.
+    # These offsets give each expert its own slots. With pools, a later stage replaces them.
     experts = tl.arange(0, counts.shape[0])
-    free = free_slots(capacity, held_ptr, experts, experts < E, 1)
+    free = free_slots(capacity, filled_ptr, experts, experts < E, 1)
     store_ends(out.offsets, tl.minimum(counts, free).to(tl.int32), E)
 
     load = counts
-    if loads_ptr is not None:  # padding has slots too
+    if loads_ptr is not None:  # the counts include padding, which the load must not
         load, _ = _sum_programs(loads_ptr, programs, 0, E, BLOCK_P)
     tokens = tl.maximum(num_real, 1).to(tl.float32)
     tl.store(out.load + experts, load, experts < E)
     tl.store(out.relative_load + experts, load.to(tl.float32) * (E / K) / tokens, experts < E)
-    # Dividing by NaN makes both losses show a token that is broken.
+    # Dividing by NaN makes both losses show that a token had no finite logits.
     divisor = tl.where(num_usable == num_real, tokens, float("nan"))
     probs, _ = _sum_programs(probs_ptr, programs, 0, E, BLOCK_P)
     tl.store(out.mean_probs + experts, probs / divisor, experts < E)
@@ -97,7 +99,7 @@ def summarize(
 
 
 @triton.jit
-def weakness(scores_ptr, assignments, inside):
+def sort_key(scores_ptr, assignments, inside):
     """A signed 32-bit number, in 64 bits, that rises as the assignment's score falls."""
     return (ordered(tl.load(scores_ptr + assignments, inside, 0.0)) ^ -1).to(tl.int64)
 
@@ -106,17 +108,17 @@ def weakness(scores_ptr, assignments, inside):
     do_not_specialize=["T", "tokens_per_program", "numerator", "denominator", "min_capacity"]
 )
 def group_kernel(
-    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, cursors_ptr, keys_ptr, starts_ptr, held_ptr,
+    out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, cursors_ptr, keys_ptr, starts_ptr, filled_ptr,
     T, tokens_per_program, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_A: tl.constexpr, MAX_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    # A program for each of the previous stage's, and a last one for the sums.
+    # There is one program for each of the previous stage's, and a last one for the sums.
     program, programs = tl.program_id(0), tl.num_programs(0) - 1
     counts, before = _sum_programs(counts_ptr, programs, program, E, BLOCK_P)
     if program == programs:
         summarize(
-            counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, out, programs,
+            counts, loads_ptr, probs_ptr, sums_ptr, starts_ptr, filled_ptr, out, programs,
             (numerator, denominator, min_capacity), E, K, BLOCK_P, MAX_PROGRAMS,
         )  # fmt: skip
     else:
@@ -132,13 +134,13 @@ def group_kernel(
             chosen = tl.load(out.experts + assignments, asked, 0)
             keys = assignments.to(tl.int64)
             if not BY_POSITION:
-                keys |= weakness(out.scores, assignments, inside) << 32
+                keys |= sort_key(out.scores, assignments, inside) << 32
             places = tl.atomic_add(cursors_ptr + chosen, 1, asked, sem="relaxed")
             tl.store(keys_ptr + places, keys, asked)
 
 
 def group(
-    partials: Partials, held: Tensor | None, options: RouteOptions, out: Routed
+    partials: Partials, filled: Tensor | None, options: RouteOptions, out: Routed
 ) -> tuple[Tensor, Tensor]:
     """The keys [T * k], grouped by expert, and where each expert's segment starts [E + 1]."""
     programs, num_experts = partials.counts.shape
@@ -146,8 +148,8 @@ def group(
     starts, cursors = torch.empty_like(out.offsets), torch.empty_like(partials.counts)
     launch(
         group_kernel, (programs + 1,),
-        out, partials.counts, partials.loads, partials.probs, partials.tallies, cursors, keys,
-        starts, held, out.slots.shape[0], partials.tokens_per_program,
+        out, partials.counts, partials.loads, partials.probs, partials.sums, cursors, keys,
+        starts, filled, out.slots.shape[0], partials.tokens_per_program,
         options.factor_numerator, options.factor_denominator, options.min_capacity,
         E=num_experts, K=options.top_k, BY_POSITION=bool(options.by_position),
         BLOCK_P=tiles.program_block(next_power_of_2(num_experts)), BLOCK_A=tiles.GROUP_BLOCK,

@@ -1,4 +1,4 @@
-"""Routing, stages 5 and 6, where experts share their slots: each one's limit, and then the slots.
+"""Routing, stages 5 and 6, for pools: each expert's limit, and then its slots.
 
 A pool keeps its smallest keys, so each of its experts keeps a prefix of its own sorted run. The
 prefix ends at the first key that has as many smaller ones in the pool's runs as there are slots.
@@ -13,22 +13,25 @@ from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.group import free_slots, store_ends
-from capmoe.kernels.routing.rank import LAST_KEY, count_smaller, hand_out, plan_of
+from capmoe.kernels.routing.rank import LAST_KEY, count_smaller, plan_of, store_slots
 from capmoe.kernels.segments import count_blocks, find_block, most_blocks
 
 
 @triton.jit(do_not_specialize=["bits"])
-def cut_kernel(
-    ranked_ptr, starts_ptr, totals_ptr, held_ptr, limits_ptr, bits,
+def pool_limit_kernel(
+    ranked_ptr, starts_ptr, totals_ptr, filled_ptr, limits_ptr, bits,
     POOL: tl.constexpr, PROBES: tl.constexpr,
 ):  # fmt: skip
-    """A program for each expert. Each round tries PROBES of its keys, and so narrows the search by
-    that factor. Those before `low` are kept, and those from `high` on are not."""
+    """Search for the number of keys that one expert keeps.
+
+    Keys before `low` are kept, and keys from `high` on are not. Each round tests PROBES keys
+    between them, and so narrows the search by that factor.
+    """
     expert = tl.program_id(0)
     first, members = expert // POOL * POOL, tl.arange(0, triton.next_power_of_2(POOL))[None, :]
     starts = tl.load(starts_ptr + first + members, members < POOL, 0)
     lengths = tl.load(starts_ptr + first + members + 1, members < POOL, 0) - starts
-    free = free_slots(tl.load(totals_ptr + 2), held_ptr, first, True, POOL)
+    free = free_slots(tl.load(totals_ptr + 2), filled_ptr, first, True, POOL)
     start = tl.load(starts_ptr + expert)
     high = tl.minimum(tl.load(starts_ptr + expert + 1) - start, free).to(tl.int32)
     low = tl.where(tl.sum(lengths) <= free, high, 0)
@@ -44,7 +47,9 @@ def cut_kernel(
 
 
 @triton.jit
-def seat_kernel(ranked_ptr, starts_ptr, limits_ptr, plan, E: tl.constexpr, BLOCK: tl.constexpr):
+def pool_slot_kernel(
+    ranked_ptr, starts_ptr, limits_ptr, plan, E: tl.constexpr, BLOCK: tl.constexpr
+):
     experts = tl.arange(0, triton.next_power_of_2(E))
     limits = tl.load(limits_ptr + experts, experts < E, 0)
     if tl.program_id(0) == 0:
@@ -56,23 +61,23 @@ def seat_kernel(ranked_ptr, starts_ptr, limits_ptr, plan, E: tl.constexpr, BLOCK
     ranks = first + tl.arange(0, BLOCK)
     assignments = tl.load(ranked_ptr + start + ranks, ranks < length, 0).to(tl.int32)
     first_row = tl.sum(tl.where(experts < expert, limits, 0))
-    hand_out(assignments, ranks, ranks < length, first_row, tl.load(limits_ptr + expert), plan)
+    store_slots(assignments, ranks, ranks < length, first_row, tl.load(limits_ptr + expert), plan)
 
 
-def share(
-    ranked: Tensor, starts: Tensor, longest: int, held: Tensor | None, pool_size: int, out: Routed
+def assign_pool_slots(
+    ranked: Tensor, starts: Tensor, longest: int, filled: Tensor | None, pool_size: int, out: Routed
 ) -> None:
-    """What `rank` leaves undone when it is given `ranked`."""
+    """Fill in the slots and the row plan, from the sorted keys that `rank` left in `ranked`."""
     num_experts, block = out.load.shape[0], tiles.MERGE_BLOCK
     limits = starts.new_empty(num_experts)
     launch(
-        cut_kernel, (num_experts,),
-        ranked, starts, out.totals, held, limits, longest.bit_length() - 1,
-        POOL=pool_size, PROBES=tiles.cut_probes(next_power_of_2(pool_size)),
+        pool_limit_kernel, (num_experts,),
+        ranked, starts, out.totals, filled, limits, longest.bit_length() - 1,
+        POOL=pool_size, PROBES=tiles.limit_probes(next_power_of_2(pool_size)),
         num_warps=tiles.MERGE_WARPS,
     )  # fmt: skip
     launch(
-        seat_kernel, (most_blocks(len(ranked), num_experts, block),),
+        pool_slot_kernel, (most_blocks(len(ranked), num_experts, block),),
         ranked, starts, limits, plan_of(out),
         E=num_experts, BLOCK=block, num_warps=tiles.MERGE_WARPS,
     )  # fmt: skip

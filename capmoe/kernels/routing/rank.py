@@ -1,7 +1,7 @@
-"""Routing, stages 3 and 4: a merge sort of each expert's keys, whose last step hands out slots.
+"""Routing, stages 3 and 4: a merge sort of each expert's keys, whose last step assigns slots.
 
-The number of passes depends on T alone, since one expert may be asked by every token. An expert
-leaves in the first pass that has all its keys in one run.
+The number of passes depends on T alone, since every token may choose the same expert. An expert
+is finished in the first pass that has all its keys in one sorted run.
 """
 
 import torch
@@ -18,7 +18,7 @@ LAST_KEY = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
-def hand_out(assignments, ranks, live, first_row, limit, plan):
+def store_slots(assignments, ranks, live, first_row, limit, plan):
     _, slots_ptr, gates_ptr, rows_ptr, assignments_ptr = plan
     rows, kept = first_row + ranks, ranks < limit
     tl.store(slots_ptr + assignments, tl.where(kept, ranks, -1), live)
@@ -29,9 +29,11 @@ def hand_out(assignments, ranks, live, first_row, limit, plan):
 
 @triton.jit
 def place(assignments, ranks, live, expert, plan):
-    """An expert's limit is the number of rows that the offsets leave it."""
+    """Assign an expert's slots. Its limit is the number of rows that the offsets give it."""
     first_row = tl.load(plan[0] + expert)
-    hand_out(assignments, ranks, live, first_row, tl.load(plan[0] + expert + 1) - first_row, plan)
+    store_slots(
+        assignments, ranks, live, first_row, tl.load(plan[0] + expert + 1) - first_row, plan
+    )
 
 
 @triton.jit
@@ -45,7 +47,7 @@ def _finish(keys, ranks, live, expert, start, ranked_ptr, plan):
 
 @triton.jit
 def count_smaller(keys, runs_ptr, lengths, bits):
-    """For each key, how many are smaller in all the sorted runs, none of 2^(bits + 1) or more."""
+    """Count the smaller keys in all the sorted runs. Each run is shorter than 2^(bits + 1)."""
     smaller = tl.zeros((keys.shape[0], lengths.shape[1]), tl.int32)
     for halving in range(bits + 1):
         probes = smaller + (1 << (bits - halving))
@@ -76,7 +78,7 @@ def merge_kernel(
     keys_ptr, merged_ptr, starts_ptr, ranked_ptr, plan, run_bits,
     E: tl.constexpr, WAYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Merges WAYS sorted runs of 2^run_bits keys: a key's rank is the count of smaller keys."""
+    """Merge WAYS sorted runs of 2^run_bits keys. A key's rank is the count of smaller keys."""
     block_ends, blocks = count_blocks(starts_ptr, E, BLOCK)
     if tl.program_id(0) >= blocks:
         return
@@ -108,7 +110,7 @@ def plan_of(out: Routed) -> tuple[Tensor, ...]:
 
 
 def rank(keys: Tensor, starts: Tensor, longest: int, ranked: Tensor | None, out: Routed) -> None:
-    """Fill in the slots and the row plan, and zero the gates of the dropped. Overwrites `keys`.
+    """Fill in the slots and the row plan, and zero the dropped weights. Overwrites `keys`.
 
     No expert has more keys than `longest`. Given `ranked`, it only sorts the keys into that.
     """

@@ -15,11 +15,10 @@ from capmoe.core.records import Choices, Routed
 from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
-from capmoe.kernels.routing.choose import choose_kernel, router_constants
-from capmoe.kernels.routing.group import free_slots, summarize, weakness
+from capmoe.kernels.routing.choose import choose_kernel, copy_choices_kernel, router_constants
+from capmoe.kernels.routing.group import free_slots, sort_key, summarize
 from capmoe.kernels.routing.rank import LAST_KEY, place
-from capmoe.kernels.routing.reroute import admit_kernel, bid_kernel
-from capmoe.kernels.routing.take import take_kernel
+from capmoe.kernels.routing.reroute import admit_kernel, propose_kernel
 
 INDEX_BITS = tl.constexpr(16)
 EXPERT_SHIFT = tl.constexpr(48)
@@ -27,17 +26,17 @@ EXPERT_SHIFT = tl.constexpr(48)
 
 @triton.jit
 def _in_pool(keys, POOL: tl.constexpr):
-    """The keys with the pool in the expert's place."""
+    """The keys, with each one's expert replaced by that expert's pool."""
     pools = (keys >> EXPERT_SHIFT) // POOL
     return tl.where(keys == LAST_KEY, keys, pools << EXPERT_SHIFT | keys & (2**EXPERT_SHIFT - 1))
 
 
 @triton.jit
-def _share(keys, expert, starts_ptr, held_ptr, out, E: tl.constexpr, POOL: tl.constexpr):
-    """The offsets with pools. A second sort, by pool, shows the first key that each one refuses."""
+def _pool_offsets(keys, expert, starts_ptr, filled_ptr, out, E: tl.constexpr, POOL: tl.constexpr):
+    """Store the row offsets under pools. A sort by pool finds the first key that each refuses."""
     first, pooled, last = expert // POOL * POOL, _in_pool(keys, POOL), keys.shape[0] - 1
-    free = free_slots(tl.load(out.totals + 2), held_ptr, first, True, POOL)
-    # Where all fit, this is a later pool's key, which is larger than any of this one's.
+    free = free_slots(tl.load(out.totals + 2), filled_ptr, first, True, POOL)
+    # If all of a pool's keys fit, `refused` is a later pool's key, which is larger than them all.
     cut = tl.load(starts_ptr + first) + free
     refused = tl.gather(tl.sort(pooled), tl.minimum(cut, last).to(tl.int32), 0)
     kept = pooled < tl.where(cut > last, LAST_KEY, refused)
@@ -49,31 +48,31 @@ def _share(keys, expert, starts_ptr, held_ptr, out, E: tl.constexpr, POOL: tl.co
 
 
 @triton.jit
-def _queue(
-    out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, T, factor,
+def _fill_slots(
+    out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, starts_ptr, filled_ptr, T, factor,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, POOL: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The work of `group`, `rank` and `share`, on the choices in `out`."""
+    """Do the work of `group`, `rank` and `assign_pool_slots` for the choices in `out`."""
     tl.debug_barrier()
     experts = tl.arange(0, triton.next_power_of_2(E))
     counts = tl.load(counts_ptr + experts, experts < E, 0)
     summarize(
-        counts, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, held_ptr, out, 1, factor, E, K, 1, 1
+        counts, loads_ptr, probs_ptr, sums_ptr, starts_ptr, filled_ptr, out, 1, factor, E, K, 1, 1
     )
     places = tl.arange(0, KEYS)
     inside = places < T * K
     asked = tl.load(out.row_of_assignment + places, inside, -1) == 0
     keys = tl.load(out.experts + places, inside, 0) << EXPERT_SHIFT | places
     if not BY_POSITION:
-        keys |= (weakness(out.scores, places, inside) + 2**31) << INDEX_BITS
+        keys |= (sort_key(out.scores, places, inside) + 2**31) << INDEX_BITS
     keys = tl.sort(tl.where(asked, keys, LAST_KEY))
 
     tl.debug_barrier()
     live = keys != LAST_KEY
     expert = tl.where(live, keys >> EXPERT_SHIFT, 0).to(tl.int32)
     if POOL > 1:
-        _share(keys, expert, starts_ptr, held_ptr, out, E, POOL)
+        _pool_offsets(keys, expert, starts_ptr, filled_ptr, out, E, POOL)
     assignments = keys.to(tl.int32) & (2**INDEX_BITS - 1)
     plan = out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
     place(assignments, places - tl.load(starts_ptr + expert), live, expert, plan)
@@ -81,52 +80,53 @@ def _queue(
 
 @triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
 def route_few_kernel(
-    logits_ptr, given, mask_ptr, bias_ptr, forced_ptr, out, bids, held_ptr, counts_ptr, probs_ptr,
+    logits_ptr, given, mask_ptr, bias_ptr, forced_ptr, out, new, filled_ptr, counts_ptr, probs_ptr,
     T, R, scale, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
-    REROUTE: tl.constexpr, POOL: tl.constexpr, PLACES_PADDING: tl.constexpr,
+    REROUTE: tl.constexpr, POOL: tl.constexpr, ROUTES_PADDING: tl.constexpr,
     BLOCK_T: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    # The stages' scratch lies in two tensors, since each allocation costs the host's time.
-    starts_ptr, tallies_ptr = counts_ptr + 2 * E, probs_ptr + E
-    loads_ptr = counts_ptr + E if PLACES_PADDING else None
-    wishes_ptr = out.topk_experts if REROUTE > 0 else None
+    # `new` takes each round's rerouting proposals.
+    # Two tensors hold all the stages' temporaries, since each allocation costs the host time.
+    starts_ptr, sums_ptr = counts_ptr + 2 * E, probs_ptr + E
+    loads_ptr = counts_ptr + E if ROUTES_PADDING else None
+    topk_ptr = out.topk_experts if REROUTE > 0 else None
     factor = numerator, denominator, min_capacity
     if logits_ptr is None:
-        take_kernel(
+        copy_choices_kernel(
             given.experts, given.weights, mask_ptr, out.experts, out.scores, out.gates, out.slots,
             out.row_of_assignment, out.assignment_of_row, counts_ptr, loads_ptr, probs_ptr,
-            tallies_ptr, T, R, T, E, K, BLOCK_T,
+            sums_ptr, T, R, T, E, K, BLOCK_T,
         )  # fmt: skip
     else:
         choose_kernel(
-            logits_ptr, mask_ptr, bias_ptr, forced_ptr, out.experts, wishes_ptr, out.scores,
+            logits_ptr, mask_ptr, bias_ptr, forced_ptr, out.experts, topk_ptr, out.scores,
             out.gates, out.slots, out.row_of_assignment, out.assignment_of_row, counts_ptr,
-            loads_ptr, probs_ptr, tallies_ptr, T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS,
+            loads_ptr, probs_ptr, sums_ptr, T, R, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS,
             TOP_GROUPS, BLOCK_T,
         )  # fmt: skip
-    _queue(
-        out, counts_ptr, loads_ptr, probs_ptr, tallies_ptr, starts_ptr, None, T, factor,
+    _fill_slots(
+        out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, starts_ptr, None, T, factor,
         E, K, BY_POSITION, POOL, KEYS,
     )  # fmt: skip
     if REROUTE > 0:
         for _ in range(REROUTE):
             tl.debug_barrier()
-            bid_kernel(
-                logits_ptr, mask_ptr, bias_ptr, out.offsets, out.totals, wishes_ptr, out.experts,
-                out.slots, held_ptr, bids.experts, bids.scores, bids.gates, bids.row_of_assignment,
+            propose_kernel(
+                logits_ptr, mask_ptr, bias_ptr, out.offsets, out.totals, topk_ptr, out.experts,
+                out.slots, filled_ptr, new.experts, new.scores, new.gates, new.row_of_assignment,
                 counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, POOL,
                 BLOCK_T,
             )  # fmt: skip
-            _queue(
-                bids, counts_ptr, None, probs_ptr, tallies_ptr, starts_ptr, held_ptr, T, factor,
+            _fill_slots(
+                new, counts_ptr, None, probs_ptr, sums_ptr, starts_ptr, filled_ptr, T, factor,
                 E, K, BY_POSITION, POOL, KEYS,
             )  # fmt: skip
             tl.debug_barrier()
             admit_kernel(
-                bids.experts, bids.scores, bids.gates, bids.slots, bids.row_of_assignment,
-                bids.offsets, held_ptr, out.offsets, out.experts, out.scores, out.gates, out.slots,
+                new.experts, new.scores, new.gates, new.slots, new.row_of_assignment,
+                new.offsets, filled_ptr, out.offsets, out.experts, out.scores, out.gates, out.slots,
                 out.row_of_assignment, out.assignment_of_row, T * K, E, KEYS,
             )  # fmt: skip
 
@@ -140,7 +140,7 @@ def _constants(num_tokens: int, num_experts: int, options: RouteOptions) -> dict
         "BY_POSITION": bool(options.by_position),
         "REROUTE": options.reroute,
         "POOL": options.competing_experts,
-        "PLACES_PADDING": bool(options.routes_padding),
+        "ROUTES_PADDING": bool(options.routes_padding),
         "KEYS": most_tokens * next_power_of_2(options.top_k),
         "BLOCK_T": block,
         "num_warps": warps,
@@ -156,15 +156,15 @@ def route_few(
     options: RouteOptions,
     out: Routed,
 ) -> None:
-    """Of `logits` and `given`, one is None."""
+    """Route from either `logits` or the `given` choices. The other is None."""
     num_tokens, num_experts = out.slots.shape[0], out.load.shape[0]
-    bids = held = None
+    new = filled = None
     if options.reroute:
-        bids = Routed.empty(out.scores, num_experts, options._replace(reroute=0))
-        held = out.offsets.new_empty(num_experts + 1)
+        new = Routed.empty(out.scores, num_experts, options._replace(reroute=0))
+        filled = out.offsets.new_empty(num_experts + 1)
     launch(
         route_few_kernel, (1,),
-        logits, given, mask, bias, forced, out, bids, held,
+        logits, given, mask, bias, forced, out, new, filled,
         out.offsets.new_empty(3 * num_experts + 1), out.scores.new_empty(num_experts + 3),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,

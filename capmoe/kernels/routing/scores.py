@@ -1,20 +1,23 @@
-"""What a router makes of a tile of logits: scores, and the order in which it wants experts.
+"""From a tile of logits to scores, and to each token's top-k experts.
 
-Strengths are the logarithms of the scores, up to a constant for each row. Ratios of scores are
-taken from them, and so survive where the scores themselves underflow.
+Log-scores are the logarithms of the scores, up to a constant for each row. Ratios of scores are
+taken from them, so that they survive where the scores themselves underflow.
 """
 
 import triton
 import triton.language as tl
 
-# Preferences are integers: they have room below -inf, and a warp reduces them in one instruction.
+# Selection keys are integers, which have room below -inf and take one instruction to reduce.
 EXCLUDED = tl.constexpr(-(2**31))
-FORBIDDEN = tl.constexpr(-(2**31) + 2**23 - 1)  # the preference of -inf
+FORBIDDEN = tl.constexpr(-(2**31) + 2**23 - 1)  # the key of -inf
 
 
 @triton.jit
 def load_logits(logits_ptr, tokens, real, E: tl.constexpr):
-    """A tile of logits with its unusable rows zeroed, each row's largest, and which are usable."""
+    """Return a tile of logits, each row's largest, and whether that is finite.
+
+    A row that is padding, or has no finite largest logit, is unusable and is zeroed.
+    """
     experts = tl.arange(0, triton.next_power_of_2(E))[None, :]
     offsets = tokens.to(tl.int64)[:, None] * E + experts
     logits = tl.load(logits_ptr + offsets, real[:, None] & (experts < E), -float("inf"))
@@ -40,7 +43,7 @@ def sigmoid(logits):
 
 
 @triton.jit
-def strength(logits, SIGMOID: tl.constexpr):
+def log_score(logits, SIGMOID: tl.constexpr):
     if SIGMOID:
         logits = tl.minimum(logits, 0.0) - tl.log(1 + tl.exp(-tl.abs(logits)))
     return logits
@@ -59,7 +62,7 @@ def normalized_scores(logits, peak, SIGMOID: tl.constexpr):
     """Each row's scores over their sum, and the softmax's total."""
     probs, total = softmax(logits, peak)
     if SIGMOID:
-        probs, _ = softmax(strength(logits, True), strength(peak, True))
+        probs, _ = softmax(log_score(logits, True), log_score(peak, True))
     return probs, total
 
 
@@ -69,17 +72,17 @@ def score(logits, peak, total, SIGMOID: tl.constexpr):
 
 
 @triton.jit
-def shares(logits, wished, SIGMOID: tl.constexpr):
-    """The scores of `logits` over the sum of the scores of the logits `wished`."""
-    strengths = strength(wished, SIGMOID)
-    peak = tl.max(strengths, 1)[:, None]
-    total = tl.sum(tl.exp(strengths - peak), 1)[:, None]
-    return tl.exp(strength(logits, SIGMOID) - peak) / total
+def normalized(logits, topk_logits, SIGMOID: tl.constexpr):
+    """The scores of `logits`, divided by the sum of the scores of `topk_logits`."""
+    log_scores = log_score(topk_logits, SIGMOID)
+    peak = tl.max(log_scores, 1)[:, None]
+    total = tl.sum(tl.exp(log_scores - peak), 1)[:, None]
+    return tl.exp(log_score(logits, SIGMOID) - peak) / total
 
 
 @triton.jit
 def ordered(values):
-    """Integers in the order of the floats."""
+    """Map floats to integers that sort in the same order."""
     bits = tl.where(values == 0.0, 0, values.to(tl.int32, bitcast=True))
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -93,13 +96,13 @@ def first_largest(keys):
 
 
 @triton.jit
-def _in_best_groups(merits, E: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
-    """Which experts are in the groups whose two best merits have the largest sums."""
-    experts = tl.arange(0, merits.shape[1])[None, :]
+def _in_best_groups(group_inputs, E: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
+    """Which experts are in the groups whose two best scores have the largest sums."""
+    experts = tl.arange(0, group_inputs.shape[1])[None, :]
     groups = experts // (E // GROUPS)
-    keys = tl.full(merits.shape, EXCLUDED, tl.int32)
+    keys = tl.full(group_inputs.shape, EXCLUDED, tl.int32)
     for group in range(GROUPS):
-        members = tl.where(groups == group, merits, -float("inf"))
+        members = tl.where(groups == group, group_inputs, -float("inf"))
         best, expert = first_largest(members)
         second = tl.max(tl.where(experts == expert, -float("inf"), members), 1)[:, None]
         total = best + tl.where(second > -float("inf"), second, 0.0)
@@ -110,21 +113,21 @@ def _in_best_groups(merits, E: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: t
 
 
 @triton.jit
-def preferences(
+def selection_keys(
     logits, probs, usable, bias_ptr,
     E: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
 ):  # fmt: skip
-    """A key for each expert, larger for one that the token wants more."""
+    """An integer key for each expert. A token chooses the experts with the largest keys."""
     experts = tl.arange(0, logits.shape[1])[None, :]
     allowed, possible = experts < E, logits > -float("inf")
     if bias_ptr is None:
-        values, merits = logits, tl.where(possible, probs, -float("inf"))
+        values, group_inputs = logits, tl.where(possible, probs, -float("inf"))
     else:
         biased = (sigmoid(logits) if SIGMOID else probs) + tl.load(bias_ptr + experts, allowed, 0.0)
         values = tl.where(possible, tl.where(usable[:, None], biased, 0.0), -float("inf"))
-        merits = values
+        group_inputs = values
     if TOP_GROUPS < GROUPS:
-        allowed = allowed & _in_best_groups(merits, E, GROUPS, TOP_GROUPS)
+        allowed = allowed & _in_best_groups(group_inputs, E, GROUPS, TOP_GROUPS)
     return tl.where(allowed, ordered(values), EXCLUDED)
 
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
 import struct
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from capmoe.bench.dry_run import MAX_GRID, SHARED_BYTES
 from capmoe.kernels import device
@@ -59,29 +62,50 @@ def emulate(arch, multiprocessors=3):
 class _Loaded:
     """A kernel that can be launched again with addresses for its tensors, as a real one can."""
 
-    function = "loaded"
-
     def __init__(self, gpu, compiled, values):
-        self.gpu, self.compiled, self.values = gpu, compiled, values
+        self.gpu, self.compiled = gpu, compiled
+        self.forms = {name: _form_of(value) for name, value in values.items()}
 
     def __getitem__(self, grid):
         def run(*args, stream):
-            pairs = zip(self.values.items(), args, strict=True)
-            self.gpu.launch(self.compiled, grid, {k: _at(like, arg) for (k, like), arg in pairs})
+            pairs = zip(self.forms.items(), args, strict=True)
+            self.gpu.launch(self.compiled, grid, {k: _at(form, arg) for (k, form), arg in pairs})
 
         return run
 
 
-def _at(like, address):
-    if isinstance(like, tuple):
-        return tuple(_at(*pair) for pair in zip(like, address, strict=True))
-    if not isinstance(like, torch.Tensor):
-        return address
-    if not like.numel():
-        return like
-    assert (address - like.data_ptr()) % 16 == 0, "it was compiled for another alignment"
-    memory = (ctypes.c_char * like.nbytes).from_address(address)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+class _Form(NamedTuple):
+    """All of a tensor but its memory."""
+
+    shape: torch.Size
+    strides: tuple
+    dtype: torch.dtype
+    alignment: int
+
+
+def _form_of(value):
+    if isinstance(value, tuple):
+        return [_form_of(item) for item in value]
+    tensor = value.base if isinstance(value, TensorDescriptor) else value
+    if isinstance(tensor, torch.Tensor):
+        return _Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16)
+    return None
+
+
+def _at(form, value):
+    """The argument, with a tensor in place of each address."""
+    if isinstance(form, list):
+        return tuple(_at(*pair) for pair in zip(form, value, strict=True))
+    if form is None:
+        return value
+    if isinstance(value, TensorDescriptor):
+        return dataclasses.replace(value, base=_at(form, value.base.data_ptr()))
+    if not form.shape.numel():
+        return torch.empty(form.shape, dtype=form.dtype)
+    assert value % 16 == form.alignment, "it was compiled for another alignment"
+    span = 1 + sum((size - 1) * step for size, step in zip(form.shape, form.strides, strict=True))
+    memory = (ctypes.c_char * (span * form.dtype.itemsize)).from_address(value)
+    return torch.frombuffer(memory, dtype=form.dtype).as_strided(form.shape, form.strides)
 
 
 def _compile(kernel, args, kwargs):
