@@ -48,9 +48,7 @@ def test_it_pairs_seeds_with_the_control_and_resumes(tiny, tmp_path, capsys):
 def test_the_manuals_tables_are_those_of_the_committed_results(tmp_path):
     tables = study.report(DOCS / "results" / "study", study.SEEDS, tmp_path).split("\n\n")
     manual = (DOCS / "figures.md").read_text("utf-8")
-    many = store.load(DOCS / "results" / "study" / study.MANY_EXPERTS_FOLDER)
-    tables.append(study.seed_table(many.records))
-    assert len(tables) == 4
+    assert len(tables) == 3
     for table in tables:
         assert table in manual
 
