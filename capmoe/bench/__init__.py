@@ -1,1 +1,1 @@
-"""`capmoe bench`: the layer timed beside its baselines, and the tuning of its tiles."""
+"""`capmoe bench` and `capmoe check`: benchmarks, tile tuning and correctness checks on a GPU."""

@@ -1,6 +1,7 @@
 """Comparisons of the Triton backend with the torch backend, on the same inputs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,13 +10,17 @@ from torch import Tensor
 
 from capmoe.bench import timing
 from capmoe.bench.shapes import Shape
+from capmoe.core.options import Backend
 from capmoe.layers.moe import MoE
 from capmoe.ops.routing import assign_slots, route
 
-# Both backends round, each in its own order: this is about five roundings of the dtype, and in
-# fp32 the error of a sum of some ten thousand terms.
+# The backends round in different orders. These tolerances allow about five roundings in 16 bits,
+# and in fp32 the error of a sum of some ten thousand terms.
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 2.5e-3, torch.float32: 3e-5}
-# Scores closer than this, relatively, may be ordered either way by two backends that are right.
+# A baseline or a candidate tile must be this close to be timed. The fp32 tolerance is wide because
+# a near-tie that rounds the other way sends a whole row to another expert.
+BENCH_TOLERANCE = {torch.bfloat16: 3e-2, torch.float32: 5e-3}
+# Two correct backends may order scores differently if their relative gap is below this.
 NEAR_TIE = 1e-5
 Results = dict[str, Tensor]
 
@@ -26,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 def without_near_ties(scores: Tensor, pools: int | None = None) -> Tensor:
-    """Which tokens to keep so that no two scores [T, E] in one pool are close, but unequal."""
+    """A mask of the tokens to keep, so that no two scores [T, E] in a pool are nearly tied."""
     num_tokens, num_experts = scores.shape
     by_pool = scores.T.double().nan_to_num().reshape(pools or num_experts, -1).contiguous()
     ordered = by_pool.sort().values
@@ -36,12 +41,16 @@ def without_near_ties(scores: Tensor, pools: int | None = None) -> Tensor:
     return (above == well_above).view(num_experts, num_tokens).all(0)
 
 
+def relative_error(actual: Tensor, expected: Tensor, order: float = 2) -> float:
+    norm = functools.partial(torch.linalg.vector_norm, ord=order, dtype=torch.float32)
+    tiny = torch.finfo(torch.float32).tiny
+    return (norm(actual - expected) / norm(expected).clamp(min=tiny)).item()
+
+
 def _error(actual: Tensor, expected: Tensor) -> float:
     """The larger of two relative errors: in norm, and half that of the worst element."""
-    gap, tiny = actual.float() - expected, torch.finfo(torch.float32).tiny
-    in_norm = gap.norm() / expected.float().norm().clamp(min=tiny)
-    at_worst = gap.abs().max() / expected.abs().max().float().clamp(min=tiny)
-    return torch.maximum(in_norm, at_worst / 2).item()
+    actual = actual.float()
+    return max(relative_error(actual, expected), relative_error(actual, expected, torch.inf) / 2)
 
 
 def _against_torch(ours: Results, theirs: Results, tolerance: float) -> Outcome:
@@ -56,24 +65,25 @@ def _against_torch(ours: Results, theirs: Results, tolerance: float) -> Outcome:
     )
 
 
-def _changed(first: Results, second: Results, where: str) -> list[str]:
+def _bit_differences(first: Results, second: Results, where: str) -> list[str]:
     names = [name for name in first if not torch.equal(first[name], second[name])]
     return [f"{where} gives other bits for {', '.join(names)}"] if names else []
 
 
 class Trial(NamedTuple):
-    """`run(backend)` reads `data`, which is changed between a graph's capture and its replay."""
+    """`run(backend)` reads `data`, which `compare` changes after it has captured a CUDA graph."""
 
-    run: Callable[[str], Results]
+    run: Callable[[Backend], Results]
     data: Tensor
     tolerance: float
 
 
 def compare(trial: Trial, reruns: int) -> Outcome:
+    """Compare Triton's results with torch's, with its own reruns, and with a CUDA graph's."""
     run, data, tolerance = trial
     ours = run("triton")
     outcome = _against_torch(ours, run("torch"), tolerance)
-    changes = (_changed(ours, run("triton"), "a rerun") for _ in range(reruns))
+    changes = (_bit_differences(ours, run("triton"), "a rerun") for _ in range(reruns))
     outcome.differences.extend(next(filter(None, changes), []))
     ours.clear()
 
@@ -81,37 +91,40 @@ def compare(trial: Trial, reruns: int) -> Outcome:
     replay = timing.graphed(lambda: replayed.update(run("triton")))
     data.copy_(data.roll(1, 1))
     replay()
-    outcome.differences.extend(_changed(run("triton"), replayed, "a CUDA graph"))
+    outcome.differences.extend(_bit_differences(run("triton"), replayed, "a CUDA graph"))
     return outcome
 
 
 def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]) -> Trial:
-    """Slots in score order, from a router that favours some experts, so that it drops."""
+    """Routing in score order. The logits favour some experts, so that assignments are dropped."""
     torch.manual_seed(0)
-    # From the CPU's generator, so that every machine checks the same logits.
+    # The CPU's generator gives every machine the same logits.
     logits = torch.randn(shape.tokens, shape.num_experts) + 0.5 * torch.randn(shape.num_experts)
     weights, bias = torch.randn(2, shape.tokens, shape.top_k), 0.05 * torch.randn(shape.num_experts)
     logits, weights, bias = logits.to(device), weights.to(device), bias.to(device)
     options = {**options, "choice_bias": bias if options.get("choice_bias") else None}
-    given, experts = options.pop("given_choices", False), logits.topk(shape.top_k).indices
+    has_choices = options.pop("given_choices", False)
+    experts = logits.topk(shape.top_k).indices
 
     exact = logits.double()
     scores = exact.sigmoid() if options.get("score") == "sigmoid" else exact.softmax(1)
-    if not options.get("reroute"):  # only the chosen compete
+    if not options.get("reroute"):  # only the top-k assignments compete for slots
         chosen = route(logits, shape.top_k, None, backend="torch", **options).experts
         scores = torch.zeros_like(scores).scatter(1, chosen, scores.gather(1, chosen))
     mask = without_near_ties(scores, options.get("pools"))
 
-    def run(backend: Any) -> Results:
+    def run(backend: Backend) -> Results:
         leaf = logits.detach().requires_grad_()
-        if given:
-            own = leaf.gather(1, experts)
-            found = assign_slots(experts, own, shape.num_experts, 1.0, mask=mask, backend=backend)
+        if has_choices:
+            chosen = leaf.gather(1, experts)
+            routing = assign_slots(
+                experts, chosen, shape.num_experts, 1.0, mask=mask, backend=backend
+            )
         else:
-            found = route(leaf, shape.top_k, 1.0, mask=mask, backend=backend, **options)
-        loss = (weights[0] * found.gates + weights[1] * found.scores).sum()
-        loss = loss + shape.tokens * (found.balance_loss + 0.1 * found.z_loss)
-        results = {name: value for name, value in vars(found).items() if torch.is_tensor(value)}
+            routing = route(leaf, shape.top_k, 1.0, mask=mask, backend=backend, **options)
+        loss = (weights[0] * routing.gates + weights[1] * routing.scores).sum()
+        loss = loss + shape.tokens * (routing.balance_loss + 0.1 * routing.z_loss)
+        results = {name: value for name, value in vars(routing).items() if torch.is_tensor(value)}
         (results["the gradient of the logits"],) = torch.autograd.grad(loss, leaf)
         return {name: value.detach() for name, value in results.items()}
 
@@ -121,36 +134,36 @@ def routing_trial(shape: Shape, device: torch.device, options: Mapping[str, Any]
 def layer_trial(
     shape: Shape, device: torch.device, dtype: torch.dtype, options: Mapping[str, Any]
 ) -> Trial:
-    """The output and every gradient. Slots go by position, so rounding cannot change who drops."""
+    """The output and all gradients. Slots fill by position, so rounding cannot change the drops."""
     torch.manual_seed(0)
     factor = None if shape.decoding else 1.0
     options = {"priority": "position", "device": device, **options}
     autocast = options.pop("autocast", False)
-    stored = torch.float32 if autocast else dtype
-    layer = MoE(*shape[1:], factor, dtype=stored, **options)
-    x, d_out = torch.randn(2, shape.tokens, shape.d_model, device=device, dtype=stored)
+    weight_dtype = torch.float32 if autocast else dtype
+    layer = MoE(*shape[1:], factor, dtype=weight_dtype, **options)
+    x, d_out = torch.randn(2, shape.tokens, shape.d_model, device=device, dtype=weight_dtype)
     x = x.clone()
 
-    def run(backend: Any) -> Results:
-        layer.backend = backend
-        # New leaves each time: autograd ties a leaf to the stream on which it was first used.
+    def run(backend: Backend) -> Results:
+        layer.train().backend = backend  # the run before may have ended in eval mode
+        # Each run needs new leaves, because autograd ties a leaf to the stream of its first use.
         leaves = {
             name: tensor.detach().requires_grad_()
             for name, tensor in [("x", x), *layer.named_parameters()]
         }
         weights = {name: leaf for name, leaf in leaves.items() if name != "x"}
         with torch.autocast(device.type, dtype) if autocast else contextlib.nullcontext():
-            y, found = torch.func.functional_call(
+            y, routing = torch.func.functional_call(
                 layer, weights, leaves["x"], {"return_routing": True}
             )
-        loss = (y * d_out).sum(dtype=torch.float32) + found.balance_loss + found.z_loss
+        loss = (y * d_out).sum(dtype=torch.float32) + routing.balance_loss + routing.z_loss
         grads = torch.autograd.grad(loss, list(leaves.values()))
         decoded = {}
-        if shape.decoding:  # the second such step is replayed from the first
+        if shape.decoding:  # the fast path reuses its first call's launches in later calls
             with torch.no_grad():
                 decoded["the output in eval mode"] = layer.eval()(x)
         return decoded | {
-            "slots": found.slots,
+            "slots": routing.slots,
             "the output": y.detach(),
             **{f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)},
         }

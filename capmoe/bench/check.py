@@ -1,18 +1,18 @@
 """`capmoe check`: whether the kernels are right on this GPU, with these versions and tiles.
 
-Each case runs in a forked process. This one never starts CUDA, which a fork could not use.
+Each case runs in a forked process. The parent never initialises CUDA, as its forks then could not.
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 
 from capmoe.bench.agreement import Outcome, Trial, compare, layer_trial, routing_trial
-from capmoe.bench.isolation import Lost, each_alone
+from capmoe.bench.isolation import Failure, run_isolated
 from capmoe.bench.shapes import SHAPES, Shape
 from capmoe.core.provenance import environment
 from capmoe.kernels import tiles
@@ -20,8 +20,8 @@ from capmoe.kernels.device import current_gpu
 from capmoe.kernels.tiles import files
 from capmoe.ops.backend import OLDEST_ARCH, is_supported_gpu
 
-# Each has a CUDA context of its own, of about half a gigabyte.
-MOST_AT_ONCE = 10
+# Each worker has a CUDA context, which takes about half a gigabyte.
+MAX_WORKERS = 10
 BF16, FP16, FP32 = DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 EVERY_ROUTER_OPTION = {
     "reroute": 2,
@@ -34,11 +34,11 @@ EVERY_ROUTER_OPTION = {
 
 
 class Case(NamedTuple):
-    """Routing alone if it has no dtype, and else the whole layer."""
+    """A case checks the whole layer, or only routing if its dtype is None."""
 
     shape: Shape
     dtype: torch.dtype | None
-    options: Mapping[str, Any] = {}
+    options: Mapping[str, object] = {}
     reruns: int = 1
 
     def trial(self, device: torch.device) -> Trial:
@@ -47,12 +47,11 @@ class Case(NamedTuple):
         return layer_trial(self.shape, device, self.dtype, self.options)
 
     def __str__(self) -> str:
-        tokens, d, h, experts, top_k = self.shape
+        tokens, _, _, experts, top_k = self.shape
         if self.dtype is None:
             text = f"routing   T={tokens} E={experts} k={top_k}"
         else:
-            text = f"{str(self.dtype).removeprefix('torch.'):9} T={tokens} d={d} h={h}"
-            text += f" E={experts} k={top_k}"
+            text = f"{str(self.dtype).removeprefix('torch.'):9} {self.shape.title}"
         if self.reruns > 1:
             text += f" {self.reruns} times"
         if self.options is EVERY_ROUTER_OPTION:
@@ -60,7 +59,7 @@ class Case(NamedTuple):
         return " ".join([text, *(f"{name}={value}" for name, value in self.options.items())])
 
 
-# Compiling is most of the time, so the layers share their routing kernels. No tile divides these
+# Compiling takes most of the time, so the layers share routing kernels. No tile divides these
 # widths, and the first layer has enough tiles for persistent programs to loop.
 DEFAULT_CASES = (
     Case(Shape(20000, 1, 1, 6, 2), None),
@@ -97,29 +96,22 @@ def find_gpu() -> torch.device:
 def _heading() -> tuple[str, bool]:
     """The hardware and the versions, and whether the portable tiles differ from those in use."""
     device = find_gpu()
-    where = environment(torch.nn.Linear(1, 1, device=device))
-    hardware = where["cpu"]
+    env = environment(torch.nn.Linear(1, 1, device=device))
+    hardware = env["cpu"]
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        hardware = f"{where['gpu']} (sm_{major}{minor}), CUDA {where['cuda']}"
-    versions = ", ".join(
-        f"{name} {where[name]}" for name in ("capmoe", "torch", "triton", "python")
-    )
-    lines, has_others = [hardware, versions], current_gpu().arch == tiles.HOPPER_ARCH
+        hardware = f"{env['gpu']} (sm_{major}{minor}), CUDA {env['cuda']}"
+    versions = ", ".join(f"{name} {env[name]}" for name in ("capmoe", "torch", "triton", "python"))
+    lines, is_hopper = [hardware, versions], current_gpu().arch == tiles.HOPPER_ARCH
     if files.wants_portable():
         return "\n".join([*lines, "portable tiles"]), False
     if files.read(files.user_file()):
         return "\n".join([*lines, f"tuned tiles from {files.user_file()}"]), True
-    return "\n".join(lines), has_others or bool(files.read(files.SHIPPED_FILE))
-
-
-def _cases_of(shapes: Sequence[Shape]) -> Iterator[Case]:
-    for shape in shapes:
-        yield from (Case(shape, dtype) for dtype in (None, *DTYPES))
+    return "\n".join(lines), is_hopper or bool(files.read(files.SHIPPED_FILE))
 
 
 def run_case(case: Case, portable: bool = False) -> Outcome:
-    """This changes the settings of its process."""
+    """Run one case. This changes global settings, so it needs a process of its own."""
     # The environment can turn TF32 on, whose error is ten times the tolerance for fp32.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     torch.set_float32_matmul_precision("highest")
@@ -132,31 +124,32 @@ def run_case(case: Case, portable: bool = False) -> Outcome:
         raise ValueError(f"{case} does not fit in this GPU's memory: give fewer tokens") from error
 
 
-def _failures(cases: Sequence[Case], seconds: float, at_once: int, portable: bool) -> list[Case]:
-    """Prints a line for each case."""
+def _run_cases(cases: Sequence[Case], seconds: float, workers: int, portable: bool) -> list[Case]:
+    """Print a line for each case, and return the cases that failed."""
     calls = [partial(run_case, case, portable) for case in cases]
     width, failed = max(len(str(case)) for case in cases), []
-    for case, found in zip(cases, each_alone(calls, seconds, at_once, "fork"), strict=True):
-        if isinstance(found, Lost):
-            verdict, details = "FAILS", [found.reason]
+    for case, outcome in zip(cases, run_isolated(calls, seconds, workers, "fork"), strict=True):
+        if isinstance(outcome, Failure):
+            verdict, details = "FAILS", [outcome.reason]
         else:
-            details = found.differences
-            verdict = f"{'DIFFERS' if details else 'agrees'}, error {found.worst_error:.1e}"
+            details = outcome.differences
+            verdict = f"{'DIFFERS' if details else 'agrees'}, error {outcome.worst_error:.1e}"
         failed += [case] if details else []
         print(f"{case!s:{width}}  {verdict}", *details, sep="\n    ", flush=True)
     return failed
 
 
 def run_check(shapes: Sequence[Shape], seconds: float) -> bool:
-    """Prints a line for each case and a verdict, and returns whether all agreed."""
-    (found,) = each_alone([_heading], seconds, 1, "fork")
-    if isinstance(found, Lost):
-        raise ValueError(f"cannot start the GPU: {found.reason}")
-    (heading, has_other_tiles), cases = found, list(_cases_of(shapes)) or DEFAULT_CASES
+    """Print a line for each case and a verdict. Return whether all cases passed."""
+    (description,) = run_isolated([_heading], seconds, 1, "fork")
+    if isinstance(description, Failure):
+        raise ValueError(f"cannot start the GPU: {description.reason}")
+    heading, has_other_tiles = description
+    cases = [Case(shape, dtype) for shape in shapes for dtype in (None, *DTYPES)] or DEFAULT_CASES
     print(heading, end="\n\n", flush=True)
     # A user's shapes may each need all of the GPU's memory.
-    at_once = 1 if shapes else min(len(os.sched_getaffinity(0)), MOST_AT_ONCE)
-    if not (failed := _failures(cases, seconds, at_once, portable=False)):
+    workers = 1 if shapes else min(len(os.sched_getaffinity(0)), MAX_WORKERS)
+    if not (failed := _run_cases(cases, seconds, workers, portable=False)):
         print(f"\nPASSED: all {len(cases)} cases agree, and repeat their bits in a CUDA graph too.")
         return True
 
@@ -164,7 +157,7 @@ def run_check(shapes: Sequence[Shape], seconds: float) -> bool:
     if has_other_tiles and all(case.dtype is not None for case in failed):  # routing has no tiles
         print("\nWith the portable tiles:", flush=True)
         layers = [case for case in cases if case.dtype is not None]
-        if not _failures(layers, seconds, at_once, portable=True):
+        if not _run_cases(layers, seconds, workers, portable=True):
             remedy = f"The portable tiles pass: set CAPMOE_TILES={files.PORTABLE} on this GPU."
     print(f"\nFAILED: {len(failed)} of {len(cases)} cases. {remedy}")
     return False

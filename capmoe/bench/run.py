@@ -1,112 +1,68 @@
-"""Runs the benchmark or the tuning, and prints and saves each result as soon as it has it."""
+"""The three modes of `capmoe bench`. Each prints and saves a result as soon as it has it."""
 
 import json
 import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
-from rich.console import Console
+from rich.console import Group
 
-from capmoe.bench.layer import floors, tables, targets
-from capmoe.bench.layer.cases import Row, Settings, cases
-from capmoe.bench.shapes import Shape
-from capmoe.core.files import write_atomically
-from capmoe.core.provenance import environment, installed_version
-
-FORMAT_VERSION = 1
-
-
-class _Log:
-    def __init__(self, out: Path | None, settings: Settings) -> None:
-        self.out = out
-        self.rows: list[dict[str, Any]] = []
-        others = ("transformers", "liger-kernel", "llama-cpp-python", "ggml-python")
-        versions = {name: installed_version(name) for name in others}
-        self.header: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "environment": environment(torch.nn.Linear(1, 1, device=settings.device)) | versions,
-            "dtype": str(settings.dtype).removeprefix("torch."),
-            "rounds": settings.rounds,
-        }
-        if out is not None:
-            if out.is_dir():
-                raise ValueError(f"--out must be a file, got the folder {out}")
-            out.parent.mkdir(parents=True, exist_ok=True)
-
-    def add(self, row: dict[str, Any]) -> None:
-        self.rows.append(row)
-        self.save()
-
-    def save(self) -> None:
-        if self.out is not None:
-            # A line for each case keeps the file short and its diffs readable.
-            lines = ",\n".join(json.dumps(_rounded(row)) for row in self.rows)
-            header = json.dumps(_rounded(self.header))
-            text = f'{header[:-1]}, "cases": [\n{lines}\n]}}\n'
-            write_atomically(self.out, text.encode())
-
-
-def _rounded(value: Any) -> Any:
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_rounded(item) for item in value]
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+from capmoe.bench import floors, targets
+from capmoe.bench.cases import cases
+from capmoe.bench.report import Case, Report, case_table, results_table
+from capmoe.bench.shapes import Settings, Shape
 
 
 def run_bench(
     shapes: Sequence[Shape], settings: Settings, out: Path | None, resume: bool = False
 ) -> None:
-    """With `resume`, the shapes that `out` holds in full are kept, and not timed again."""
-    log, console = _Log(out, settings), Console(markup=False, highlight=False)
-    log.header |= {"routers": list(settings.routers), "baselines": list(settings.baselines)}
-    finished, log.rows = _finished_shapes(out, log.header) if resume else ([], [])
-    log.header["finished_shapes"] = finished
-    log.header["targets"] = targets.judge(log.rows, log.header["environment"])
-    console.print(tables.heading(log.header))
+    """Time the layer. With `resume`, the shapes that `out` holds in full are not timed again."""
+    report = Report(out, settings)
+    report.header |= {"routers": list(settings.routers), "baselines": list(settings.baselines)}
+    finished, measured = _load_finished(report) if resume else ([], [])
+    verdicts = targets.judge(measured, report.environment)
+    report.header |= {"finished_shapes": finished, "targets": verdicts}
+    report.cases += measured
+    report.print_heading()
     if finished:
-        console.print(f"Keeping {len(finished)} finished shape(s) in {out}")
-    for shape in [shape for shape in shapes if shape._asdict() not in finished]:
+        report.print(f"Keeping {len(finished)} finished shape(s) in {out}")
+    for shape in [shape for shape in shapes if shape not in finished]:
         for case in cases(shape, settings):
-            log.add({"shape": shape._asdict(), **case})
-            console.print(tables.comparison(log.rows[-1]))
-        finished.append(shape._asdict())
-        log.header["targets"] = targets.judge(log.rows, log.header["environment"])
-        log.save()
-    for row in _rows_to_profile(log.rows):
-        row |= floors.profile(Shape(**row["shape"]), settings)
-        log.save()
-        console.print(tables.kernels(row))
-    console.print(tables.targets(log.header["targets"]))
+            measured.append(case)
+            report.add(case, case_table(case))
+        finished.append(shape)
+        report.header["targets"] = verdicts = targets.judge(measured, report.environment)
+        report.save()
+    for case in _cases_to_profile(measured):
+        case["kernels"], case["floors"] = floors.profile(Shape(**case["shape"]), settings)
+        report.save()
+        report.print(floors.table(case))
+    report.print(targets.table(verdicts))
 
 
-def _rows_to_profile(rows: list[Row]) -> list[Row]:
+def _cases_to_profile(measured: list[Case]) -> list[Case]:
     """Each shape's last case of the balanced dropless layer, unless an earlier run profiled it."""
     wanted = {"what": "layer", "router": "balanced", "factor": None}
-    last = {str(row["shape"]): row for row in rows if wanted.items() <= row.items()}
-    return [row for row in last.values() if "kernels" not in row]
+    last = {str(case["shape"]): case for case in measured if wanted.items() <= case.items()}
+    return [case for case in last.values() if "kernels" not in case]
 
 
-def _finished_shapes(out: Path | None, header: Row) -> tuple[list[Row], list[Row]]:
+def _load_finished(report: Report) -> tuple[list[Shape], list[Case]]:
     """The shapes that an earlier run with the same header finished, and their cases."""
-    if out is None:
+    if (out := report.out) is None:
         raise ValueError("--resume needs --out, the file to go on from")
     if not out.exists():
         return [], []
     try:
         stored = json.loads(out.read_bytes())
-        finished = list(stored["finished_shapes"])
-        kept = [case for case in stored["cases"] if case["shape"] in finished]
+        finished = [Shape(**sizes) for sizes in stored["finished_shapes"]]
+        kept = [case for case in stored["cases"] if Shape(**case["shape"]) in finished]
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"--resume cannot go on from {out} ({error!r}); leave it out") from None
-    if changed := [name for name, value in header.items() if stored.get(name) != value]:
+    if changed := [name for name, value in report.header.items() if stored.get(name) != value]:
         raise ValueError(
             f"--resume needs the same {' and '.join(changed)} as {out} has; choose another --out"
         )
@@ -114,19 +70,19 @@ def _finished_shapes(out: Path | None, header: Row) -> tuple[list[Row], list[Row
 
 
 def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> bool:
-    """Whether no candidate was wrong or crashed."""
-    from capmoe.bench.tune.search import tune  # these two need Triton
+    """Tune the tiles. Return false if a candidate gave wrong results or crashed."""
+    from capmoe.bench.tune import tune  # these two imports need Triton
     from capmoe.kernels.tiles.files import user_file
 
-    log, console = _Log(out, settings), Console(markup=False, highlight=False)
-    console.print(tables.heading(log.header))
-    for result in tune(shapes, settings):
-        log.add(result)
-        console.print(tables.tuning(result))
-    console.print(f"Saved the winners in {user_file()}")
-    if failed := sum(len(tables.failures(result)) for result in log.rows):
-        console.print(f"FAILED: {failed} of the candidates, which were passed over")
-    return not failed
+    report, num_failed = Report(out, settings), 0
+    report.print_heading()
+    for tuning in tune(shapes, settings):
+        report.add(tuning, tuning.table())
+        num_failed += len(tuning.failures())
+    report.print(f"Saved the winners in {user_file()}")
+    if num_failed:
+        report.print(f"FAILED: {num_failed} of the candidates, which were passed over")
+    return not num_failed
 
 
 def run_storage(
@@ -137,28 +93,24 @@ def run_storage(
     model: Path | None,
     out: Path | None,
 ) -> None:
-    """Its files go in the current folder, since the temporary one may be in memory."""
-    from capmoe.bench.storage import precision, replay, speed, traces  # these need the extra
-    from capmoe.bench.storage.tables import table_of
+    """Measure stored experts, in the current folder, as the temporary one may be in memory."""
+    from capmoe.bench.storage import layer, traces  # these need the storage extra
 
     if not 0 < pool_gb < math.inf:
         raise ValueError(f"--pool-gb must be above 0, got {pool_gb}")
-    log = _Log(out, replace(settings, device=torch.device("cpu"), dtype=torch.float32))
-    console = Console(markup=False, highlight=False)
-    console.print(tables.heading(log.header))
+    report = Report(out, replace(settings, device=torch.device("cpu"), dtype=torch.float32))
+    report.print_heading()
     with tempfile.TemporaryDirectory(prefix="capmoe-bench-", dir=".") as folder:
         if model is not None:
-            from capmoe.bench.storage.generation import generation_cases  # and this transformers
+            from capmoe.bench.storage.generation import generation_cases  # this needs transformers
 
-            found = generation_cases(model, settings.rounds)
+            measured = generation_cases(model, settings.rounds)
         elif what == "speed":
-            found = speed.speed_cases(shapes or speed.SHAPES, settings.rounds, Path(folder))
+            measured = layer.speed_cases(shapes, settings.rounds, Path(folder))
         elif what == "precision":
-            found = precision.precision_cases(
-                shapes or precision.SHAPES, settings.rounds, Path(folder)
-            )
+            measured = layer.precision_cases(shapes, settings.rounds, Path(folder))
         else:
-            found = chain(traces.simulation_cases(), replay.replay_cases(pool_gb, Path(folder)))
-        for case in found:
-            log.add(case)
-            console.print(table_of(case))
+            measured = traces.cache_cases(pool_gb, Path(folder))
+        for case in measured:
+            table = Group(f"\n{case.title}", results_table(case.results))
+            report.add({"what": case.what, **case.details, "results": case.results}, table)

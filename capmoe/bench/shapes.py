@@ -1,5 +1,7 @@
-"""The sizes and routers that are benchmarked."""
+"""What a benchmark runs: its shapes, its routers and its settings."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,8 @@ from capmoe.core import checks
 from capmoe.layers.moe import MoE
 
 ROUTERS = ("balanced", "skewed", "collapsed")
-# Up to here a call is a decoding step: forward only, eager and under a CUDA graph.
+BASELINES = ("bound", "grouped_mm", "compiled", "loop", "padded", "transformers", "liger")
+# A shape with at most this many tokens is timed as a decoding step: forward only, in eval mode.
 DECODING_TOKENS = 64
 
 
@@ -24,6 +27,10 @@ class Shape(NamedTuple):
     def decoding(self) -> bool:
         return self.tokens <= DECODING_TOKENS
 
+    @property
+    def title(self) -> str:
+        return "T={} d={} h={} E={} k={}".format(*self)
+
 
 SHAPES = {
     "fine": Shape(24576, 1536, 256, 128, 8),
@@ -35,12 +42,37 @@ SHAPES = {
     "decode64": Shape(64, 2048, 768, 128, 8),
     "small": Shape(4096, 512, 256, 32, 4),
     "small-decode": Shape(8, 512, 256, 32, 4),
-    # So small that the router's matmul, which the CPU really computes, adds little time.
+    # This shape is so small that the router's matmul, which the CPU computes, adds little time.
     "host": Shape(2, 128, 128, 16, 4),
     "tiny": Shape(80, 32, 16, 4, 2),
 }
 GPU_SHAPES = ("fine", "qwen3", "wide", "mixtral", "decode1", "decode16", "decode64")
 CPU_SHAPES = ("small", "small-decode", "host")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    rounds: int
+    routers: Sequence[str]
+    baselines: Sequence[str]
+
+    @property
+    def graphs(self) -> tuple[bool, ...]:
+        """A short call is timed eagerly, and on a GPU also in a CUDA graph, without host time."""
+        return (False, True) if self.device.type == "cuda" else (False,)
+
+    @staticmethod
+    def for_this_machine(rounds: int, routers: Sequence[str], wanted: Sequence[str]) -> "Settings":
+        cuda = torch.cuda.is_available()
+        return Settings(
+            device=torch.device("cuda" if cuda else "cpu"),
+            dtype=torch.bfloat16 if cuda else torch.float32,
+            rounds=checks.check_int("--rounds", rounds, 1),
+            routers=routers,
+            baselines=wanted,
+        )
 
 
 def parse_shape(text: str) -> Shape:
@@ -59,19 +91,23 @@ def parse_shape(text: str) -> Shape:
 
 
 def make_layer(shape: Shape, device: torch.device, dtype: torch.dtype) -> tuple[MoE, Tensor]:
-    """A dropless layer and its input. The logits are standard normal, plus `set_router`'s bias."""
+    """A dropless layer and its input. The logits are standard normal, plus `set_router`'s bias.
+
+    For a decoding shape the layer is in eval mode, so it takes the fast path and ignores
+    `capacity_factor`.
+    """
     torch.manual_seed(0)
     layer = MoE(*shape[1:], None, device=device, dtype=dtype).train(not shape.decoding)
     torch.nn.init.normal_(layer.gate.weight, std=shape.d_model**-0.5)
     x = torch.randn(shape.tokens, shape.d_model, device=device, dtype=dtype)
-    x[:, 0] = 1  # makes the router's first column a bias
+    x[:, 0] = 1  # this makes the first column of the router's weight act as a bias
     set_router(layer, "balanced")
     return layer, x.requires_grad_()
 
 
 @torch.no_grad()
 def set_router(layer: MoE, router: str) -> None:
-    """Skewed weights expert e by 1 / sqrt(e + 1); collapsed sends all tokens to the first k."""
+    """A skewed router weights expert e by 1 / sqrt(e + 1). A collapsed one picks the first k."""
     experts = torch.arange(layer.num_experts)
     bias = {
         "balanced": 0.0 * experts,

@@ -1,4 +1,4 @@
-"""Clocks and memory meters."""
+"""Measurements of the time and the memory that a call takes."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ Call = Callable[[], object]
 Key = TypeVar("Key")
 # A sample repeats a short call, so that it measures a stream of steps and not a lone launch.
 SAMPLE_MS = 15.0
-MOST_REPEATS = 100
+MAX_REPEATS = 100
 
 
 class Timing(NamedTuple):
@@ -26,10 +26,10 @@ class Timing(NamedTuple):
 
 def _sample(call: Call, repeats: int, device: torch.device) -> float:
     if device.type != "cuda":
-        began = time.perf_counter()
+        started = time.perf_counter()
         for _ in range(repeats):
             call()
-        return (time.perf_counter() - began) * 1e3 / repeats
+        return (time.perf_counter() - started) * 1e3 / repeats
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # In a model, the host runs ahead of the GPU. This untimed call fills the queue in the same way,
     # so the sample does not include the wait for the first launch. A call that is bound by the host
@@ -44,22 +44,22 @@ def _sample(call: Call, repeats: int, device: torch.device) -> float:
 
 
 def interleaved(calls: Mapping[Key, Call], rounds: int, device: torch.device) -> dict[Key, Timing]:
-    """Times calls that are warm, in turns, so that a drifting clock rate treats all alike."""
+    """Time warmed-up calls in turns, so that a drifting clock rate affects them all equally."""
     repeats = {
-        key: min(math.ceil(SAMPLE_MS / _sample(call, 1, device)), MOST_REPEATS)
+        key: min(math.ceil(SAMPLE_MS / _sample(call, 1, device)), MAX_REPEATS)
         for key, call in calls.items()
     }
     samples: dict[Key, list[float]] = {key: [] for key in calls}
     keys = list(calls)
     for turn in range(rounds):
-        # A GPU throttles after a hot neighbour, so the neighbours change.
+        # A GPU throttles after a heavy call, so alternate the order.
         for key in keys[::-1] if turn % 2 else keys:
             samples[key].append(_sample(calls[key], repeats[key], device))
     return {key: Timing(statistics.median(ms), min(ms), max(ms)) for key, ms in samples.items()}
 
 
 def graphed(call: Call, repeats: int = 1) -> Call:
-    """`repeats` calls as one CUDA graph, which takes the host out of the time."""
+    """Capture `repeats` calls as one CUDA graph, and return the function that replays it."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -81,7 +81,7 @@ def graphed(call: Call, repeats: int = 1) -> Call:
 
 
 def peak_bytes(call: Call, device: torch.device) -> int | None:
-    """The most that a call allocates beyond what was held before it. Only CUDA keeps this count."""
+    """The peak memory of a call, above what was allocated before it. Only CUDA tracks this."""
     if device.type != "cuda":
         return None
     torch.cuda.reset_peak_memory_stats()
@@ -91,14 +91,14 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
 
 
 def saved_bytes(forward: Call, weights: Iterable[Tensor]) -> int:
-    """The size of the distinct storages that a pass keeps for backward, less the weights."""
+    """The size of the distinct storages that a pass saves for backward, except the weights."""
     storages = {}
 
-    def note(tensor: Tensor) -> Tensor:
+    def record(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         forward()
     for weight in weights:
         storages.pop(weight.untyped_storage().data_ptr(), None)
@@ -106,7 +106,7 @@ def saved_bytes(forward: Call, weights: Iterable[Tensor]) -> int:
 
 
 def kernel_times(call: Call, device: torch.device, repeats: int = 3) -> list[tuple[str, float]]:
-    """Each GPU kernel of a call with its milliseconds, in order; on a CPU, each capmoe op."""
+    """The name and milliseconds of each GPU kernel of a call. A CPU reports capmoe's ops."""
     cuda = device.type == "cuda"
     with profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU]) as trace:
         for _ in range(repeats):
@@ -122,7 +122,7 @@ def kernel_times(call: Call, device: torch.device, repeats: int = 3) -> list[tup
     seen: Counter[str] = Counter()
     times: dict[tuple[str, int], list[float]] = {}
     for event in events:
-        which = seen[event.name] % math.ceil(launches[event.name] / repeats)
+        occurrence = seen[event.name] % math.ceil(launches[event.name] / repeats)
         seen[event.name] += 1
-        times.setdefault((event.name, which), []).append(event.time_range.elapsed_us() / 1e3)
+        times.setdefault((event.name, occurrence), []).append(event.time_range.elapsed_us() / 1e3)
     return [(name, statistics.median(ms)) for (name, _), ms in times.items()]

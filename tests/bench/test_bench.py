@@ -1,48 +1,49 @@
 import json
+import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 
 import capmoe
-from capmoe.bench import run, shapes, timing
-from capmoe.bench.layer import baselines, cases, floors
+from capmoe.bench import baselines, cases, floors, report, run, shapes, timing
 from capmoe.cli import main
 
 CPU = torch.device("cpu")
-EAGER = [name for name in cases.BASELINES if name not in ("compiled", "liger")]
+EAGER = [name for name in shapes.BASELINES if name not in ("compiled", "liger")]
 
 
 def settings(routers, wanted):
-    return cases.Settings(
+    return shapes.Settings(
         device=CPU, dtype=torch.float32, rounds=1, routers=routers, baselines=wanted
     )
 
 
 @pytest.fixture(autouse=True)
 def single_calls(monkeypatch):
-    monkeypatch.setattr(timing, "MOST_REPEATS", 1)
+    monkeypatch.setattr(timing, "MAX_REPEATS", 1)
 
 
 def test_every_baseline_computes_the_same_function():
-    found = list(cases.cases(shapes.SHAPES["tiny"], settings(shapes.ROUTERS, EAGER)))
-    assert not any(case["not_timed"] for case in found)
+    measured = list(cases.cases(shapes.SHAPES["tiny"], settings(shapes.ROUTERS, EAGER)))
+    assert not any(case["not_timed"] for case in measured)
     for what in ("autocast", "autocast from bf16"):
-        (autocast,) = [case for case in found if case["what"] == what]
+        (autocast,) = [case for case in measured if case["what"] == what]
         assert list(autocast["results"]) == ["capmoe", "grouped_mm", "mm loop", "capmoe in bf16"]
         assert 1e-4 < autocast["results"]["grouped_mm"]["error"] < 2e-2  # it computes in bf16
-        found.remove(autocast)
+        measured.remove(autocast)
     errors = defaultdict(list)
-    for case in found:
+    for case in measured:
         for name, row in case["results"].items():
             errors[name].append(row["error"])
     assert set(errors.pop(cases.BOUND)) == {None}
     for name in ("grouped_mm", "mm loop", "padded bmm", "unfused"):
         assert len(errors[name]) == 6  # three routers, and two passes
     assert len(errors["capmoe at factor 2.0"]) == 1
-    for name, each in errors.items():
-        assert all(error < 1e-5 for error in each), name
-    assert [case["drop_rate"] for case in found if case["router"] == "dealt"] == [0]
+    for name, values in errors.items():
+        assert all(error < 1e-5 for error in values), name
+    assert [case["drop_rate"] for case in measured if case["router"] == "dealt"] == [0]
 
 
 def test_a_baseline_that_differs_is_not_timed(monkeypatch):
@@ -52,14 +53,14 @@ def test_a_baseline_that_differs_is_not_timed(monkeypatch):
     assert "differs from capmoe" in case["not_timed"]["grouped_mm"]
 
 
-def test_dropping_does_not_look_like_speed():
+def test_tflops_count_only_the_kept_assignments():
     *_, case = cases.layer_cases(shapes.SHAPES["tiny"], settings(["collapsed"], ["padded"]))
     assert case["drop_rate"] == 0.375  # two experts keep 50 of 80 each
     for row in case["results"].values():
         assert row["tflops"] * 1e9 * row["median_ms"] == pytest.approx(18 * 32 * 16 * 100)
 
 
-def test_the_routers_are_what_they_are_called():
+def test_the_routers_give_balanced_skewed_and_collapsed_loads():
     layer, x = shapes.make_layer(shapes.Shape(4096, 256, 8, 32, 4), CPU, torch.float32)
     busiest = []
     for router in shapes.ROUTERS:
@@ -69,7 +70,7 @@ def test_the_routers_are_what_they_are_called():
     assert busiest[0] < 1.4 and 3 < busiest[1] < 6 and busiest[2] == 8
 
 
-def test_timing_takes_turns_and_medians(monkeypatch):
+def test_timing_alternates_the_order_and_takes_medians(monkeypatch):
     order, clock = [], {"a": iter([50, 1, 9, 2]), "b": iter([50, 4, 5, 6])}
 
     def sample(call, repeats, device):
@@ -130,7 +131,7 @@ def test_nothing_is_timed_after_the_profiler_has_run(monkeypatch):
     events, sample = [], timing._sample
     monkeypatch.setattr(timing, "_sample", lambda *args: events.append("time") or sample(*args))
     monkeypatch.setattr(timing, "kernel_times", lambda *_: events.append("profile") or [])
-    floors.ceilings.cache_clear()
+    floors.peak_rates.cache_clear()
     flags = ["--routers", "balanced", "--baselines", "--rounds", "1"]
     assert main(["bench", "--shapes", "70,8,8,4,2", "4,8,8,4,2", *flags]) == 0
     assert events[events.index("profile") :] == ["profile"] * 2
@@ -140,9 +141,9 @@ def test_the_floors_at_qwen3():
     h100 = floors.Work(flops=797e9, bytes=2.8e9)  # in a millisecond
     names = ["up_kernel", "project_kernel", "combine_kernel", "hidden_grad_kernel", "gemm"]
     names += ["weight_grad_kernel", "project_kernel", "combine_kernel"]
-    found = floors.floors(names, floors.work_of(shapes.SHAPES["qwen3"], 2), h100)
+    measured = floors.floors(names, floors.work_of(shapes.SHAPES["qwen3"], 2), h100)
     expected = [2.07, 1.035, 0.431, 1.035, 0, 0, 2.07, 0.431]
-    assert [floor or 0 for floor in found] == pytest.approx(expected, rel=0.01)
+    assert [floor or 0 for floor in measured] == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.interpreter
@@ -159,15 +160,42 @@ def test_the_hosts_time_is_reported_without_a_gpu(tmp_path, monkeypatch):
 
 def test_decoding_is_timed_eagerly_and_under_a_graph(monkeypatch):
     captured = []
-    monkeypatch.setattr(cases.Settings, "graphs", (False, True))  # as on a GPU
+    monkeypatch.setattr(shapes.Settings, "graphs", (False, True))  # as on a GPU
     monkeypatch.setattr(timing, "graphed", lambda step: captured.append(step) or step)
-    found = cases.cases(shapes.Shape(4, 32, 16, 4, 2), settings(["skewed"], ["grouped_mm", "loop"]))
-    eager = next(found)
+    measured = cases.cases(
+        shapes.Shape(4, 32, 16, 4, 2), settings(["skewed"], ["grouped_mm", "loop"])
+    )
+    eager = next(measured)
     assert (eager["cuda_graph"], len(captured)) == (False, 0)
     assert list(eager["results"]) == ["capmoe", "grouped_mm", "mm loop"]
-    (graphed,) = found
+    (graphed,) = measured
     assert (graphed["cuda_graph"], len(captured)) == (True, 2)
     assert list(graphed["results"]) == ["capmoe", "grouped_mm"]
+
+
+def test_decoding_is_timed_on_the_fast_path(monkeypatch):
+    results, decode = [], capmoe.MoE.fast_path
+
+    def recording(*arguments):
+        results.append(decode(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(capmoe.MoE, "fast_path", staticmethod(recording))
+    (case,) = cases.cases(shapes.Shape(4, 32, 16, 4, 2), settings(["balanced"], []))
+    assert results and all(result is not None for result in results)
+    row = case["results"]["capmoe"]
+    assert row["tflops"] * 1e9 * row["median_ms"] == pytest.approx(6 * 32 * 16 * 8)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the results are a CPU's")
+def test_the_committed_results_can_be_resumed(tmp_path, monkeypatch, capsys):
+    out = shutil.copy(Path(__file__).parents[2] / "docs/results/cpu.json", tmp_path)
+    stored = json.loads(Path(out).read_text())
+    monkeypatch.setattr(report, "environment", lambda _: dict(stored["environment"]))
+    monkeypatch.setattr(report, "installed_version", stored["environment"].get)
+    flags = ["--routers", *stored["routers"], "--baselines", *stored["baselines"]]
+    assert main(["bench", *flags, "--rounds", str(stored["rounds"]), "--out", out, "--resume"]) == 0
+    assert "Keeping 3 finished shape(s)" in capsys.readouterr().out
 
 
 def test_resuming_keeps_finished_shapes_and_repeats_an_interrupted_one(

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 from capmoe.bench import check
 from capmoe.bench.agreement import Outcome
+from capmoe.bench.shapes import Shape
 from capmoe.cli import main
 from capmoe.kernels import tiles
 from capmoe.kernels.device import dot_precision
@@ -18,12 +19,14 @@ from capmoe.kernels.tiles.matmul import Problem
 
 pytestmark = pytest.mark.interpreter
 PROBLEM = Problem(90, 2, 4096, 4096, 8, "swiglu", False, 1024)
+CASES = [check.Case(Shape(8, 8, 8, 2, 1), dtype) for dtype in (None, torch.float16, torch.float32)]
 AGREES = Outcome(0.0, [])
 
 
 @pytest.fixture
 def run(monkeypatch, capfd):
     def run(compare):
+        monkeypatch.setattr(check, "DEFAULT_CASES", CASES)
         monkeypatch.setattr(check, "find_gpu", lambda: torch.device("cpu"))
         monkeypatch.setattr(check.Case, "trial", lambda case, device: case)
         monkeypatch.setattr(check, "compare", lambda case, reruns: compare(case))
@@ -45,21 +48,21 @@ def hang():
         (lambda: Outcome(1.0, ["the output is off"]), "the output is off", ""),
     ],
 )
-def test_a_fault_of_hoppers_tiles_costs_one_case_and_the_portable_ones_are_advised(
+def test_a_fault_in_hoppers_tiles_fails_one_case_and_advises_portable_tiles(
     run, fault, reason, trace
 ):
     def compare(case):
-        on_hoppers = tiles.matmul_tiles(PROBLEM) == tiles.HOPPER
-        return fault() if on_hoppers and case.dtype == torch.float16 else AGREES
+        uses_hopper_tiles = tiles.matmul_tiles(PROBLEM) != tiles.PORTABLE
+        return fault() if uses_hopper_tiles and case.dtype == torch.float16 else AGREES
 
     status, report, errors = run(compare)
     assert status == 1 and reason in report and trace in errors
-    assert f"FAILED: 1 of {len(check.DEFAULT_CASES)} cases" in report
+    assert f"FAILED: 1 of {len(CASES)} cases" in report
     assert "The portable tiles pass: set CAPMOE_TILES=portable" in report
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float16], ids=["routing", "a layer"])
-def test_a_fault_that_no_tiles_mend_advises_the_torch_backend(run, dtype):
+def test_a_fault_that_no_tiles_fix_advises_the_torch_backend(run, dtype):
     status, report, _ = run(lambda case: Outcome(1.0, ["off"]) if case.dtype == dtype else AGREES)
     assert status == 1 and "Use backend='torch'" in report and "tiles pass" not in report
 

@@ -8,7 +8,7 @@ from capmoe.cli import main
 from tests.support import stored  # noqa: F401, as it skips without the storage extra
 
 # isort: split
-from capmoe.bench.storage import ggml, replay, traces
+from capmoe.bench.storage import layer, traces
 from train import traces as recording
 
 
@@ -40,10 +40,10 @@ def test_speed_beside_ggml_where_it_is_installed(tmp_path, monkeypatch):
     for case in run(tmp_path, "speed", "--shapes", *shapes, "--rounds", "1"):
         exact, *others = case["results"].values()
         assert exact["error"] < 3e-6 and all(row["error"] < 0.03 for row in others)
-        assert len(others) == 1 + (ggml.installed() is not None)
+        assert len(others) == 1 + (layer.find_ggml() is not None)
 
 
-def test_a_whole_model(tmp_path, tmp_path_factory):
+def test_a_whole_model_is_timed_warm_and_cold(tmp_path, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.gguf"
     pytest.importorskip("tests.support.gguf_models").written("qwen3moe", path, "Q8_0")
     warm, cold = run(tmp_path, "model", "--model", str(path), "--rounds", "1")
@@ -51,7 +51,7 @@ def test_a_whole_model(tmp_path, tmp_path_factory):
     assert all(row["tokens_a_second"] > 0 for row in cold["results"].values())
 
 
-def test_precision(tmp_path, monkeypatch):
+def test_wider_types_have_less_error(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cases = run(
         tmp_path, "precision", "--shapes", "1,256,256,4,2", "70,256,256,4,2", "--rounds", "1"
@@ -64,11 +64,11 @@ def test_precision(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs O_DIRECT")
-def test_the_replay_counts_what_the_device_gave(tmp_path, monkeypatch):
+def test_the_replay_counts_the_bytes_read_from_the_device(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in (("EXPERT_BYTES", 2**16), ("TOKENS", 8), ("HEADROOM", 0)):
-        monkeypatch.setattr(replay, name, value)
-    monkeypatch.setattr(replay, "_available_memory", lambda: 20 * 2**16)
+        monkeypatch.setattr(traces, name, value)
+    monkeypatch.setattr(traces, "_available_memory", lambda: 20 * 2**16)
     simulation, case = run(tmp_path, "cache", "--pool-gb", "0.01")
     assert simulation["what"] == "simulation"
     if not any(row["device_bytes"] for row in case["results"].values()):

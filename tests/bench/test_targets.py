@@ -1,4 +1,4 @@
-"""The verdicts on the speed targets, from made-up times."""
+"""The verdicts on the speed targets, from synthetic times."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,8 @@ import pytest
 import torch
 from rich.console import Console
 
-from capmoe.bench import timing
-from capmoe.bench.layer import baselines, cases, tables, targets
-from capmoe.bench.shapes import SHAPES
+from capmoe.bench import baselines, cases, targets, timing
+from capmoe.bench.shapes import BASELINES, SHAPES, Settings
 
 H100 = {"gpu": "NVIDIA H100 80GB HBM3"}
 TRAINING = "forward+backward"
@@ -38,10 +37,10 @@ def routing(ratios, **fields):
     ]
 
 
-def outcome(found, shape, what, environment=H100):
-    judged = {(row["shape"], row["what"]): row for row in targets.judge(found, environment)}
+def outcome(measured, shape, what, environment=H100):
+    judged = {(row.shape, row.what): row for row in targets.judge(measured, environment)}
     row = judged[shape, what]
-    return row["verdict"], row["value"], *row["caveats"]
+    return row.verdict, row.value, *row.caveats
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_the_best_baseline_decides_whatever_its_capacity(shape, limit):
     assert outcome(layer(shape, limit, padded=below), shape, SPEED) == ("missed", below)
 
 
-def test_other_shapes_passes_routers_and_peers_do_not_count():
+def test_other_shapes_passes_routers_and_contestants_do_not_count():
     others = [
         *layer("wide", 0.5),
         case("fine", {"mm loop": 0.5}, step="forward"),
@@ -67,13 +66,13 @@ def test_other_shapes_passes_routers_and_peers_do_not_count():
 
 @pytest.mark.parametrize("gpu", ["NVIDIA H200", "NVIDIA H100 80GB HBM3 MIG 3g.40gb", None])
 def test_a_verdict_names_other_hardware_and_missing_baselines(gpu, capsys):
-    found, environment = layer("fine", 2.0)[:1], {"gpu": gpu} if gpu else {}
+    measured, environment = layer("fine", 2.0)[:1], {"gpu": gpu} if gpu else {}
     caveats = (
         f"measured on {gpu or 'CPU'}, not H100",
         "not compared with padded bmm, padded bmm compiled",
     )
-    assert outcome(found, "fine", SPEED, environment) == ("met", 2.0, *caveats)
-    Console(markup=False, width=80).print(tables.targets(targets.judge(found, environment)))
+    assert outcome(measured, "fine", SPEED, environment) == ("met", 2.0, *caveats)
+    Console(markup=False, width=80).print(targets.table(targets.judge(measured, environment)))
     printed = capsys.readouterr().out
     assert "met [1] [2]" in printed and "[1] {}\n[2] {}\n".format(*caveats) in printed
 
@@ -81,25 +80,25 @@ def test_a_verdict_names_other_hardware_and_missing_baselines(gpu, capsys):
 @pytest.mark.parametrize(("shape", "limit"), [("fine", 430), ("qwen3", 540), ("wide", 650)])
 def test_tflops_are_those_of_the_dropless_step(shape, limit):
     for tflops, verdict in ((limit, "met"), (limit - 1, "missed")):
-        found = [case(shape, {}, tflops=tflops), case(shape, {}, tflops=1, factor=1.25)]
-        assert outcome(found, shape, "TFLOP/s") == (verdict, tflops)
+        measured = [case(shape, {}, tflops=tflops), case(shape, {}, tflops=1, factor=1.25)]
+        assert outcome(measured, shape, "TFLOP/s") == (verdict, tflops)
 
 
 def test_routing_is_judged_by_its_worse_pass():
-    found = routing((6, 4.9)) + routing((5, 7), cuda_graph=True)
-    assert outcome(found, "qwen3", "routing speed, eager") == ("missed", 4.9)
-    assert outcome(found, "qwen3", "routing speed, CUDA graph") == ("met", 5)
-    assert outcome(found[:1], "qwen3", "routing speed, eager") == ("not measured", None)
+    measured = routing((6, 4.9)) + routing((5, 7), cuda_graph=True)
+    assert outcome(measured, "qwen3", "routing speed, eager") == ("missed", 4.9)
+    assert outcome(measured, "qwen3", "routing speed, CUDA graph") == ("met", 5)
+    assert outcome(measured[:1], "qwen3", "routing speed, eager") == ("not measured", None)
 
 
-def test_limits_from_above():
+def test_an_upper_limit_is_met_up_to_its_value():
     collapse, factor = "routing time when collapsed", "time at factor 2.0 over 1.0"
     assert outcome(routing((1, 1)), "qwen3", collapse) == ("not measured", None)
     for excess, verdict in ((0, "met"), (0.01, "missed")):
-        found = routing((1, 1)) + routing((1, 1), router="collapsed", ms=2 + excess)
-        found.append(case("qwen3", {cases.DOUBLE_FACTOR: 1.03 + excess}, router="dealt"))
-        assert outcome(found, "qwen3", collapse) == (verdict, 2 + excess)
-        assert outcome(found, "qwen3", factor) == (verdict, 1.03 + excess)
+        measured = routing((1, 1)) + routing((1, 1), router="collapsed", ms=2 + excess)
+        measured.append(case("qwen3", {cases.DOUBLE_FACTOR: 1.03 + excess}, router="dealt"))
+        assert outcome(measured, "qwen3", collapse) == (verdict, 2 + excess)
+        assert outcome(measured, "qwen3", factor) == (verdict, 1.03 + excess)
 
 
 @pytest.mark.parametrize("goal", [t for t in targets.TARGETS if t.hardware == "CPU"])
@@ -111,26 +110,25 @@ def test_the_manual_gives_the_committed_cpu_figures(goal):
     assert row in (docs / "performance.md").read_text()
 
 
-def test_a_whole_run_holds_all_that_the_targets_ask_for(monkeypatch):
-    """So that renaming a contestant or a case cannot leave a target unmeasured for ever."""
+def test_a_full_run_measures_every_target(monkeypatch):
+    """Renaming a contestant or a case must not leave a target unmeasured."""
     for name in SHAPES.keys() - {"host"}:
         monkeypatch.setitem(SHAPES, name, SHAPES["tiny"])
-    monkeypatch.setattr(cases.Settings, "graphs", (False, True))
+    monkeypatch.setattr(Settings, "graphs", (False, True))
     monkeypatch.setattr(timing, "graphed", lambda step: step)
     monkeypatch.setattr(timing, "_sample", lambda *_: 1.0)
     monkeypatch.setattr(timing, "kernel_times", lambda *_: [])
     monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
-    monkeypatch.setattr(baselines, "installed", lambda package: True)
+    monkeypatch.setattr(cases, "find_spec", lambda package: True)
     monkeypatch.setattr(baselines, "transformers_experts", lambda moe, _: baselines.mm_loop(moe))
-    settings = cases.Settings(
+    settings = Settings(
         device=torch.device("cpu"),
         dtype=torch.bfloat16,
         rounds=1,
         routers=["balanced", "collapsed"],
-        baselines=cases.BASELINES,
+        baselines=BASELINES,
     )
-    shape = SHAPES["tiny"]
-    found = [{"shape": shape._asdict(), **each} for each in cases.cases(shape, settings)]
-    for row in targets.judge(found, H100):
-        assert row["value"] is not None or row["shape"] == "host", row
-        assert not any("not compared" in caveat for caveat in row["caveats"]), row
+    measured = list(cases.cases(SHAPES["tiny"], settings))
+    for row in targets.judge(measured, H100):
+        assert row.value is not None or row.shape == "host", row
+        assert not any("not compared" in caveat for caveat in row.caveats), row

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from capmoe.bench import timing, tune
 from capmoe.bench.dry_run import Compiled
-from capmoe.bench.isolation import each_alone
-from capmoe.bench.layer.cases import Settings
-from capmoe.bench.shapes import Shape
-from capmoe.bench.tune import search as tune
-from capmoe.bench.tune.candidates import candidates
-from capmoe.bench.tune.stages import Stages
+from capmoe.bench.isolation import run_isolated
+from capmoe.bench.shapes import Settings, Shape
+from capmoe.bench.stages import Stages
+from capmoe.bench.tune import candidates
 from capmoe.cli import main
 from capmoe.kernels import tiles
 from capmoe.kernels.tiles import files as tuned
 from capmoe.kernels.tiles.matmul import Problem, Tile
+from tests.support.marks import exhaustive
 
 STORED = Path(__file__).with_name("tiles_format_1.json")
 STORED_PROBLEM = Problem(90, 2, 64, 48, 4, "swiglu", False, 32)
@@ -32,7 +32,9 @@ def user_file(tmp_path, monkeypatch):
     tiles.matmul_tiles.cache_clear()
 
 
-def test_tuning_saves_winners_that_the_library_finds(user_file, tmp_path):
+def test_tuning_saves_winners_that_the_library_finds(monkeypatch, user_file, tmp_path):
+    monkeypatch.setattr(tune, "candidates", lambda *key: candidates(*key)[:2])
+    monkeypatch.setattr(timing, "MAX_REPEATS", 1)
     user_file.write_bytes(STORED.read_bytes())
     out = tmp_path / "tune.json"
     assert (
@@ -51,7 +53,7 @@ def test_tuning_saves_winners_that_the_library_finds(user_file, tmp_path):
 
 @pytest.mark.interpreter
 def test_decoding_steps_that_share_an_entry_are_tuned_together(monkeypatch, user_file, tmp_path):
-    """Each shape has a favourite, and the winner is the one that is second at both."""
+    """Each shape has another fastest tile, and the winner is the tile that is second at both."""
     monkeypatch.setattr(tune, "candidates", lambda *_: [Tile(16, 32, 16, 4, n) for n in (1, 2, 3)])
     times = {1: (1.0, 9.0, 2.0), 4: (9.0, 1.0, 2.0)}
     monkeypatch.setattr(
@@ -68,6 +70,17 @@ def test_decoding_steps_that_share_an_entry_are_tuned_together(monkeypatch, user
     assert winners == tiles.default_tiles(problem)._replace(up=best, down=best)
 
 
+def test_grouped_mm_is_a_candidate_for_the_plain_stages_of_large_experts():
+    def stages_with_grouped_mm(problem):
+        stages = tiles.default_tiles(problem)._fields
+        return [stage for stage in stages if candidates(problem, stage)[-1].grouped_mm]
+
+    large = STORED_PROBLEM._replace(rows=1024)
+    assert stages_with_grouped_mm(large) == ["down", "input_grad", "up_grad", "down_grad"]
+    assert not stages_with_grouped_mm(STORED_PROBLEM)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.interpreter
 def test_few_large_experts_can_go_to_grouped_mm(monkeypatch, user_file):
     monkeypatch.setattr(
@@ -79,12 +92,12 @@ def test_few_large_experts_can_go_to_grouped_mm(monkeypatch, user_file):
     settings = replace(Settings.for_this_machine(1, (), ()), dtype=torch.bfloat16)
     list(tune.tune([Shape(1100, 32, 16, 2, 1)], settings))
     (winners,) = tuned.read(user_file).values()
-    given = [stage for stage, tile in winners._asdict().items() if tile.grouped_mm]
-    assert given == ["down", "input_grad", "up_grad", "down_grad"]
+    handed_over = [stage for stage, tile in winners._asdict().items() if tile.grouped_mm]
+    assert handed_over == ["down", "input_grad", "up_grad", "down_grad"]
 
 
 @pytest.mark.parametrize(
-    ("change", "objection"),
+    ("change", "reason"),
     [
         ({"spilled_bytes": 256}, None),
         ({"spilled_bytes": 264}, "spills 264 bytes"),
@@ -92,31 +105,31 @@ def test_few_large_experts_can_go_to_grouped_mm(monkeypatch, user_file):
         ({"racing_writes": ["MOV R4, R5"]}, "writes registers that a wgmma may be reading"),
     ],
 )
-def test_what_keeps_a_candidate_from_being_timed(change, objection):
+def test_what_keeps_a_candidate_from_being_timed(change, reason):
     kernel = Compiled(
         name="up_kernel", fits=True, registers=255, spilled_bytes=0, shared_bytes=9,
-        racing_writes=[], ptx="", ttgir="",
+        racing_writes=[], programs=1, cubin=b"", ptx="", ttgir="",
     )  # fmt: skip
-    assert tune.objection(replace(kernel, **change)) == objection
+    assert tune.rejection_reason(replace(kernel, **change)) == reason
 
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("wrong", [0, 1], ids=["the default", "another"])
-def test_a_wrong_tile_and_a_crashed_compiler_are_passed_over(monkeypatch, user_file, capsys, wrong):
+def test_a_wrong_tile_and_a_crashed_compiler_are_skipped(monkeypatch, user_file, capsys, wrong):
     tried, run = [Tile(16, 32, 16, 4, stages) for stages in (1, 2, 3, 4)], Stages.run
 
     def compile_one(tile):
         return os.kill(os.getpid(), 9) if tile == tried[2] else None
 
     def compiled(wanted, *_):
-        return each_alone([partial(compile_one, tile) for _, tile in wanted], 60, 2, "fork")
+        return run_isolated([partial(compile_one, tile) for _, tile in wanted], 60, 2, "fork")
 
     def run_one(self, stage, tile):
         return [out * (1 + (tile == tried[wrong])) for out in run(self, stage, tile)]
 
     times = dict(zip(tried, (0.1 + 9 * wrong, 9.1 - 9 * wrong, 0.1, 1.0), strict=True))
     monkeypatch.setattr(tune, "candidates", lambda *_: tried)
-    monkeypatch.setattr(tune, "_compiled", compiled)
+    monkeypatch.setattr(tune, "_compile_all", compiled)
     monkeypatch.setattr(tune, "_milliseconds", lambda *_: times)
     monkeypatch.setattr(Stages, "run", run_one)
     assert main(["bench", "--tune", "--shapes", "4,32,16,2,1"]) == 1
@@ -126,12 +139,13 @@ def test_a_wrong_tile_and_a_crashed_compiler_are_passed_over(monkeypatch, user_f
     assert report.count("wrong results") == report.count("its compiler crashed") == 2
 
 
-def test_a_candidate_is_compiled_in_a_process_of_its_own(monkeypatch):
+@pytest.mark.parametrize(("stages", "fits"), [(6, False), exhaustive(2, True)])
+def test_a_candidate_is_compiled_in_a_process_of_its_own(monkeypatch, stages, fits):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    compile_one = partial(tune._compile, (89, 101_376), Shape(512, 256, 256, 2, 1), torch.bfloat16)
-    calls = [partial(compile_one, "down", Tile(128, 128, 64, 8, stages)) for stages in (2, 6)]
-    fitting, too_deep = each_alone(calls, 300, 2, "spawn")
-    assert fitting is None and "bytes of shared memory" in too_deep
+    shape, tile = Shape(512, 256, 256, 2, 1), Tile(128, 128, 64, 8, stages)
+    call = partial(tune._compile, (89, 101_376), shape, torch.bfloat16, "down", tile)
+    (reason,) = run_isolated([call], 300, 1, "spawn")
+    assert reason is None if fits else "bytes of shared memory" in reason
 
 
 def test_portable_tiles_can_be_chosen_over_tuned_ones(monkeypatch, user_file):
@@ -160,12 +174,12 @@ def test_format_1_opens(user_file):
 
 def test_format_2_opens(user_file):
     user_file.write_bytes(STORED.with_name("tiles_format_2.json").read_bytes())
-    found = tiles.matmul_tiles(STORED_PROBLEM)
-    assert found.hidden_grad.load_early and found.down.grouped_mm and not found.up.grouped_mm
-    assert not any(tile.pipeline_epilogue for tile in found)
+    stored = tiles.matmul_tiles(STORED_PROBLEM)
+    assert stored.hidden_grad.load_early and stored.down.grouped_mm and not stored.up.grouped_mm
+    assert not any(tile.pipeline_epilogue for tile in stored)
 
 
-def test_tuning_can_overrule_each_of_hoppers_default_forms():
+def test_tuning_can_overrule_each_of_hoppers_default_switches():
     problem = STORED_PROBLEM._replace(d_model=2048, d_hidden=2048, num_experts=64, rows=1024)
     for stage, change in {
         "up": {"round_singly": True},

@@ -14,13 +14,13 @@ from capmoe.bench.shapes import SHAPES
 from capmoe.cli import main
 from tests.support.cuda_stand_ins import stand_ins
 
-MOST_TOKENS = 250  # enough for the default layers to get the tiles of large experts
+MAX_TOKENS = 250  # with this many, the default layers still get the tiles for large experts
 
 
 def _small(case):
     if case.reruns > 1:
         return case._replace(shape=SHAPES["tiny"], reruns=2)
-    return case._replace(shape=case.shape._replace(tokens=min(case.shape.tokens, MOST_TOKENS)))
+    return case._replace(shape=case.shape._replace(tokens=min(case.shape.tokens, MAX_TOKENS)))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
-"""Triton's real driver and C launcher, over a stand-in libcuda and CPU tensors.
+"""Triton's real driver and C launcher, over a stub libcuda and CPU tensors.
 
-The stand-in enforces the documented limits of launches and TMA descriptors, and computes nothing.
+The stub enforces the documented limits of launches and TMA descriptors, and computes nothing.
 So it shows that launches are well formed, and what they cost the host.
 """
 
@@ -21,18 +21,18 @@ SOURCE = Path(__file__).with_name("cuda.c")
 
 
 def install(arch: int) -> Callable[[str], int]:
-    """Switch this process over for good. The result counts "launches" or "descriptors"."""
+    """Use the stub from now on. The returned function counts "launches" or "descriptors"."""
     if triton.knobs.runtime.interpret:
         raise RuntimeError("unset TRITON_INTERPRET: interpreted kernels are not launched")
     headers = Path(driver.__file__).with_name("include")
     # Triton links its launchers against the library, so it stays in Triton's cache.
-    built = Path(triton.knobs.cache.dir, "capmoe-stand-in", "libcuda.so.1")
-    built.parent.mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{built.name}"]
-    with replacing(built) as draft:
+    path = Path(triton.knobs.cache.dir, "capmoe-stand-in", "libcuda.so.1")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    flags = ["-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{path.name}"]
+    with replacing(path) as draft:
         subprocess.run([COMPILER, *flags, SOURCE, "-o", draft], check=True)
-    library = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
-    os.environ["TRITON_LIBCUDA_PATH"] = str(built.parent)
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
     ctypes.c_int.in_dll(library, "shared_limit").value = SHARED_BYTES[arch]
     active = driver.CudaDriver()
     active.takes_cpu_tensors = True

@@ -1,1 +1,1 @@
-"""`capmoe bench --storage`."""
+"""`capmoe bench --storage`: benchmarks of experts that are served from a file."""

@@ -1,4 +1,4 @@
-"""A whole model from one GGUF file on a CPU, beside llama.cpp where that is installed."""
+"""Time a whole model from one GGUF file on a CPU, beside llama.cpp if that is installed."""
 
 import gc
 import importlib
@@ -10,24 +10,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from capmoe.bench.report import Results, StorageCase
 from capmoe.integrations.transformers import load_mapped
 from capmoe.storage.paging.mapping import MappedFile, Span
 
 PROMPT_TOKENS, NEW_TOKENS, COLD_TOKENS = 128, 64, 8
-OPTIONS: dict[str, dict[str, Any]] = {
-    "hints": {}, "no hints": {"hints": False}, "hints, predict": {"predict": True},
-}  # fmt: skip
-# Starts a sequence, and returns what feeds it tokens and gives the last one's logits.
+# These are the values of `hints` and `predict` in each cold run.
+COLD_RUNS = {"hints": (True, False), "no hints": (False, False), "hints, predict": (True, True)}
+# An engine starts a sequence. It returns a function that takes tokens and gives the last logits.
 Engine = Callable[[], Callable[[list[int]], Tensor]]
 
 
-def _ours(model: Any) -> Engine:
+def _capmoe(model: nn.Module) -> Engine:
     # transformers has renamed this argument.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
@@ -62,21 +61,21 @@ def _llama_cpp(path: Path) -> Engine:
 
 
 def _run(engine: Engine, ids: list[int], prompt: int) -> tuple[float, float, Tensor]:
-    """Tokens a second of the prompt and after it, and the logits. All engines get the same text."""
-    feed, began = engine(), time.perf_counter()
-    logits, between = [feed(ids[:prompt])], time.perf_counter()
+    """Feed `ids`. Return the tokens a second of prefill and of decoding, and the logits."""
+    feed, started = engine(), time.perf_counter()
+    logits, prefilled = [feed(ids[:prompt])], time.perf_counter()
     logits += [feed([token]) for token in ids[prompt:]]
-    decoding = (len(ids) - prompt) / (time.perf_counter() - between)
-    return prompt / (between - began), decoding, torch.stack(logits)
+    decoding = (len(ids) - prompt) / (time.perf_counter() - prefilled)
+    return prompt / (prefilled - started), decoding, torch.stack(logits)
 
 
-def _warm(path: Path, ids: list[int], rounds: int) -> dict[str, Any]:
-    engines = {"capmoe": _ours(load_mapped(path))}
-    engines["capmoe, exact=False"] = _ours(load_mapped(path, exact=False))
-    engines["capmoe, predict"] = _ours(load_mapped(path, predict=True))
+def _warm(path: Path, ids: list[int], rounds: int) -> Results:
+    engines = {"capmoe": _capmoe(load_mapped(path))}
+    engines["capmoe, exact=False"] = _capmoe(load_mapped(path, exact=False))
+    engines["capmoe, predict"] = _capmoe(load_mapped(path, predict=True))
     if importlib.util.find_spec("llama_cpp"):
         engines["llama.cpp"] = _llama_cpp(path)
-    # The first round compiles and reads.
+    # The first round is a warm-up, which compiles the kernels and reads the file.
     runs = [
         {name: _run(engine, ids, PROMPT_TOKENS) for name, engine in engines.items()}
         for _ in range(rounds + 1)
@@ -84,48 +83,50 @@ def _warm(path: Path, ids: list[int], rounds: int) -> dict[str, Any]:
     ours = runs[0]["capmoe"][2].log_softmax(1)
     results = {}
     for name in engines:
-        own = runs[0][name][2].log_softmax(1)
+        log_probs = runs[0][name][2].log_softmax(1)
         results[name] = {
             "prompt_tokens_a_second": statistics.median(run[name][0] for run in runs),
             "tokens_a_second": statistics.median(run[name][1] for run in runs),
-            "same_top_token": (own.argmax(1) == ours.argmax(1)).float().mean().item(),
-            "divergence": (ours.exp() * (ours - own)).sum(1).mean().item(),
+            "same_top_token": (log_probs.argmax(1) == ours.argmax(1)).float().mean().item(),
+            "divergence": (ours.exp() * (ours - log_probs)).sum(1).mean().item(),
         }
     return results
 
 
-def _cold(path: Path, ids: list[int], rounds: int) -> dict[str, Any]:
-    """The first tokens after the file has left the page cache."""
-    samples: dict[str, list[tuple[float, int]]] = {name: [] for name in OPTIONS}
-    for name in list(OPTIONS) * rounds:
+def _cold(path: Path, ids: list[int], rounds: int) -> Results:
+    """Time the first tokens after evicting the file from the page cache."""
+    samples: dict[str, list[tuple[float, int]]] = {name: [] for name in COLD_RUNS}
+    for name, (hints, predict) in list(COLD_RUNS.items()) * rounds:
         gc.collect()  # pages that an earlier model has mapped cannot be dropped
-        model = load_mapped(path, **OPTIONS[name])
-        _ours(model)()(ids[:1])
+        model = load_mapped(path, hints=hints, predict=predict)
+        _capmoe(model)()(ids[:1])
         for file in model.expert_file.catalog.files:
             Span(file, 0, file.size).evict()
         model.expert_file.report(reset=True)
-        began = time.perf_counter()
-        with warnings.catch_warnings():  # the pager takes our eviction for a lack of memory
+        started = time.perf_counter()
+        with warnings.catch_warnings():  # the pager mistakes the eviction for low memory
             warnings.filterwarnings("ignore", "the page cache is thrashing")
-            _run(_ours(model), ids[:COLD_TOKENS], 1)
-        rate = COLD_TOKENS / (time.perf_counter() - began)
+            _run(_capmoe(model), ids[:COLD_TOKENS], 1)
+        rate = COLD_TOKENS / (time.perf_counter() - started)
         samples[name].append((rate, model.expert_file.report().device_bytes or 0))
         del model
     return {
         name: {
-            "tokens_a_second": statistics.median(rate for rate, _ in own),
-            "device_bytes": statistics.median(size for _, size in own),
+            "tokens_a_second": statistics.median(rate for rate, _ in runs),
+            "device_bytes": statistics.median(size for _, size in runs),
         }
-        for name, own in samples.items()
+        for name, runs in samples.items()
     }
 
 
 @torch.inference_mode()
-def generation_cases(path: Path, rounds: int) -> Iterator[dict[str, Any]]:
+def generation_cases(path: Path, rounds: int) -> Iterator[StorageCase]:
     tokenizer = getattr(load_mapped(path), "tokenizer", None)
     if tokenizer is None:
         raise ValueError(f"--model must be a GGUF file with a tokenizer, got {path}")
     ids = tokenizer(topics["assignment"]).input_ids[: PROMPT_TOKENS + NEW_TOKENS]
-    about = {"file": path.name, "bytes": MappedFile(path).size}
-    yield {"what": "warm model", **about, "results": _warm(path, ids, rounds)}
-    yield {"what": "cold model", **about, "results": _cold(path, ids, rounds)}
+    details = {"file": path.name, "bytes": MappedFile(path).size}
+    title = f"{path.name}, in the page cache: tokens a second, and logits against capmoe's"
+    yield StorageCase("warm model", title, details, _warm(path, ids, rounds))
+    title = f"{path.name}, from the disk: tokens a second"
+    yield StorageCase("cold model", title, details, _cold(path, ids, rounds))

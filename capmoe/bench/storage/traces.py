@@ -1,33 +1,53 @@
-"""Recorded routing, and simulated caches on it: LRU against a set that is pinned by frequency."""
+"""Expert caches on recorded routing traces: simulated, and then measured on a real file.
 
+Both compare an LRU cache with a set of experts that is pinned by frequency. Experts are only read,
+and nothing is computed with them.
+"""
+
+import contextlib
+import mmap
+import os
+import shutil
+import sys
+import time
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-# From `python -m train.traces`.
+from capmoe.bench.report import Results, StorageCase
+from capmoe.storage.paging.mapping import PAGE, MappedFile, Span
+from capmoe.storage.paging.pager import Pager
+
+# `python -m train.traces` writes this file.
 RECORDED = Path(__file__).with_name("traces.npz")
 MEMORY_SHARES = (0.125, 0.25, 0.5, 0.75)
 MEASURED = ("prose", "code")
-# For each phase of a workload, [requests, k]: the pool's experts that one layer needs for a token.
+EXPERT_BYTES = 4 * 2**20
+TOKENS = 64
+# The pinned experts take all of the memory except this, which is left for everything else.
+HEADROOM = 2**30
+# A workload maps each phase to its requests [N, k]. A request is one token's experts in one layer.
 Workload = dict[str, np.ndarray]
+# A reader reads the experts of one request, and returns how many bytes were already in memory.
+Reader = Callable[[list[int]], int]
 
 
 def workload(copies: int = 1, tokens: int | None = None) -> tuple[Workload, int]:
-    """A warm-up on prose, more prose, then code; and the number of experts in the pool.
+    """Return three phases (a warm-up on prose, more prose, and code) and the number of experts.
 
-    A deeper model is made of `copies` of the recorded layers, each at another place in the text.
+    `copies` of the recorded layers simulate a deeper model. Each starts elsewhere in the text.
     """
     with np.load(RECORDED) as recorded:
         prose, code, num_experts = (recorded[key] for key in ("prose", "code", "num_experts"))
     layers = prose.shape[1] * copies
-    firsts = np.arange(layers)[:, None] * int(num_experts)
+    layer_offsets = np.arange(layers)[:, None] * int(num_experts)
 
     def requests(trace: np.ndarray) -> np.ndarray:
-        shifted = [np.roll(trace, -at * len(trace) // copies, 0)[:tokens] for at in range(copies)]
-        return (np.concatenate(shifted, 1) + firsts).reshape(-1, trace.shape[2])
+        shifted = [np.roll(trace, -i * len(trace) // copies, 0)[:tokens] for i in range(copies)]
+        return (np.concatenate(shifted, 1) + layer_offsets).reshape(-1, trace.shape[2])
 
     quarter = len(prose) // 4
     phases = {"warm-up": prose[:quarter], "prose": prose[quarter:], "code": code}
@@ -35,7 +55,7 @@ def workload(copies: int = 1, tokens: int | None = None) -> tuple[Workload, int]
 
 
 def most_frequent(phases: Workload, count: int) -> list[int]:
-    """By a perfect table: that of the very prose which is then measured."""
+    """The most used experts on the prose that is then measured, which is pinning's best case."""
     pool = max(requests.max() for requests in phases.values()) + 1
     uses = np.bincount(phases["prose"].ravel(), minlength=pool)
     return np.argsort(-uses, kind="stable")[:count].tolist()
@@ -61,11 +81,126 @@ def pinned_hit_rates(phases: Workload, slots: int) -> dict[str, float]:
     return {name: float(np.isin(phases[name], pinned).mean()) for name in MEASURED}
 
 
-def simulation_cases() -> Iterator[dict[str, Any]]:
+def _simulation_case() -> StorageCase:
     phases, pool = workload()
     results = {
         f"{policy}, {share:.1%} of the pool": hit_rates(phases, int(share * pool))
         for share in MEMORY_SHARES
         for policy, hit_rates in (("LRU", lru_hit_rates), ("pinned", pinned_hit_rates))
     }
-    yield {"what": "simulation", "experts": pool, "results": results}
+    title = f"Simulation: hit rates over {pool} experts, on prose and then on code"
+    return StorageCase("simulation", title, {"experts": pool}, results)
+
+
+def _available_memory() -> int:
+    free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return free if limit == "max" else min(free, int(limit))
+
+
+def _write_pool(path: Path, experts: int) -> None:
+    content = np.random.default_rng(0).integers(0, 2**63, EXPERT_BYTES // 8)
+    with path.open("wb") as file:
+        for expert in range(experts):
+            file.write((content + expert).data)  # distinct contents defeat deduplication
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _touch(data: np.ndarray) -> None:
+    data[::PAGE].sum()
+
+
+@contextlib.contextmanager
+def _page_cache(path: Path, hints: bool) -> Iterator[Reader]:
+    file = MappedFile(path)
+    pager, data = Pager(str(file.path), hints), file.bytes.numpy()
+    file.start_serving(hints)
+
+    def read(experts: list[int]) -> int:
+        spans = [Span(file, expert * EXPERT_BYTES, EXPERT_BYTES) for expert in experts]
+        before = pager.hit_bytes or 0
+        for span, _ in zip(spans, pager.admit([[span] for span in spans]), strict=True):
+            _touch(data[span.start : span.start + span.size])
+        return (pager.hit_bytes or 0) - before
+
+    with warnings.catch_warnings(
+        action="ignore", category=RuntimeWarning
+    ):  # the pager warns of thrashing
+        yield read
+    Span(file, 0, file.size).evict()
+
+
+@contextlib.contextmanager
+def _pinned(file: MappedFile, experts: list[int]) -> Iterator[Reader]:
+    """Keep `experts` in this process's memory, and read the others with O_DIRECT."""
+    slots = np.frombuffer(mmap.mmap(-1, (len(experts) + 1) * EXPERT_BYTES), np.uint8)
+    *kept, spare = slots.reshape(-1, EXPERT_BYTES)
+    pinned = dict(zip(experts, kept, strict=True))
+    descriptor = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
+
+    def read(experts: list[int]) -> int:
+        for expert in experts:
+            if expert not in pinned:
+                os.preadv(descriptor, [spare.data], expert * EXPERT_BYTES)
+            _touch(pinned.get(expert, spare))
+        return EXPERT_BYTES * sum(expert in pinned for expert in experts)
+
+    try:
+        for expert, slot in sorted(pinned.items()):
+            os.preadv(descriptor, [slot.data], expert * EXPERT_BYTES)
+        yield read
+    finally:
+        os.close(descriptor)
+
+
+def _measure(read: Reader, requests: np.ndarray, meter: Pager) -> dict[str, float | None]:
+    meter.reset()
+    started = time.perf_counter()
+    hit_bytes = sum(read(experts) for experts in requests.tolist())
+    seconds, report = time.perf_counter() - started, meter.report()
+    return {
+        "hit_rate": hit_bytes / (requests.size * EXPERT_BYTES),
+        "device_bytes": report.device_bytes,
+        "seconds": seconds,
+        "reclaim_ratio": report.reclaim_ratio,
+    }
+
+
+def _strategies(file: MappedFile, phases: Workload, slots: int) -> Results:
+    readers = {
+        "page cache, hints": lambda: _page_cache(file.path, True),
+        "page cache, no hints": lambda: _page_cache(file.path, False),
+        "pinned, O_DIRECT": lambda: _pinned(file, most_frequent(phases, slots)),
+    }
+    results: dict[str, dict[str, float | None]] = {}
+    meter = Pager(str(file.path), hints=False)
+    for strategy, reader in readers.items():
+        Span(file, 0, file.size).evict()
+        with reader() as read:
+            measured = {name: _measure(read, trace, meter) for name, trace in phases.items()}
+        results |= {f"{strategy}, {name}": measured[name] for name in MEASURED}
+    return results
+
+
+def cache_cases(pool_gb: float, folder: Path) -> Iterator[StorageCase]:
+    yield _simulation_case()
+    if sys.platform != "linux":
+        raise ValueError(f"the replay needs Linux's counters and O_DIRECT, not {sys.platform}")
+    bytes_per_copy = workload()[1] * EXPERT_BYTES
+    copies = max(round(pool_gb * 1e9 / bytes_per_copy), 1)
+    size, free = copies * bytes_per_copy, shutil.disk_usage(folder).free
+    if size > 0.9 * free:
+        raise ValueError(f"--pool-gb needs {size / 1e9:.1f} GB, and the disk has {free / 1e9:.1f}")
+    phases, experts = workload(copies, TOKENS)
+    slots = max(_available_memory() - HEADROOM, 0) // EXPERT_BYTES
+    _write_pool(folder / "pool", experts)
+    memory, needed = slots * EXPERT_BYTES, phases["prose"].size * EXPERT_BYTES
+    title = (
+        f"Replay: a pool of {size / 1e9:.1f} GB, {memory / 1e9:.1f} GB of memory, "
+        f"and {needed / 1e9:.1f} GB needed in each row"
+    )
+    details = {"pool_bytes": size, "memory_bytes": memory, "tokens": TOKENS, "needed_bytes": needed}
+    results = _strategies(MappedFile(folder / "pool"), phases, slots)
+    yield StorageCase("replay", title, details, results)

@@ -1,12 +1,10 @@
-"""What capmoe is timed against. Each takes a layer, and computes with that layer's weights.
+"""The baselines that capmoe is timed against. Each computes with the weights of a given layer.
 
 All share capmoe's router matmul, a cuBLAS call with fp32 output, so that all choose the same
 experts. None computes a balance loss, which capmoe always does.
 """
 
-import importlib.util
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +13,13 @@ from torch import Tensor
 from capmoe.core.options import expert_capacity
 from capmoe.layers.moe import MoE
 from capmoe.ops.backend import autocast_dtype
+from capmoe.ops.register import Context, Gradients
 
 Forward = Callable[[Tensor], Tensor]
 
 
-def choose(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Experts, scores and gates, each [T, k]."""
+def top_k_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The top-k expert indices, their scores and their routing weights, each [T, k]."""
     scores, experts = logits.softmax(1).topk(top_k)
     return experts, scores, scores / scores.sum(1, keepdim=True) if top_k > 1 else scores
 
@@ -30,14 +29,14 @@ def _inverse(order: Tensor) -> Tensor:
 
 
 def _segment_ends(sorted_experts: Tensor, num_experts: int) -> Tensor:
-    """Unlike bincount, this needs no host sync."""
+    """Where each expert's rows end. Unlike bincount, this needs no host sync."""
     ids = torch.arange(num_experts, device=sorted_experts.device, dtype=sorted_experts.dtype)
     return torch.searchsorted(sorted_experts, ids, right=True)
 
 
 def route_unfused(logits: Tensor, top_k: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
     """Experts, slots and gates as `capmoe.route` defines them, from one sort of 64-bit keys."""
-    experts, scores, gates = choose(logits, top_k)
+    experts, scores, gates = top_k_routing(logits, top_k)
     bits = scores.detach().float().view(torch.int32)
     keys, order = ((experts << 32) + (0x7FFFFFFF - bits)).flatten().sort(stable=True)
     starts = F.pad(_segment_ends(keys >> 32, logits.shape[1]), (1, 0))
@@ -45,29 +44,33 @@ def route_unfused(logits: Tensor, top_k: int, capacity: int) -> tuple[Tensor, Te
     return experts, slots.where(slots < capacity, -1), gates.where(slots < capacity, 0.0)
 
 
-class _Spread(torch.autograd.Function):
-    """Tokens to rows. Autograd would undo this gather with a slow scatter; a gather will do."""
+class _Permute(torch.autograd.Function):
+    """Gathers tokens into rows. Its backward is a gather too, where autograd would scatter."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, token_of_row: Tensor, rows: Tensor, kept: Any) -> Tensor:
+    def forward(
+        ctx: Context, x: Tensor, token_of_row: Tensor, rows: Tensor, kept: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(rows, kept)
         return x.index_select(0, token_of_row)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
         return _sum_rows(grad, *ctx.saved_tensors), None, None, None
 
 
-class _Collect(torch.autograd.Function):
-    """Rows to tokens: the transpose of `_Spread`."""
+class _Unpermute(torch.autograd.Function):
+    """Sums each token's rows. This is the transpose of `_Permute`."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, token_of_row: Tensor, rows: Tensor, kept: Any) -> Tensor:
+    def forward(
+        ctx: Context, y: Tensor, token_of_row: Tensor, rows: Tensor, kept: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(token_of_row)
         return _sum_rows(y, rows, kept)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
         return grad.index_select(0, ctx.saved_tensors[0]), None, None, None
 
 
@@ -79,7 +82,7 @@ def _sum_rows(values: Tensor, rows: Tensor, kept: Tensor | None) -> Tensor:
 def _operands(layer: MoE, x: Tensor) -> list[Tensor]:
     """x and the two weights, cast as autocast would cast those of an `nn.Linear`."""
     dtype = autocast_dtype(x) or x.dtype
-    return [each.to(dtype) for each in (x, *layer.experts.weights[:2])]
+    return [tensor.to(dtype) for tensor in (x, *layer.experts.weights[:2])]
 
 
 def _swiglu(pre: Tensor) -> Tensor:
@@ -88,7 +91,7 @@ def _swiglu(pre: Tensor) -> Tensor:
 
 
 def bmm_bound(layer: MoE, num_tokens: int) -> tuple[Forward, Tensor]:
-    """The experts alone on perfectly balanced rows, with its own input: not the same function."""
+    """The experts alone, and an input of perfectly balanced rows. This bounds the layer's time."""
     up, down = layer.experts.weights[:2]
     rows = expert_capacity(num_tokens, layer.num_experts, 1.0, layer.top_k)
     x = up.new_empty(layer.num_experts, rows, layer.d_model).normal_().requires_grad_()
@@ -97,15 +100,15 @@ def bmm_bound(layer: MoE, num_tokens: int) -> tuple[Forward, Tensor]:
 
 def _sorted(layer: MoE, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Forward:
     def forward(x: Tensor) -> Tensor:
-        experts, _, gates = choose(layer.gate(x), layer.top_k)
+        experts, _, gates = top_k_routing(layer.gate(x), layer.top_k)
         x, up, down = _operands(layer, x)
         sorted_experts, order = experts.flatten().short().sort(stable=True)
         ends = _segment_ends(sorted_experts, layer.num_experts).int()
         maps = (order // layer.top_k, _inverse(order).view_as(experts), None)
-        hidden = _swiglu(matmul(_Spread.apply(x, *maps), up, ends))
-        # Gates go on the narrower side, and so Y need not be saved.
+        hidden = _swiglu(matmul(_Permute.apply(x, *maps), up, ends))
+        # Scaling before the down projection means that its output need not be saved.
         hidden = hidden * gates.flatten().gather(0, order).to(x.dtype)[:, None]
-        return _Collect.apply(matmul(hidden, down, ends), *maps)
+        return _Unpermute.apply(matmul(hidden, down, ends), *maps)
 
     return forward
 
@@ -115,29 +118,31 @@ def grouped_mm(layer: MoE) -> Forward:
 
 
 class _LoopMatmul(torch.autograd.Function):
-    """A cuBLAS call for each expert, written in place: no concatenation in either direction."""
+    """Makes a cuBLAS call for each expert. It writes in place, so nothing is concatenated."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    def forward(ctx: Context, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        ctx.cuts = ends.tolist()[:-1]
-        return _LoopMatmul.times(rows, weight.mT, ctx.cuts)
+        ctx.splits = ends.tolist()[:-1]
+        return _LoopMatmul.multiply(rows, weight.mT, ctx.splits)
 
     @staticmethod
-    def times(rows: Tensor, weight: Tensor, cuts: list[int]) -> Tensor:
+    def multiply(rows: Tensor, weight: Tensor, splits: list[int]) -> Tensor:
         out = rows.new_empty(len(rows), weight.shape[2])
-        for a, b, c in zip(rows.tensor_split(cuts), weight, out.tensor_split(cuts), strict=True):
+        for a, b, c in zip(
+            rows.tensor_split(splits), weight, out.tensor_split(splits), strict=True
+        ):
             torch.mm(a, b, out=c)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         rows, weight = ctx.saved_tensors
         d_weight = torch.empty_like(weight)
-        parts = (grad.tensor_split(ctx.cuts), rows.tensor_split(ctx.cuts), d_weight)
+        parts = (grad.tensor_split(ctx.splits), rows.tensor_split(ctx.splits), d_weight)
         for a, b, c in zip(*parts, strict=True):
             torch.mm(a.T, b, out=c)
-        return _LoopMatmul.times(grad, weight, ctx.cuts), d_weight, None
+        return _LoopMatmul.multiply(grad, weight, ctx.splits), d_weight, None
 
 
 def mm_loop(layer: MoE) -> Forward:
@@ -145,7 +150,7 @@ def mm_loop(layer: MoE) -> Forward:
 
 
 def padded_bmm(layer: MoE, capacity: int) -> Forward:
-    """[E, C, d] buffers. An empty slot repeats token 0 with a gate of zero."""
+    """Uses [E, C, d] buffers. An empty slot repeats token 0 with a routing weight of zero."""
     up, down = layer.experts.weights[:2]
     num_experts, top_k = layer.num_experts, layer.top_k
 
@@ -153,14 +158,14 @@ def padded_bmm(layer: MoE, capacity: int) -> Forward:
         experts, slots, gates = route_unfused(layer.gate(x), top_k, capacity)
         size, kept = num_experts * capacity, slots >= 0
         rows = experts * capacity + slots
-        targets = rows.where(kept, size).flatten()  # the dropped go to a spare row
+        targets = rows.where(kept, size).flatten()  # dropped assignments go to a spare row
         tokens = torch.arange(len(targets), device=x.device) // top_k
         token_of_row = tokens.new_zeros(size + 1).scatter(0, targets, tokens)[:size]
         row_gates = gates.new_zeros(size + 1).scatter(0, targets, gates.flatten())[:size]
         maps = (token_of_row, rows.where(kept, 0), kept)
-        buffers = _Spread.apply(x, *maps).view(num_experts, capacity, -1)
+        buffers = _Permute.apply(x, *maps).view(num_experts, capacity, -1)
         hidden = _swiglu(buffers @ up.mT) * row_gates.to(x.dtype).view(num_experts, capacity, 1)
-        return _Collect.apply((hidden @ down.mT).flatten(0, 1), *maps)
+        return _Unpermute.apply((hidden @ down.mT).flatten(0, 1), *maps)
 
     return forward
 
@@ -181,7 +186,7 @@ def transformers_experts(layer: MoE, implementation: str) -> Forward:
     module.gate_up_proj, module.down_proj = layer.experts.weights[:2]
 
     def forward(x: Tensor) -> Tensor:
-        experts, _, gates = choose(layer.gate(x), layer.top_k)
+        experts, _, gates = top_k_routing(layer.gate(x), layer.top_k)
         return module(x, experts, gates.to(x.dtype))
 
     return forward
@@ -191,11 +196,7 @@ def liger(layer: MoE) -> Forward:
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     def forward(x: Tensor) -> Tensor:
-        experts, _, gates = choose(layer.gate(x), layer.top_k)
+        experts, _, gates = top_k_routing(layer.gate(x), layer.top_k)
         return LigerFusedMoEFunction.apply(*_operands(layer, x), experts.int(), gates)
 
     return forward
-
-
-def installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None

@@ -1,14 +1,16 @@
-"""Each kernel's time beside its floor: the least that its arithmetic or its bytes could take."""
+"""Each kernel's time beside its floor: the roofline bound from its FLOPs and its bytes."""
 
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from rich.console import Group
 
 from capmoe.bench import timing
-from capmoe.bench.layer.cases import Contestant, Row, Settings
-from capmoe.bench.shapes import Shape, make_layer
+from capmoe.bench.cases import Contestant
+from capmoe.bench.report import Case, cell, new_table
+from capmoe.bench.shapes import Settings, Shape, make_layer
 
 
 class Work(NamedTuple):
@@ -17,8 +19,8 @@ class Work(NamedTuple):
 
 
 @functools.cache
-def ceilings(device: torch.device, dtype: torch.dtype) -> Work:
-    """What the device does in a millisecond, in a large matmul and in a large copy."""
+def peak_rates(device: torch.device, dtype: torch.dtype) -> Work:
+    """The FLOPs of a large matmul and the bytes of a large copy, each in a millisecond."""
     side, elements = (8192, 2**29) if device.type == "cuda" else (512, 2**24)
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
     source = torch.randn(elements, device=device, dtype=dtype)
@@ -30,10 +32,11 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Work:
 
 
 def work_of(shape: Shape, element_bytes: int) -> dict[str, list[Work]]:
-    """For each kernel, its launches in a dropless step, in order."""
+    """The work of each launch in a dropless step, by kernel and in order."""
     tokens, d, h, experts, top_k = shape
     rows = tokens * top_k
-    matrix = d * h * experts * (1 - (1 - top_k / experts) ** tokens)  # of the experts in use
+    # This is the expected size of one projection's weights, over the experts that get a token.
+    matrix = d * h * experts * (1 - (1 - top_k / experts) ** tokens)
 
     def work(products: int, elements: float) -> Work:
         return Work(2 * rows * d * h * products, elements * element_bytes)
@@ -52,22 +55,29 @@ def work_of(shape: Shape, element_bytes: int) -> dict[str, list[Work]]:
     }
 
 
-def floors(names: list[str], works: dict[str, list[Work]], ceiling: Work) -> Iterator[float | None]:
-    """In milliseconds. None for a kernel that gave one of its stages to torch."""
-    for at, name in enumerate(names):
+def floors(names: list[str], works: dict[str, list[Work]], peak: Work) -> Iterator[float | None]:
+    """Each launch's floor in ms. It is None if torch ran one of that kernel's stages instead."""
+    for index, name in enumerate(names):
         if len(works.get(name, ())) == names.count(name):
-            flops, size = works[name][names[:at].count(name)]
-            yield max(flops / ceiling.flops, size / ceiling.bytes)
+            flops, size = works[name][names[:index].count(name)]
+            yield max(flops / peak.flops, size / peak.bytes)
         else:
             yield None
 
 
-def profile(shape: Shape, settings: Settings) -> Row:
+def profile(shape: Shape, settings: Settings) -> tuple[list[tuple[str, float]], list[float | None]]:
     """The profiler slows every later launch of its process, so no timing may follow this."""
     layer, x = make_layer(shape, settings.device, settings.dtype)
-    ours = Contestant(layer, x, list(layer.parameters()), torch.randn_like(x))
-    step, ceiling = ours.infer if shape.decoding else ours.train, ceilings(x.device, x.dtype)
+    ours = Contestant.of(layer, x)
+    step, peak = ours.infer if shape.decoding else ours.train, peak_rates(x.device, x.dtype)
     step()
     kernels = timing.kernel_times(step, settings.device)
-    works = work_of(shape, x.element_size())
-    return {"kernels": kernels, "floors": list(floors([n for n, _ in kernels], works, ceiling))}
+    names = [name for name, _ in kernels]
+    return kernels, list(floors(names, work_of(shape, x.element_size()), peak))
+
+
+def table(case: Case) -> Group:
+    rows = new_table("", "ms", "floor ms", "over floor")
+    for (name, ms), floor in zip(case["kernels"], case["floors"], strict=True):
+        rows.add_row(name[:48], f"{ms:.3f}", cell(floor, ".3f"), cell(floor and ms / floor, ".2f"))
+    return Group(f"\n{Shape(**case['shape']).title}: the kernels of capmoe's {case['pass']}", rows)

@@ -1,4 +1,4 @@
-"""Each matmul kernel alone, on operands of a given shape."""
+"""Run each matmul stage of the experts by itself, with any tile."""
 
 import copy
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def _swiglu(pre: Tensor) -> Tensor:
 
 
 class Stages:
-    """With `fill=False` the operands are never touched, which is enough to compile."""
+    """The stages' operands. With `fill=False` they are uninitialised, which suits compiling."""
 
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype, fill: bool) -> None:
         def new(*size: int, std: float = 1.0) -> Tensor:
@@ -43,7 +43,7 @@ class Stages:
             else Routed.empty(self.logits, num_experts, self.options)
         )
         self.gates, self.plan = routed.gates, routed.plan
-        self.grad_dtype = dtype  # of the weights' gradients
+        self.grad_dtype = dtype  # the weights' gradients have this dtype
         self.x = new(num_tokens, d)
         self.hidden, self.pre = new(num_tokens * top_k, h), new(num_tokens * top_k, 2 * h)
         self.weights = ExpertWeights(
@@ -55,7 +55,7 @@ class Stages:
         return route_logits(logits, None, self.options, "torch")
 
     def uneven(self) -> "Stages":
-        """The same operands, with the first expert idle, and NaN in the rows that are left over."""
+        """A copy in which the first expert has no tokens, and the unused rows hold NaN."""
         logits, other = self.logits.clone(), copy.copy(self)
         if self.shape.num_experts > 1:
             logits[:, 0] = -torch.inf
@@ -68,10 +68,10 @@ class Stages:
         return other
 
     def run(self, stage: str, tile: Tile) -> list[Tensor]:
-        x, plan, weights, keep = self.x, self.plan, self.weights, not self.shape.decoding
+        x, plan, weights, keeps_pre = self.x, self.plan, self.weights, not self.shape.decoding
         grad_dtype = self.grad_dtype
         calls: dict[str, Callable[[], list[Tensor]]] = {
-            "up": lambda: list(up(x, weights, plan, ACTIVATION, keep, tile))[: 1 + keep],
+            "up": lambda: list(up(x, weights, plan, ACTIVATION, keeps_pre, tile))[: 1 + keeps_pre],
             "down": lambda: [project(self.hidden, weights.down, None, plan, True, tile)],
             "hidden_grad": lambda: self._hidden_grad(tile),
             "input_grad": lambda: [project(self.pre, weights.up, None, plan, False, tile)],
@@ -81,35 +81,35 @@ class Stages:
         return calls[stage]()
 
     def results(self, stage: str, tile: Tile) -> list[Tensor]:
-        """What `run` gives, less all that may differ between two tiles that are both right."""
+        """The outputs of `run`, without the parts that may differ between two correct tiles."""
         used = int(self.plan.offsets[-1])
         outputs = [out[:used] if out.dim() == 2 else out for out in self.run(stage, tile)]
-        if stage == "hidden_grad":  # the gates' gradient has a part for each column of tiles
+        if stage == "hidden_grad":  # each column of tiles writes a partial sum for the gates
             outputs[-1] = outputs[-1].sum(1)
         return outputs
 
     def expected(self, stage: str) -> list[Tensor]:
-        """What `results` should be, from the torch backend's matmuls."""
+        """The reference for `results`, computed with the torch backend's matmuls."""
         offsets, weights = self.plan.offsets, self.weights
         assignments = self.plan.assignment_of_row[: int(offsets[-1])].long()
         x, gates = self.x[assignments // self.shape.top_k], self.gates.flatten()[assignments, None]
         hidden, pre = self.hidden[: len(x)], self.pre[: len(x)]
 
-        def times(rows: Tensor, weight: Tensor, inputs_first: bool) -> Tensor:
+        def matmul(rows: Tensor, weight: Tensor, inputs_first: bool) -> Tensor:
             return grouped_linear(rows, weight, None, offsets, inputs_first)
 
         if stage == "up":
-            pre = times(x, weights.up, False)
+            pre = matmul(x, weights.up, False)
             return [_swiglu(pre.float()), pre][: 1 if self.shape.decoding else 2]
         if stage == "hidden_grad":
-            product = times(x, weights.down, True).float()
+            product = matmul(x, weights.down, True).float()
             hidden = _swiglu(pre := pre.float().requires_grad_())
             (d_pre,) = torch.autograd.grad(hidden, pre, product * gates)
             return [d_pre, hidden.detach() * gates, (product * hidden.detach()).sum(1)]
         if stage == "down":
-            return [times(hidden, weights.down, False)]
+            return [matmul(hidden, weights.down, False)]
         if stage == "input_grad":
-            return [times(pre, weights.up, True)]
+            return [matmul(pre, weights.up, True)]
         left, right = (pre, x) if stage == "up_grad" else (x, hidden)
         return linear_weight_grads(left, right, offsets, False, self.grad_dtype, True, False)
 

@@ -1,1 +1,0 @@
-"""The layer and its routing, timed beside their baselines."""

@@ -1,0 +1,197 @@
+"""Time one stored layer on a CPU: against ggml, and in each quantization against fp32."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from capmoe.bench import timing
+from capmoe.bench.agreement import relative_error
+from capmoe.bench.baselines import Forward
+from capmoe.bench.report import Results, StorageCase
+from capmoe.bench.shapes import Shape
+from capmoe.layers.moe import MoE
+from capmoe.storage import ExpertFile, export
+from capmoe.storage.formats.catalog import StoredLayer, size_of
+from capmoe.storage.formats.tensors import Stored
+
+SPEED_SHAPES = [Shape(tokens, 2048, 768, 64, 8) for tokens in (1, 16, 512)]
+PRECISION_SHAPES = [Shape(tokens, 2048, 512, 256, 8) for tokens in (1, 512, 4096)]
+TYPES = (("Q4_K", "Q8_0"), ("Q4_K", "Q4_K"), ("Q8_0", "Q8_0"))  # of routed and shared experts
+IN_MEMORY = "fp32 in memory"
+# A sample of decoding is this many different steps, so that no expert stays in the CPU's cache.
+DECODING_STEPS = 32
+GGML_PACKAGES = ("llama_cpp", "ggml")  # llama-cpp-python and ggml-python install these
+GGML_F32 = 0
+
+
+def _gaussian_layer(shape: Shape) -> MoE:
+    torch.manual_seed(0)
+    layer = MoE(*shape[1:], None, shared_hidden=shape.d_hidden, normalize_gates=True)
+    for weight in layer.requires_grad_(False).parameters():
+        weight.normal_(std=weight.shape[-1] ** -0.5)
+    return layer.eval()
+
+
+def _dequantized_layer(file: ExpertFile, shape: Shape) -> MoE:
+    layer, stored = _gaussian_layer(shape), file.catalog.layers[0]
+    gate_up, down = layer.experts.weights[:2]
+    for index, expert in enumerate(stored.routed):
+        gate, up, down[index] = (matrix.load() for matrix in expert.values())
+        gate_up[index] = torch.cat([gate, up])
+    for kind, matrix in stored.shared.items():
+        layer.get_parameter(f"shared_expert.{kind}_proj.weight").copy_(matrix.load())
+    return layer
+
+
+def _measure(
+    layers: Mapping[str, Forward], reference: Forward, shape: Shape, steps: int, rounds: int
+) -> dict[str, dict[str, float]]:
+    """Each layer's time for one step, and its error against the reference."""
+    inputs = list(torch.randn(steps, *shape[:2]))
+
+    def run(layer: Forward) -> list[Tensor]:
+        return [layer(x) for x in inputs]
+
+    expected = torch.cat(run(reference))
+    errors = {name: relative_error(torch.cat(run(f)), expected) for name, f in layers.items()}
+    calls = {name: functools.partial(run, layer) for name, layer in layers.items()}
+    return {
+        name: {key: ms / steps for key, ms in time._asdict().items()} | {"error": errors[name]}
+        for name, time in timing.interleaved(calls, rounds, torch.device("cpu")).items()
+    }
+
+
+@torch.no_grad()
+def speed_cases(shapes: Sequence[Shape], rounds: int, folder: Path) -> Iterator[StorageCase]:
+    ggml, sizes = find_ggml(), None
+    for shape in shapes or SPEED_SHAPES:
+        if shape[1:] != sizes:
+            sizes = shape[1:]
+            export(_gaussian_layer(shape), folder / "layer.gguf")
+            file = ExpertFile(folder / "layer.gguf")
+            reference = _dequantized_layer(file, shape)
+        layers: dict[str, Forward] = {"capmoe": file.layer(0)}
+        layers["capmoe, exact=False"] = ExpertFile(file.path, exact=False).layer(0)
+        with contextlib.ExitStack() as stack:
+            if ggml is not None:
+                graph = GgmlLayer(ggml, file.catalog.layers[0], shape.tokens)
+                layers["ggml"] = stack.enter_context(contextlib.closing(graph))
+            rows = _measure(layers, reference, shape, DECODING_STEPS // shape.tokens or 1, rounds)
+        results: Results = {
+            name: row
+            | {"over_ggml": row["median_ms"] / rows["ggml"]["median_ms"] if ggml else None}
+            for name, row in rows.items()
+        }
+        advice = "" if ggml else "; install llama-cpp-python from source to compare with ggml"
+        title = f"{shape.title}, and a shared expert{advice}"
+        yield StorageCase("speed", title, {"shape": shape}, results)
+
+
+def _quantized_layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[str, list[int]]]:
+    """The same layer in each type, and the bytes of one routed expert and of the shared one."""
+    layer = _gaussian_layer(shape)
+    layers, sizes = {IN_MEMORY: layer}, {IN_MEMORY: [12 * shape.d_model * shape.d_hidden] * 2}
+    for routed, shared in TYPES:
+        name, path = f"{routed}, shared {shared}", folder / f"{routed}-{shared}.gguf"
+        export(layer, path, routed=routed, shared=shared)
+        file = ExpertFile(path)
+        layers[name], stored = file.layer(0), file.catalog.layers[0]
+        sizes[name] = [size_of([expert])[0] for expert in (stored.routed[0], stored.shared)]
+    return layers, sizes
+
+
+def precision_cases(shapes: Sequence[Shape], rounds: int, folder: Path) -> Iterator[StorageCase]:
+    for sizes, group in itertools.groupby(shapes or PRECISION_SHAPES, lambda shape: shape[1:]):
+        layers, expert_bytes = _quantized_layers(Shape(1, *sizes), folder)
+        for shape in group:
+            steps = DECODING_STEPS if shape.decoding else 1
+            rows = _measure(layers, layers[IN_MEMORY], shape, steps, rounds)
+            for name, (routed, shared) in expert_bytes.items():
+                rows[name]["speed_up"] = rows[IN_MEMORY]["median_ms"] / rows[name]["median_ms"]
+                rows[name]["bytes"] = shape.num_experts * routed + shared
+                rows[name]["bytes_a_token"] = shape.top_k * routed + shared
+            title = f"{shape.title}, and a shared expert"
+            yield StorageCase("precision", title, {"shape": shape}, rows)
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+class Ggml:
+    """The functions of ggml, llama.cpp's tensor library. Python integers are passed as int64."""
+
+    def __init__(self, path: Path) -> None:
+        self.functions = ctypes.CDLL(str(path))
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        function = getattr(self.functions, f"ggml_{name}")
+        function.restype = ctypes.c_int64
+        return lambda *args: function(*(ctypes.c_int64(a) if type(a) is int else a for a in args))
+
+
+def find_ggml() -> Ggml | None:
+    for spec in filter(None, map(importlib.util.find_spec, GGML_PACKAGES)):
+        for path in sorted(Path(spec.origin or "").parent.glob("lib*/libggml-cpu.*")):
+            return Ggml(path)
+    return None
+
+
+class GgmlLayer:
+    """llama.cpp's graph for a softmax-routed layer with a shared expert, on the mapped file."""
+
+    def __init__(self, ggml: Ggml, layer: StoredLayer, tokens: int) -> None:
+        self.ggml, (d, h, experts), k = ggml, layer.sizes, layer.options["top_k"]
+        self.layer, router = layer, layer.small["gate.weight"]
+        file = router.span.file
+        self.buffer = ggml.backend_cpu_buffer_from_ptr(file.bytes.data_ptr(), file.size)
+        self.weights = ggml.init(_InitParams(2**20, None, True))
+        floats = tokens * (k + 1) * (4 * h + 4 * d) + 8 * tokens * experts
+        c = self.context = ggml.init(_InitParams(2**22 + 4 * floats, None, False))
+        self.x = x = ggml.new_tensor_2d(c, GGML_F32, d, tokens)
+
+        scores = ggml.soft_max(c, ggml.mul_mat(c, self._weight(router), x))
+        chosen = ggml.argsort_top_k(c, scores, k)
+        gates = ggml.get_rows(c, ggml.reshape_3d(c, scores, 1, experts, tokens), chosen)
+        gates = ggml.reshape_2d(c, gates, k, tokens)
+        gates = ggml.reshape_3d(c, ggml.div(c, gates, ggml.sum_rows(c, gates)), 1, k, tokens)
+        gate, up, down = (self._weight(matrix, experts) for matrix in layer.routed[0].values())
+        rows = ggml.reshape_3d(c, x, d, 1, tokens)
+        hidden = ggml.swiglu_split(c, *(ggml.mul_mat_id(c, w, rows, chosen) for w in (gate, up)))
+        routed = ggml.mul(c, ggml.mul_mat_id(c, down, hidden, chosen), gates)
+        gate, up, down = map(self._weight, layer.shared.values())
+        hidden = ggml.swiglu_split(c, ggml.mul_mat(c, gate, x), ggml.mul_mat(c, up, x))
+        self.y = ggml.mul_mat(c, down, hidden)
+        for choice in range(k):
+            self.y = ggml.add(
+                c, self.y, ggml.view_2d(c, routed, d, tokens, 4 * k * d, 4 * choice * d)
+            )
+
+        self.graph, self.backend = ggml.new_graph(c), ggml.backend_cpu_init()
+        ggml.build_forward_expand(self.graph, self.y)
+        ggml.backend_cpu_set_n_threads(self.backend, torch.get_num_threads())
+
+    def _weight(self, first: Stored, count: int = 1) -> int:
+        tensor = self.ggml.new_tensor_3d(self.weights, int(first.kind), *first.shape[::-1], count)
+        self.ggml.backend_tensor_alloc(self.buffer, tensor, first.span.view().data_ptr())
+        return tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = torch.empty_like(x)
+        ctypes.memmove(self.ggml.get_data(self.x), x.data_ptr(), x.nbytes)
+        self.ggml.backend_graph_compute(self.backend, self.graph)
+        ctypes.memmove(y.data_ptr(), self.ggml.get_data(self.y), y.nbytes)
+        return y
+
+    def close(self) -> None:
+        self.ggml.backend_free(self.backend)
+        self.ggml.backend_buffer_free(self.buffer)
+        for context in (self.weights, self.context):
+            self.ggml.free(context)

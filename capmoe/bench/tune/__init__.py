@@ -1,1 +1,0 @@
-"""`capmoe bench --tune`."""
