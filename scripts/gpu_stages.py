@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-FIRST = ("check", "bench", "sweep", "pretrain", "tests")
-STAGES = (*FIRST, "tune", "sanitize")
+DEFAULT_STAGES = ("check", "bench", "sweep", "pretrain", "tests")
+STAGES = (*DEFAULT_STAGES, "tune", "sanitize")
 TESTS = "kernels ops storage layers integrations/test_experts_interface.py"
 
 
@@ -19,13 +19,13 @@ class Step(NamedTuple):
 
 
 def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
-    """With `tiny`, the kernels run in the PTX emulator, and only the whole has a time limit."""
+    """With `tiny`, the kernels run in the PTX emulator, and single steps have no time limit."""
     emulated = "tests.support.emulated 90" if tiny else ""
     shapes = ["tiny"] if tiny else ["qwen3", "fine"]
     rounds = f"--rounds {1 if tiny else 5}"
 
-    def python(name: str, seconds: float, words: str, *paths: Path, **env: str) -> Step:
-        command = [sys.executable, "-m", *words.split(), *map(str, paths)]
+    def python(name: str, seconds: float, arguments: str, *paths: Path, **env: str) -> Step:
+        command = [sys.executable, "-m", *arguments.split(), *map(str, paths)]
         return Step(name, math.inf if tiny else seconds, command, env)
 
     if stage == "check":
@@ -34,7 +34,7 @@ def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
     if stage == "bench":
         flags = f"--routers balanced --baselines grouped_mm liger {rounds}"
         tuned = "-tuned" if (work / "tiles.json").exists() else ""
-        # Liger's own tuning would take all the time that there is.
+        # Liger's autotuning would use up the time limit.
         return [
             python(
                 shape, 70, f"capmoe bench --shapes {shape} {flags} --out",
@@ -46,7 +46,7 @@ def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
         size = "--preset tiny --device cpu" if tiny else "--steps 10 --held-out-batches 4"
         flags = f"train.sweep --no-control --seeds 1 --factors 1.0 --variants rerouted {size}"
         ours, theirs = work / "sweep-triton", work / "sweep-torch"
-        for folder in (ours, theirs):  # or the sweep would resume them
+        for folder in (ours, theirs):  # otherwise the sweep would resume
             shutil.rmtree(folder, ignore_errors=True)
         return [
             python("the Triton sweep", 70, f"{emulated} {flags} --backend triton --out", ours),
@@ -61,7 +61,7 @@ def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
         return [python("examples/pretrain.py", 50, job, out)]
     if stage == "tests":
         paths = " ".join(f"tests/{path}" for path in TESTS.split())
-        # Tests of full sizes share a worker and need 30 GB. The other seven need 1.4 GB each.
+        # The full-size tests share a worker and need 30 GB. The other workers need 1.4 GB each.
         flags = "-q -n auto --maxprocesses 8 --dist loadgroup -o faulthandler_timeout=90"
         flags += " -o faulthandler_exit_on_timeout=true " + ("-k same_bits" if tiny else "")
         outcomes = work / "tests.jsonl"
@@ -87,8 +87,8 @@ def steps_of(stage: str, work: Path, tiny: bool) -> list[Step]:
         "--kernel-name",
         "regex=^[a-z_]+_kernel$",
     ]
-    watched = [
+    sanitized = [
         steps._replace(name=tool, command=[*sanitizer, "--tool", tool, *steps.command])
         for tool in ("memcheck", "racecheck")
     ]
-    return [steps] if tiny else watched
+    return [steps] if tiny else sanitized

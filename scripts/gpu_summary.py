@@ -1,12 +1,11 @@
-"""One page of what `make gpu-check` found, to paste into an issue."""
+"""A one-page summary of `make gpu-check`, to paste into an issue."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-MOST_LINES = 24  # of one log
-# The packages that the check can do without, and what it then leaves out.
+MAX_LOG_LINES = 24
+# This maps each optional package to what is left out without it.
 OPTIONAL = {
     "liger_kernel": "Liger was not timed",
     "gguf": "the tests of stored experts did not run",
@@ -19,21 +18,23 @@ def _outcomes(path: Path) -> list[dict[str, str]]:
 
 
 def verdict_of_tests(path: Path, status: int | None) -> str:
-    """The tests run until the time is up, so that alone is no failure."""
+    """The tests are meant to run until the time is up, so a timeout alone is not a failure."""
     outcomes = _outcomes(path)
-    passed, failed, absent = (
-        [each for each in outcomes if each["outcome"] == kind]
+    passed, failed, uncollected = (
+        [test for test in outcomes if test["outcome"] == kind]
         for kind in ("passed", "failed", "not collected")
     )
-    absent = [each for each in absent if "could not import 'gguf'" not in each["detail"]]
+    uncollected = [test for test in uncollected if "could not import 'gguf'" not in test["detail"]]
     counts = f"{len(passed)} passed and {len(failed)} failed"
     counts += " before the time was up" if status is None else ""
-    if absent:
-        return f"FAILED: {absent[0]['test']} ran no test ({absent[0]['detail']}); {counts}"
+    if uncollected:
+        return (
+            f"FAILED: {uncollected[0]['test']} ran no test ({uncollected[0]['detail']}); {counts}"
+        )
     return f"FAILED: {counts}" if failed or status or not passed else f"passed: {counts}"
 
 
-def _block(lines: list[str]) -> list[str]:
+def _code_block(lines: list[str]) -> list[str]:
     return ["```", *(line[:140] for line in lines), "```", ""] if lines else []
 
 
@@ -42,8 +43,9 @@ def _lines(log: Path) -> list[str]:
     return [line for line in text.splitlines() if line.strip() and not line.startswith("$ ")]
 
 
-def _benchmark(name: str, stored: dict[str, Any]) -> Iterator[str]:
-    yield f"{name}, on {stored['environment'].get('gpu', 'a CPU')}; Liger is not tuned"
+def _benchmark(path: Path) -> Iterator[str]:
+    stored = json.loads(path.read_bytes())
+    yield f"{path.stem}, on {stored['environment'].get('gpu', 'a CPU')}; Liger is not tuned"
     for case in stored["cases"]:
         if case["pass"] == "forward" or case["factor"] is not None:
             continue
@@ -64,14 +66,18 @@ def summary(work: Path, verdicts: dict[str, str], missing: list[str]) -> str:
     lines += [*(f"| {stage} | {verdict} |" for stage, verdict in verdicts.items()), ""]
     lines += [f"**{name} is not installed**, so {OPTIONAL[name]}.\n" for name in missing]
     check = _lines(work / "check.log")
-    lines += _block(check if len(check) <= MOST_LINES else check[:3] + check[3 - MOST_LINES :])
+    lines += _code_block(
+        check if len(check) <= MAX_LOG_LINES else check[:3] + check[3 - MAX_LOG_LINES :]
+    )
     for path in sorted(work.glob("bench-*.json")):
-        lines += _block(list(_benchmark(path.stem, json.loads(path.read_bytes()))))
-    lines += _block([line for line in _lines(work / "sweep.log") if " apart" in line])
-    lines += _block([line for line in _lines(work / "pretrain.log") if line.startswith("step ")])
-    failed = [each for each in _outcomes(work / "tests.jsonl") if each["outcome"] == "failed"]
-    lines += _block([f"FAILED {each['test']}" for each in failed[:8]])
+        lines += _code_block(list(_benchmark(path)))
+    lines += _code_block([line for line in _lines(work / "sweep.log") if " apart" in line])
+    lines += _code_block(
+        [line for line in _lines(work / "pretrain.log") if line.startswith("step ")]
+    )
+    failed = [test for test in _outcomes(work / "tests.jsonl") if test["outcome"] == "failed"]
+    lines += _code_block([f"FAILED {test['test']}" for test in failed[:8]])
     for stage, verdict in verdicts.items():
         if stage not in ("check", "tests") and not verdict.startswith("passed"):
-            lines += _block([f"The end of {stage}.log:", *_lines(work / f"{stage}.log")[-6:]])
+            lines += _code_block([f"The end of {stage}.log:", *_lines(work / f"{stage}.log")[-6:]])
     return "\n".join(lines)

@@ -10,8 +10,8 @@ from capmoe.frontiers.points import factor_text
 from capmoe.sweep import store
 from capmoe.sweep.store import Results
 
-DIFFERENT = 1
-# For the tiny preset. docs/sweep.md has the differences that rounding makes.
+EXIT_LOSSES_DIFFER = 1
+# This suits the tiny preset. docs/sweep.md says how far rounding alone moves the losses.
 TOLERANCE = 2e-3
 
 
@@ -19,11 +19,15 @@ def _check_comparable(ours: Results, reference: Results) -> None:
     for name, results, wanted in (("DIR", ours, "triton"), ("TORCH_DIR", reference, "torch")):
         if (backend := results.settings.get("backend", "auto")) != wanted:
             raise ValueError(f"{name} must be a sweep with --backend {wanted}, got {backend}")
-    theirs, own = reference.settings | reference.fingerprints, ours.settings | ours.fingerprints
-    for name in theirs | own:
-        if name != "backend" and own.get(name) != theirs.get(name):
+    expected, actual = (
+        reference.settings | reference.fingerprints,
+        ours.settings | ours.fingerprints,
+    )
+    for name in expected | actual:
+        if name != "backend" and actual.get(name) != expected.get(name):
             raise ValueError(
-                f"the sweeps must have the same {name}, got {own.get(name)} and {theirs.get(name)}"
+                f"the sweeps must have the same {name}, "
+                f"got {actual.get(name)} and {expected.get(name)}"
             )
     if not reference.records or not reference.records.keys() <= ours.records.keys():
         raise ValueError("TORCH_DIR must hold a finished run, and DIR every run that it holds")
@@ -48,7 +52,7 @@ def _compare(args: argparse.Namespace) -> None:
             )
     if differing:
         print(f"{differing} of the losses differ by more than {args.tolerance:g}.")
-        raise SystemExit(DIFFERENT)
+        raise SystemExit(EXIT_LOSSES_DIFFER)
     print(f"The losses agree within {args.tolerance:g}.")
 
 

@@ -2,11 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +23,12 @@ from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import next_token_loss
 from capmoe.sweep.tasks.language.presets import PRESETS
 from capmoe.sweep.tasks.language.task import language_task
-from train.study_report import seed_table, summarise
+from train.study_report import BatchSizeRow, seed_table, summarise
 
 STEPS = 600
 SEEDS = 6
 HELD_OUT_BATCHES = 64
-# Variant and factor. The first is the control.
+# Each setting is a variant and a capacity factor. The first is the control.
 SETTINGS = (
     ("balanced", None),
     ("balanced", 1.0),
@@ -42,9 +41,9 @@ SETTINGS = (
 RESIZED = (("balanced", 1.1875), ("biased", 1.1875), ("rerouted", 1.0))
 RESIZED_SEQUENCES = (4, 32, 256)
 RESIZED_FACTORS = (1.0, 1.0625, 1.125, 1.25, 1.5)
-RESIZED_TEXT = 1024  # sequences
+RESIZED_TOTAL_SEQUENCES = 1024
 BATCH_SIZES_FILE = "batch_sizes.json"
-# The second part: 64 experts of width 16, top-8, with half of the steps and of the seeds.
+# The study's second part uses this model, with half of the steps and half of the seeds.
 MANY_EXPERTS = {"num_experts": 64, "d_hidden": 16, "top_k": 8}
 MANY_EXPERTS_FOLDER = "many-experts"
 MANY_EXPERTS_SETTINGS = (
@@ -59,16 +58,22 @@ def _runs(seed: int) -> list[Run]:
     return [Run(variant=name, capacity_factor=factor, seed=seed) for name, factor in SETTINGS]
 
 
-def _at_other_batch_sizes(model: nn.Module, windows: Tensor) -> list[dict[str, Any]]:
-    rows = []
+def _at_other_batch_sizes(run: Run, model: nn.Module, windows: Tensor) -> Iterator[BatchSizeRow]:
     for sequences in RESIZED_SEQUENCES:
         batches = windows.split(sequences)
-        found = capmoe.frontier(model, batches, factors=RESIZED_FACTORS, forward=next_token_loss)
-        for point in found.points:
-            names = ("capacity_factor", "cost", "drop_rate", "reroute_rate", "loss")
-            tokens = sequences * (windows.shape[1] - 1)
-            rows.append({"tokens": tokens, **{name: getattr(point, name) for name in names}})
-    return rows
+        frontier = capmoe.frontier(model, batches, factors=RESIZED_FACTORS, forward=next_token_loss)
+        for point in frontier.points:
+            assert point.capacity_factor is not None
+            yield BatchSizeRow(
+                variant=run.variant,
+                seed=run.seed,
+                tokens=sequences * (windows.shape[1] - 1),
+                capacity_factor=point.capacity_factor,
+                cost=point.cost,
+                drop_rate=point.drop_rate,
+                reroute_rate=point.reroute_rate,
+                loss=point.loss,
+            )
 
 
 def _study(args: argparse.Namespace) -> None:
@@ -100,17 +105,16 @@ def _many_experts(args: argparse.Namespace) -> None:
 def _few_experts(args: argparse.Namespace) -> None:
     preset = replace(PRESETS["small"], steps=args.steps, held_out_batches=HELD_OUT_BATCHES)
     task = language_task(read_tokens(), preset, torch.device("cpu"))
-    windows = torch.cat(list(task.held_out))[:RESIZED_TEXT]
+    windows = torch.cat(list(task.held_out))[:RESIZED_TOTAL_SEQUENCES]
     path = args.out / BATCH_SIZES_FILE
 
     def train(run: Run) -> nn.Module:
         model = task.train(run)
         # Models are not kept, so this is saved before the sweep marks the run as finished.
         if (run.variant, run.capacity_factor) in RESIZED:
-            key = {"variant": run.variant, "seed": run.seed}
             rows = json.loads(path.read_bytes()) if path.exists() else []
-            rows = [row for row in rows if not key.items() <= row.items()]
-            rows += [key | row for row in _at_other_batch_sizes(model, windows)]
+            rows = [row for row in rows if (row["variant"], row["seed"]) != (run.variant, run.seed)]
+            rows += _at_other_batch_sizes(run, model, windows)
             write_atomically(path, json.dumps(rows).encode() + b"\n")
         return model
 

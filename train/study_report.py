@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import TypedDict
 
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from capmoe.core.files import write_atomically
@@ -16,12 +17,26 @@ from capmoe.frontiers.report import plots
 from capmoe.sweep import Run
 from capmoe.sweep.store import Record
 
-# The measurements of each seed, by variant, tokens in a batch and factor.
-Resized = dict[tuple[str, int, float], list[dict[str, Any]]]
+
+class BatchSizeRow(TypedDict):
+    """One trained model's measurements at one batch size and capacity factor."""
+
+    variant: str
+    seed: int
+    tokens: int
+    capacity_factor: float
+    cost: float
+    drop_rate: float
+    reroute_rate: float
+    loss: float | None
 
 
-def summarise(settings: Sequence[Setting], rows: Iterable[dict[str, Any]], folder: Path) -> str:
-    """Writes the plots, and returns the tables. The first setting is the control."""
+# This holds the seeds' rows for each variant, batch size in tokens and capacity factor.
+Resized = dict[tuple[str, int, float], list[BatchSizeRow]]
+
+
+def summarise(settings: Sequence[Setting], rows: Iterable[BatchSizeRow], folder: Path) -> str:
+    """Write the plots, and return the tables. The first setting is the control."""
     resized: Resized = defaultdict(list)
     for row in rows:
         resized[row["variant"], row["tokens"], row["capacity_factor"]].append(row)
@@ -32,10 +47,10 @@ def summarise(settings: Sequence[Setting], rows: Iterable[dict[str, Any]], folde
     return "\n\n".join([_rate_table(settings), _loss_table(settings), _size_table(resized)])
 
 
-def excess_loss(setting: Setting, control: Setting, way: str) -> list[float]:
-    """Each seed's loss over its control's, which had the same initial weights and batches."""
+def excess_loss(setting: Setting, control: Setting, loss_name: str) -> list[float]:
+    """Each seed's loss minus that of its control, which had the same initial weights and data."""
     pairs = zip(setting.seeds, control.seeds, strict=True)
-    return [getattr(seed, way) - base.loss for seed, base in pairs]
+    return [getattr(seed, loss_name) - base.loss for seed, base in pairs]
 
 
 def _standard_error(values: Sequence[float]) -> float:
@@ -65,16 +80,16 @@ def _loss_table(settings: Sequence[Setting]) -> str:
     control, *others = settings
     rows = []
     for setting in others:
-        ways = [excess_loss(setting, control, way) for way in plots.LOSS_TITLES]
+        losses = [excess_loss(setting, control, name) for name in plots.LOSS_TITLES]
         rows.append(
-            [label(setting), *(f"{fmean(w):+.3f} ± {_standard_error(w):.3f}" for w in ways)]
+            [label(setting), *(f"{fmean(x):+.3f} ± {_standard_error(x):.3f}" for x in losses)]
         )
     return _markdown(["Setting", *map(str.capitalize, plots.LOSS_TITLES.values())], rows)
 
 
 def seed_table(records: Mapping[Run, Record]) -> str:
-    """Each setting's seeds side by side, with their loss over the same model's, untouched."""
-    seeds: dict[tuple[str, float | None], list[Any]] = defaultdict(list)
+    """Each seed's drop rate, and its loss over that of the same model without a capacity."""
+    seeds = defaultdict(list)
     for run, record in records.items():
         seeds[run.variant, run.capacity_factor].append(record.point)
     rows = [
@@ -85,19 +100,20 @@ def seed_table(records: Mapping[Run, Record]) -> str:
             f"{setting.loss:.3f}",
             ", ".join(f"{seed.loss_increase:+.4f}" for seed in setting.seeds),
         ]
-        for setting in (Setting.pool(variant, own) for (variant, _), own in seeds.items())
+        for setting in (Setting.pool(variant, points) for (variant, _), points in seeds.items())
     ]
     return _markdown(["Setting", "Drop", "Reroute", "Loss", "Loss over its dropless"], rows)
 
 
-def _axes_of(resized: Resized) -> list[list[Any]]:
-    """The variants, batch sizes and factors."""
-    return [sorted(set(values)) for values in zip(*resized, strict=True)]
+def _axes_of(resized: Resized) -> tuple[list[str], list[int], list[float]]:
+    variants, sizes, factors = zip(*resized, strict=True)
+    return sorted(set(variants)), sorted(set(sizes)), sorted(set(factors))
 
 
 def _size_table(resized: Resized) -> str:
-    def cell(seeds: list[dict[str, Any]]) -> str:
-        drop, reroute = (fmean(s[name] for s in seeds) for name in ("drop_rate", "reroute_rate"))
+    def cell(seeds: list[BatchSizeRow]) -> str:
+        drop = fmean(seed["drop_rate"] for seed in seeds)
+        reroute = fmean(seed["reroute_rate"] for seed in seeds)
         return f"{drop:.2%} ({reroute:.1%})" if reroute else f"{drop:.2%}"
 
     variants, sizes, factors = _axes_of(resized)
@@ -112,15 +128,15 @@ def _size_table(resized: Resized) -> str:
 def _loss_plot(settings: Sequence[Setting]) -> Figure:
     control, *others = settings
     figure, row = plots.panels(len(plots.LOSS_TITLES), height=2.8, share_y=True)
-    for axes, (way, title) in zip(row, plots.LOSS_TITLES.items(), strict=True):
-        for place, setting in enumerate(others):
-            excess = excess_loss(setting, control, way)
+    for axes, (loss_name, title) in zip(row, plots.LOSS_TITLES.items(), strict=True):
+        for position, setting in enumerate(others):
+            excess = excess_loss(setting, control, loss_name)
             (dots,) = axes.plot(
-                excess, [place] * len(excess), "o", color=plots.INK, alpha=0.3, ms=4
+                excess, [position] * len(excess), "o", color=plots.INK, alpha=0.3, ms=4
             )
             error = 2 * _standard_error(excess)
             mean = axes.errorbar(
-                fmean(excess), place, xerr=error, capsize=4, **plots.variant_style(0)
+                fmean(excess), position, xerr=error, capsize=4, **plots.variant_style(0)
             )
         zero = axes.axvline(0, color=plots.GATE, linewidth=1, linestyle="--")
         axes.set_title(title)
@@ -141,7 +157,7 @@ def _size_plot(resized: Resized) -> Figure:
     variants, sizes, factors = _axes_of(resized)
     figure, row = plots.panels(len(variants), height=3.4, share_y=True)
     for axes, variant in zip(row, variants, strict=True):
-        legend: list[tuple[Any, str]] = []
+        legend: list[tuple[Artist, str]] = []
         for index, size in enumerate(sizes):
             points = [resized[variant, size, factor] for factor in factors]
             costs = [seeds[0]["cost"] for seeds in points]

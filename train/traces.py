@@ -22,17 +22,18 @@ CONFIG = ModelConfig(
 )
 BATCH_SIZE = 16
 TRACED_WINDOWS = 32
+CHUNK = 4096
 
 
 @torch.no_grad()
 def trace(model: LanguageModel, windows: Tensor) -> np.ndarray:
-    """[tokens, layers, k]: the experts of each token, in reading order."""
+    """Each token's top-k experts in each layer, as [tokens, layers, k], in reading order."""
     chosen = []
 
-    def note(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def record(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
         chosen.append(layer.forward(*inputs, return_routing=True)[1].experts)
 
-    hooks = [block.get_submodule("moe").register_forward_pre_hook(note) for block in model.blocks]
+    hooks = [block.get_submodule("moe").register_forward_pre_hook(record) for block in model.blocks]
     model.eval()(windows[:, :-1].long())
     for hook in hooks:
         hook.remove()
@@ -47,12 +48,10 @@ def _record(args: argparse.Namespace) -> None:
         Corpus(tokens, context=CONFIG.context, batch_size=TRACED_WINDOWS)
         for tokens in (prose, read_tokens())
     ]
-    least = min(corpus.train_tokens for corpus in corpora)
-    # Equal parts of each, in stretches from all over the longer one.
-    stretches = [c.training(np.arange(c.train_tokens)).unfold(0, 4096, 4096) for c in corpora]
-    mixed = torch.cat(
-        [each[:: len(each) // (least // 4096)][: least // 4096] for each in stretches]
-    )
+    # Train on equal amounts of prose and code, in chunks taken from all over each text.
+    count = min(corpus.train_tokens for corpus in corpora) // CHUNK
+    chunked = [c.training(np.arange(c.train_tokens)).unfold(0, CHUNK, CHUNK) for c in corpora]
+    mixed = torch.cat([chunks[:: len(chunks) // count][:count] for chunks in chunked])
     with args.out.open("wb") as file, one_thread():
         torch.manual_seed(0)
         model = LanguageModel(CONFIG, capacity_factor=None)
@@ -62,8 +61,10 @@ def _record(args: argparse.Namespace) -> None:
         losses = loop.train(
             model, lambda step: windows[starts[step]], steps=args.steps, learning_rate=1e-2
         )
-        of_prose, of_code = (trace(model, corpus.held_out(1)[0]) for corpus in corpora)
-        np.savez_compressed(file, prose=of_prose, code=of_code, num_experts=CONFIG.num_experts)
+        prose_trace, code_trace = (trace(model, corpus.held_out(1)[0]) for corpus in corpora)
+        np.savez_compressed(
+            file, prose=prose_trace, code=code_trace, num_experts=CONFIG.num_experts
+        )
     print(f"Loss {losses[0]:.2f} to {losses[-20:].mean():.2f} nats a byte. Wrote {args.out}")
 
 

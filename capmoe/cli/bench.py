@@ -3,8 +3,15 @@
 import argparse
 from pathlib import Path
 
-from capmoe.bench.layer.cases import BASELINES, Settings
-from capmoe.bench.shapes import CPU_SHAPES, GPU_SHAPES, ROUTERS, SHAPES, parse_shape
+from capmoe.bench.shapes import (
+    BASELINES,
+    CPU_SHAPES,
+    GPU_SHAPES,
+    ROUTERS,
+    SHAPES,
+    Settings,
+    parse_shape,
+)
 from capmoe.cli import flags
 from capmoe.cli.parser import CHECK_FAILED
 

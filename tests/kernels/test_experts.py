@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import capmoe
 from capmoe.bench.shapes import Shape
-from capmoe.bench.tune.stages import Stages
+from capmoe.bench.stages import Stages
 from capmoe.core.activations import ACTIVATIONS
 from capmoe.core.records import ExpertWeights, RowPlan
 from capmoe.kernels import tiles

@@ -48,6 +48,7 @@ def moe(*sizes, **options):
 @pytest.mark.parametrize("name", LAYER_SHAPES)
 def test_full_size_equals_the_reference_and_itself(kernels, name):
     layer, x = make_layer(LAYER_SHAPES[name], DEVICE, BF16)
+    layer.train()  # eval mode, which decoding shapes start in, would ignore the capacity factor
     layer.priority = "position"  # so that rounding cannot change who is kept
     for router, factor in (("balanced", None), ("skewed", 1.0), ("collapsed", 1.25)):
         set_router(layer, router)
@@ -124,6 +125,7 @@ def test_compile_with_its_own_cuda_graphs(cuda, backend):
 def test_backward_keeps_little():
     tokens, d, h, _, top_k = shape = SHAPES["small"] if FULL_SIZE else Shape(40, 512, 128, 2, 1)
     layer, x = make_layer(shape, DEVICE, BF16)
+    layer.train()
     layer.backend, least = "triton", (tokens * d + 2 * tokens * top_k * h) * 2
     assert least <= saved_bytes(lambda: layer(x), layer.parameters()) <= 1.1 * least
 

@@ -13,8 +13,8 @@ import triton
 
 from capmoe.bench.dry_run import SHARED_BYTES
 from capmoe.bench.shapes import Shape
-from capmoe.bench.tune.candidates import candidates
-from capmoe.bench.tune.stages import Stages
+from capmoe.bench.stages import Stages
+from capmoe.bench.tune import candidates
 from capmoe.kernels.device import current_gpu
 from capmoe.kernels.tiles import default_tiles
 from capmoe.kernels.tiles.matmul import Problem

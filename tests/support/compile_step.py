@@ -11,11 +11,10 @@ from unittest import mock
 
 import torch
 
-from capmoe.bench.dry_run import compile_only
-from capmoe.bench.machine_code import disassemble
+from capmoe.bench.dry_run import compile_only, disassemble
 from capmoe.bench.shapes import Shape, parse_shape
-from capmoe.bench.tune.candidates import candidates
-from capmoe.bench.tune.stages import Stages
+from capmoe.bench.stages import Stages
+from capmoe.bench.tune import candidates
 from capmoe.core.activations import spec_of
 from capmoe.core.config import route_options
 from capmoe.core.records import Choices, ExpertWeights

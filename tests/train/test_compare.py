@@ -54,13 +54,17 @@ def edited(reference, tmp_path):
 
 
 @pytest.mark.interpreter
+def test_the_triton_backend_gives_the_torch_backends_losses(kernels, book, reference, tmp_path):
+    assert run_sweep(book, tmp_path, "triton") == 0
+    assert compared(tmp_path, reference) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.interpreter
 def test_a_wrong_gradient_in_the_triton_backend_is_a_difference(
     kernels, book, reference, tmp_path, monkeypatch
 ):
     import capmoe.kernels
-
-    assert run_sweep(book, tmp_path / "right", "triton") == 0
-    assert compared(tmp_path / "right", reference) == 0
 
     def without_a_piece(*arguments, stage=capmoe.kernels.experts_backward):
         grads = stage(*arguments)
@@ -68,8 +72,8 @@ def test_a_wrong_gradient_in_the_triton_backend_is_a_difference(
         return grads
 
     monkeypatch.setattr(capmoe.kernels, "experts_backward", without_a_piece)
-    assert run_sweep(book, tmp_path / "wrong", "triton") == 0
-    assert compared(tmp_path / "wrong", reference) == 1
+    assert run_sweep(book, tmp_path, "triton") == 0
+    assert compared(tmp_path, reference) == 1
 
 
 @pytest.mark.parametrize("name", store.LOSSES)

@@ -29,7 +29,7 @@ def test_training_learns_more_than_the_previous_byte_tells():
     assert losses[-10:].mean() < 0.3  # ln(3) / 2 = 0.55 without context
 
 
-def test_training_repeats_exactly_and_feels_the_layers_options():
+def test_training_repeats_exactly_and_depends_on_the_layers_options():
     _, losses = trained(3)
     assert torch.equal(losses, trained(3)[1])
     assert not torch.equal(losses, trained(3, balance_weight=1.0)[1])

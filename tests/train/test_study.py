@@ -8,6 +8,7 @@ from capmoe.data.tokens import Tokens
 from capmoe.sweep import store
 from capmoe.sweep.tasks.language.presets import PRESETS
 from capmoe.sweep.tasks.language.task import language_task
+from tests.support.texts import default_text
 from train import study
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,6 +16,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.fixture
 def tiny(monkeypatch):
+    monkeypatch.setattr(study, "read_tokens", lambda: Tokens.of_bytes([default_text()[:30_000]]))
     monkeypatch.setattr(study, "SETTINGS", (("balanced", None), ("rerouted", 1.0)))
     monkeypatch.setattr(study, "MANY_EXPERTS_SETTINGS", (("balanced", 1.0),))
     monkeypatch.setattr(study, "MANY_EXPERTS", {"num_experts": 3})
@@ -23,7 +25,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(study, "RESIZED_FACTORS", (1.0,))
 
 
-def test_it_pairs_seeds_with_the_control_and_resumes(tiny, tmp_path, capsys):
+def test_the_study_pairs_seeds_with_the_control_and_resumes(tiny, tmp_path, capsys):
     argv = ["--out", str(tmp_path), "--steps", "2", "--seeds", "2"]
     assert study.main(argv) == 0
     tables = capsys.readouterr().out
@@ -37,7 +39,7 @@ def test_it_pairs_seeds_with_the_control_and_resumes(tiny, tmp_path, capsys):
     assert list(rows) == [(0, 256), (0, 2048), (1, 256), (1, 2048)]
     assert rows[1, 2048]["loss"] == rerouted_1.loss != rows[1, 256]["loss"]
 
-    # As if interrupted after the batch sizes of the last run were saved, but not the run.
+    # Simulate an interruption between saving the last run's batch sizes and saving the run.
     results.records.popitem()
     store.save(results, tmp_path)
     assert study.main(argv) == 0
@@ -60,8 +62,8 @@ def test_bad_input_is_one_line_before_training(tmp_path, capsys, flag):
     assert not (tmp_path / "out").exists()
 
 
-def test_the_committed_results_have_todays_settings():
-    """If they had not, no sweep that was stored like them would resume."""
+def test_the_committed_results_have_the_current_settings():
+    """A sweep that was stored with other keys in its settings could not resume."""
     stored = store.load(DOCS / "results" / "study").settings
     task = language_task(Tokens.of_bytes([bytes(30_000)]), PRESETS["small"], torch.device("cpu"))
     assert task.settings.keys() == stored.keys()

@@ -13,9 +13,10 @@ from tests.support.texts import default_text
 from train.sweep import main
 
 QUICK = "--no-control --device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
+TINY = "--no-control --device cpu --preset tiny --seeds 1 --factors 1"
 
 
-def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
+def test_the_sweep_trains_resumes_and_refuses_other_text(tmp_path, capsys):
     text = default_text()[:30_000]
     (tmp_path / "book.txt").write_bytes(text)
     # The results lie inside the text's folder, and must not become part of the text.
@@ -38,18 +39,7 @@ def test_it_trains_resumes_and_refuses_other_text(tmp_path, capsys):
 
 def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
     (tmp_path / "book.txt").write_bytes(default_text()[:30_000])
-    argv = [
-        "--no-control",
-        "--device",
-        "cpu",
-        "--steps",
-        "3",
-        "--seeds",
-        "1",
-        "--factors",
-        "1",
-        "--text",
-    ]
+    argv = [*TINY.split(), "--text"]
     argv += [str(tmp_path / "book.txt"), "--out", str(tmp_path)]
 
     def rows(*flags):
@@ -71,6 +61,7 @@ def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
     assert list(rows("--variants", "biased")) == ["biased"]
 
 
+@pytest.mark.exhaustive
 def test_the_rerouted_variant_meets_the_tighter_gate_on_held_out_text(tmp_path):
     argv = "--no-control --device cpu --steps 60 --seeds 1 --variants rerouted --factors 1.03125"
     assert main([*argv.split(), "--max-cost", "1.05", "--out", str(tmp_path)]) == 0
@@ -78,7 +69,7 @@ def test_the_rerouted_variant_meets_the_tighter_gate_on_held_out_text(tmp_path):
     assert row["meets_gate"] == "True"
 
 
-def test_it_warns_when_a_run_could_memorise_the_text(capsys):
+def test_the_sweep_warns_when_a_run_could_memorise_the_text(capsys):
     language_task(Tokens.of_bytes([bytes(30_000)]), PRESETS["small"], torch.device("cpu"))
     assert "may memorise" in capsys.readouterr().err
 
