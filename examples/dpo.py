@@ -7,21 +7,25 @@ import argparse
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from trl import DPOConfig, DPOTrainer
 
 from capmoe.integrations.transformers import load_pretrained, prepare_trainer, upcycle
 
-PROBE = "What is 12 + 7?"
+PROMPT = "What is 12 + 7?"
 
 
 def preferences() -> Dataset:
-    """Sums, for which the bare answer is preferred to a wordy one."""
+    """Each prompt asks for a sum, and the bare answer is preferred to a wordy one."""
     return Dataset.from_list(
         [
             {
@@ -36,8 +40,8 @@ def preferences() -> Dataset:
 
 
 @torch.no_grad()
-def logits_of(model: Any, tokenizer: Any) -> torch.Tensor:
-    return model.eval()(**tokenizer(PROBE, return_tensors="pt").to(model.device)).logits.cpu()
+def logits_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
+    return model.eval()(**tokenizer(PROMPT, return_tensors="pt").to(model.device)).logits.cpu()
 
 
 def tune(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Pretrain a small MoE language model as current open ones are, on bytes of Python's help texts.
+"""Pretrain a small MoE language model with current methods, on the bytes of Python's help texts.
 
 torchrun --nproc-per-node 2 examples/pretrain.py --out DIR [--steps N] [--every N]
 
@@ -25,7 +25,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import capmoe
 from capmoe.parallel import clip_grad_norm_, expert_parallel, expert_parameters, sum_stats
 
-WIDTH, HEADS, LAYERS, EXPERTS_A_RANK, TOP_K = 64, 2, 2, 8, 4
+WIDTH, HEADS, LAYERS, EXPERTS_PER_RANK, TOP_K = 64, 2, 2, 8, 4
 BATCH, CONTEXT, ACCUMULATE, PLACING_BATCHES = 2, 64, 2, 5
 TEXT = torch.tensor(list("".join(topics.values()).encode()))
 
@@ -36,7 +36,7 @@ class Block(nn.Module):
         self.attention_norm, self.moe_norm = nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.moe = capmoe.MoE(
-            WIDTH, WIDTH // 2, EXPERTS_A_RANK * ranks, TOP_K, capacity_factor=1.0625,
+            WIDTH, WIDTH // 2, EXPERTS_PER_RANK * ranks, TOP_K, capacity_factor=1.0625,
             pools=ranks, balance="global", recompute=True,
         )  # fmt: skip
 
@@ -57,13 +57,15 @@ class Model(nn.Module):
         self.head = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The loss of predicting each byte from those before it."""
+        """Return the loss of predicting each byte from the bytes before it."""
         logits = self.head(self.blocks(self.embed(windows[:, :-1]) + self.positions.weight))
         return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
 def sharded_model(mesh: DeviceMesh) -> Model:
-    torch.manual_seed(0)  # FSDP takes each rank's own values, so they must agree
+    torch.manual_seed(
+        0
+    )  # FSDP does not broadcast the weights, so all ranks must draw the same ones
     model = Model(mesh.size()).to(mesh.device_type)
     expert_parallel(model, mesh, max_tokens=BATCH * CONTEXT)
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
@@ -73,7 +75,7 @@ def sharded_model(mesh: DeviceMesh) -> Model:
 
 
 def batches(mesh: DeviceMesh, step: int, count: int) -> Tensor:
-    """They follow from the step and the rank, so a resumed run needs no more state."""
+    """The batches depend only on the step and the rank, so resuming needs no loader state."""
     generator = torch.Generator().manual_seed(step * mesh.size() + mesh.get_rank())
     starts = torch.randint(len(TEXT) - CONTEXT, (count, BATCH, 1), generator=generator)
     return TEXT[starts + torch.arange(CONTEXT + 1)].to(mesh.device_type)
@@ -85,7 +87,7 @@ def save(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> No
 
 
 def resume(model: nn.Module, optimizer: torch.optim.Optimizer, out: Path) -> int:
-    """Returns how many steps have been taken. A checkpoint's metadata is written last."""
+    """Return how many steps have been taken. A checkpoint's metadata is written last."""
     done = max((int(path.parent.name) for path in out.glob("*/.metadata")), default=0)
     if done:
         weights, moments = get_state_dict(model, optimizer)
@@ -94,7 +96,7 @@ def resume(model: nn.Module, optimizer: torch.optim.Optimizer, out: Path) -> int
     return done
 
 
-def say(text: object) -> None:
+def print_on_rank_0(text: object) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
 
@@ -106,7 +108,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=10, help="steps between placing and saving")
     args = parser.parse_args()
 
-    # On CUDA, attention and cuBLAS must be told to repeat their bits.
+    # On CUDA, attention and cuBLAS are deterministic only with these settings.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -122,16 +124,17 @@ def main() -> None:
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        say(f"step {step}: loss {loss:.3f}, {sum_stats(capmoe.stats(model)).drop_rate:.2%} dropped")
+        drop_rate = sum_stats(capmoe.stats(model)).drop_rate
+        print_on_rank_0(f"step {step}: loss {loss:.3f}, {drop_rate:.2%} dropped")
         if step % args.every == 0:
             sample = list(batches(mesh, step, PLACING_BATCHES))
-            say(capmoe.place(model, sample, mesh.size(), optimizer=optimizer))
+            print_on_rank_0(capmoe.place(model, sample, mesh.size(), optimizer=optimizer))
             save(model, optimizer, args.out / str(step))
 
     digest = hashlib.sha256()
     for weight in get_state_dict(model, optimizer)[0].values():
         digest.update(weight.full_tensor().cpu().numpy().tobytes())  # type: ignore[union-attr]
-    say(f"weights: {digest.hexdigest()}")
+    print_on_rank_0(f"weights: {digest.hexdigest()}")
     dist.destroy_process_group()
 
 

@@ -8,9 +8,9 @@ If it is interrupted, the same command resumes.
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import capmoe
@@ -52,7 +52,7 @@ def main() -> None:
     model.save_pretrained(args.out / "model")
     tokenizer.save_pretrained(args.out / "model")
     plain = AutoModelForCausalLM.from_pretrained(args.out / "model").to(model.device)
-    convert(model, capacity_factor=None)  # as plain transformers is
+    convert(model, capacity_factor=None)  # plain transformers is dropless
     with torch.no_grad():
         gap = (plain(held_out).logits - model(held_out).logits).abs().max()
     print(f"Loaded as a {type(plain).__name__}, its logits differ by at most {gap:.1e}")
@@ -69,12 +69,12 @@ def main() -> None:
 
 
 @torch.no_grad()
-def loss_of(model: Any, ids: torch.Tensor) -> float:
+def loss_of(model: nn.Module, ids: torch.Tensor) -> float:
     return model(ids, labels=ids).loss.item()
 
 
-def fine_tune(model: Any, windows: torch.Tensor, out: Path, steps: int) -> None:
-    """Trains every router, and the experts of the last four layers."""
+def fine_tune(model: nn.Module, windows: torch.Tensor, out: Path, steps: int) -> None:
+    """Train every router, and the experts of the last four layers."""
     layers = [module for module in model.modules() if isinstance(module, capmoe.MoE)]
     for part in (*(layer.gate for layer in layers), *layers[-4:]):
         part.requires_grad_()
@@ -83,9 +83,9 @@ def fine_tune(model: Any, windows: torch.Tensor, out: Path, steps: int) -> None:
         logging_steps=5, save_steps=10, save_total_limit=1, report_to=[], disable_tqdm=True,
     )  # fmt: skip
     rows = [{"input_ids": ids, "labels": ids} for ids in windows]
-    # This file is written last, so a checkpoint that was cut short has none.
-    whole = [path.parent for path in out.glob("checkpoint-*/trainer_state.json")]
-    latest = max(whole, key=lambda path: int(path.name.split("-")[1]), default=None)
+    # The Trainer writes this file last, so an interrupted checkpoint lacks it.
+    complete = [path.parent for path in out.glob("checkpoint-*/trainer_state.json")]
+    latest = max(complete, key=lambda path: int(path.name.split("-")[1]), default=None)
     prepare_trainer(Trainer(model, arguments, train_dataset=rows)).train(latest and str(latest))
 
 
