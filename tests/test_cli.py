@@ -28,7 +28,7 @@ def failure(capsys, *argv):
 
 @pytest.fixture
 def my_task(tmp_path, monkeypatch):
-    """./my_task.py in a fresh current directory, holding the manual's example."""
+    """Write the example from docs/sweep.md to ./my_task.py in a new current directory."""
     manual = (ROOT / "docs" / "sweep.md").read_text("utf-8")
     path = tmp_path / "my_task.py"
     path.write_text(re.search(r"```python\n(# my_task\.py\n.*?)```", manual, re.DOTALL)[1])
@@ -39,18 +39,20 @@ def my_task(tmp_path, monkeypatch):
     sys.modules.pop("my_task", None)
 
 
-def test_the_built_in_task_meets_the_gate_only_with_the_balance_loss(tmp_path, capsys):
-    assert main(["sweep", "--out", str(tmp_path), "--factors", "1.1875"]) == 0
+@pytest.mark.parametrize("seeds", ["1", pytest.param("3", marks=pytest.mark.exhaustive)])
+def test_the_built_in_task_meets_the_limits_only_with_the_balance_loss(tmp_path, capsys, seeds):
+    assert main(["sweep", "--out", str(tmp_path), "--factors", "1.1875", "--seeds", seeds]) == 0
     balanced, collapsed = rows_in(tmp_path)
     assert (balanced["variant"], balanced["capacity"]) == ("balanced", "38")
-    assert int(balanced["batches"]) >= 100 and int(balanced["seeds"]) >= 3
+    assert int(balanced["batches"]) >= 100 and balanced["seeds"] == seeds
     assert float(balanced["worst_drop_rate"]) <= 0.02 and balanced["meets_gate"] == "True"
     assert float(collapsed["drop_rate"]) > 0.2
     assert "cost <= 1.2) is balanced, factor 1.1875" in capsys.readouterr().out
     assert "Where tokens are dropped" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_ctrl_c_gives_one_line_and_the_same_command_resumes(tmp_path, capsys):
+@pytest.mark.exhaustive
+def test_a_real_sigint_prints_one_line_and_the_same_command_resumes(tmp_path, capsys):
     argv = ["sweep", "--out", str(tmp_path), "--variants", "balanced", "--factors", "1"]
     with subprocess.Popen(
         [sys.executable, "-m", "capmoe", *argv, "--seeds", "1000"],
@@ -72,7 +74,7 @@ def test_ctrl_c_gives_one_line_and_the_same_command_resumes(tmp_path, capsys):
     assert store.load(tmp_path) == saved
 
 
-def test_the_manuals_task_runs_from_the_current_directory_and_edits_are_noticed(my_task, capsys):
+def test_the_documented_task_runs_from_the_current_folder_and_edits_are_noticed(my_task, capsys):
     argv = ["sweep", "my_task:make", "--out", "out", "--seeds", "1", "--factors", "dropless"]
     assert main(argv) == 0
     assert [row["variant"] for row in rows_in(Path("out"))] == ["light", "heavy"]
@@ -124,5 +126,5 @@ def test_bad_input_is_one_line_before_anything_is_written(my_task, capsys, argum
     assert not Path("out").exists()
 
 
-def test_no_subcommand_names_the_choices(capsys):
+def test_a_missing_subcommand_lists_the_choices(capsys):
     assert "sweep" in failure(capsys)

@@ -19,10 +19,9 @@ from capmoe.frontiers.points import Setting
 from capmoe.sweep import Run, store
 from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import next_token_loss
 from capmoe.sweep.tasks.language.presets import PRESETS
-from capmoe.sweep.tasks.language.task import language_task
+from capmoe.sweep.tasks.language.task import deterministic, language_task
 from train.study_report import BatchSizeRow, seed_table, summarise
 
 STEPS = 600
@@ -81,7 +80,7 @@ def _study(args: argparse.Namespace) -> None:
         raise ValueError(
             f"--seeds must be at least 2 and --steps at least 1, got {args.seeds} and {args.steps}"
         )
-    with loop.deterministic(), one_thread():
+    with deterministic(), one_thread():
         if args.only != "many-experts":
             _few_experts(args)
         if args.only != "few-experts":

@@ -14,8 +14,8 @@ from capmoe.core.state import one_thread
 from capmoe.data.corpus import Corpus
 from capmoe.data.sources import read_tokens
 from capmoe.data.tokens import Tokens
-from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import LanguageModel, ModelConfig
+from capmoe.sweep.tasks.language.task import train_model
 
 CONFIG = ModelConfig(
     context=128, num_layers=4, num_heads=2, d_model=64, d_hidden=32, num_experts=64, top_k=4
@@ -58,7 +58,7 @@ def _record(args: argparse.Namespace) -> None:
         windows = mixed.flatten().unfold(0, CONFIG.context + 1, 1)
         generator = torch.Generator().manual_seed(0)
         starts = torch.randint(len(windows), (args.steps, BATCH_SIZE), generator=generator)
-        losses = loop.train(
+        losses = train_model(
             model, lambda step: windows[starts[step]], steps=args.steps, learning_rate=1e-2
         )
         prose_trace, code_trace = (trace(model, corpus.held_out(1)[0]) for corpus in corpora)

@@ -1,6 +1,7 @@
-"""`capmoe bench`."""
+"""The commands that test the kernels on this machine: `capmoe bench` and `capmoe check`."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 from capmoe.bench.shapes import (
@@ -16,7 +17,7 @@ from capmoe.cli import flags
 from capmoe.cli.parser import CHECK_FAILED
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
     add("--shapes", nargs="+", metavar="SHAPE", help=f"T,d,h,E,k or any of: {', '.join(SHAPES)}")
@@ -30,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead("--storage", choices=kinds, help="measure experts served from a file")
     add("--model", type=Path, metavar="GGUF", help="the file for --storage model")
     add("--pool-gb", type=float, default=1.0, metavar="GB", help="the file for --storage cache")
-    parser.set_defaults(command=run)
+    parser.set_defaults(command=_bench)
 
 
-def run(args: argparse.Namespace) -> int:
+def _bench(args: argparse.Namespace) -> int:
     from capmoe.bench.run import run_bench, run_storage, run_tune
 
     settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
@@ -50,3 +51,29 @@ def run(args: argparse.Namespace) -> int:
         return 0 if run_tune(shapes, settings, args.out) else CHECK_FAILED
     run_bench(shapes, settings, args.out, args.resume)
     return 0
+
+
+def add_check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        metavar="SHAPE",
+        help=f"check these, in each dtype: T,d,h,E,k or any of: {', '.join(SHAPES)}",
+    )
+    parser.add_argument(
+        "--case-seconds",
+        type=flags.count,
+        default=180,
+        metavar="N",
+        help="a case that takes longer, compiling included, has failed (default: %(default)s)",
+    )
+    parser.set_defaults(command=_check)
+
+
+def _check(args: argparse.Namespace) -> int:
+    shapes = [parse_shape(text) for text in args.shapes or ()]
+    if not importlib.util.find_spec("triton"):
+        raise ValueError("this checks the Triton kernels, and triton is not installed")
+    from capmoe.bench.check import run_check
+
+    return 0 if run_check(shapes, args.case_seconds) else CHECK_FAILED

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -89,10 +88,3 @@ def device_of(args: argparse.Namespace) -> torch.device:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU, and torch finds none; use --device cpu")
     return torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-
-def loading_of(args: argparse.Namespace) -> tuple[torch.device, Any]:
-    """The device and the dtype. Most CPUs are slow in 16 bits, and a GPU takes the model's own."""
-    device = device_of(args)
-    default = "auto" if device.type == "cuda" else torch.float32
-    return device, getattr(torch, args.dtype) if args.dtype else default

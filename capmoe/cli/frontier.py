@@ -5,8 +5,9 @@ import random
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -23,18 +24,21 @@ from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import as_it_is
 from capmoe.layers.model import layers_in
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 PLACING_BATCHES = 5
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_frontier(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder, its name on the hub, or a GGUF file")
     add("--out", type=Path, required=True, metavar="DIR", help="for the report and the settings")
     flags.add_data(parser)
-    sizes: dict[str, Any] = {"type": flags.count, "metavar": "N"}
-    add("--tokens", default=16384, help="how many to measure on (default: %(default)s)", **sizes)
-    add("--tokens-per-batch", default=2048, help="default: %(default)s", **sizes)
-    add("--context", default=512, help="tokens in a sequence (default: %(default)s)", **sizes)
+    add_size = partial(add, type=flags.count, metavar="N")
+    add_size("--tokens", default=16384, help="how many to measure on (default: %(default)s)")
+    add_size("--tokens-per-batch", default=2048, help="default: %(default)s")
+    add_size("--context", default=512, help="tokens in a sequence (default: %(default)s)")
     add("--reroute", type=int, metavar="N", help="rounds of rerouting")
     add("--pools", type=flags.count, metavar="P", help="let each of P devices' experts share slots")
     add("--place", action="store_true", help="first choose which experts share, on other tokens")
@@ -60,31 +64,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
     add("--mapped", action="store_true", help="leave the experts in the checkpoint's files")
     add("--experts", type=Path, metavar="GGUF", help="map them from this file instead")
-    parser.set_defaults(command=run)
+    parser.set_defaults(command=_frontier)
 
 
-def run(args: argparse.Namespace) -> None:
+def _frontier(args: argparse.Namespace) -> None:
     gate = flags.gate_of(args)
-    _check(args)
+    _check_flags(args)
     need_extra("transformers", "transformers")
     from capmoe.integrations.transformers import apply_settings, settings
 
     args.out.mkdir(parents=True, exist_ok=True)
-    measured, others, highest_id = _batches(args, ignore=(*FILES, settings.FILE))
-    model = _model(args)
+    measured, tuning, highest_id = _batches(args, ignore=(*FILES, settings.FILE))
+    model = _load_model(args)
     if highest_id >= (vocabulary := model.get_input_embeddings().num_embeddings):
         raise ValueError(f"--text has the token id {highest_id}, and the model has {vocabulary}")
-    forward = _Progress(len(measured))
+    forward = _LossWithProgress(len(measured))
     if args.settings:
-        found = as_it_is(apply_settings(model, args.settings), measured, forward, gate)
+        result = as_it_is(apply_settings(model, args.settings), measured, forward, gate)
     else:
         for layer in layers_in(model) if args.reroute is not None else ():
             layer.reroute = args.reroute
         if args.calibrate is not None:
-            print(f"{capmoe.calibrate(model, others, forward=forward, strength=args.calibrate)}\n")
+            print(f"{capmoe.calibrate(model, tuning, forward=forward, strength=args.calibrate)}\n")
         if args.place:
-            print(f"{capmoe.place(model, others, args.pools, forward=forward)}\n")
-        found = capmoe.frontier(
+            print(f"{capmoe.place(model, tuning, args.pools, forward=forward)}\n")
+        result = capmoe.frontier(
             model,
             measured,
             factors=args.factors and [*args.factors, None],
@@ -95,13 +99,13 @@ def run(args: argparse.Namespace) -> None:
             max_loss_increase=gate.max_loss_increase,
             per_layer="loss" if args.per_layer == "loss" else bool(args.per_layer),
         )
-    found = replace(found, perplexity=True)
-    print(f"{found}\n\nWrote {', '.join(map(str, found.write(args.out, args.model)))}")
+    result = replace(result, perplexity=True)
+    print(f"{result}\n\nWrote {', '.join(map(str, result.write(args.out, args.model)))}")
     if not args.settings:
-        _save_choice(model, found, args)
+        _save_choice(model, result, args)
 
 
-def _check(args: argparse.Namespace) -> None:
+def _check_flags(args: argparse.Namespace) -> None:
     check_not_a_sweeps(args.out)
     if args.text is None:
         raise ValueError("--text is required: give the text to measure on")
@@ -118,15 +122,16 @@ def _check(args: argparse.Namespace) -> None:
     if args.place and not args.pools:
         raise ValueError("--place needs --pools: the number of devices that will hold the experts")
     searching = ("factors", "reroute", "per_layer", "calibrate", "pools")
-    if args.settings and (given := [name for name in searching if getattr(args, name) is not None]):
-        flag = given[0].replace("_", "-")
+    search_flags = [name for name in searching if getattr(args, name) is not None]
+    if args.settings and search_flags:
+        flag = search_flags[0].replace("_", "-")
         raise ValueError(f"--settings measures what was saved, so it cannot go with --{flag}")
 
 
 def _batches(
     args: argparse.Namespace, ignore: tuple[str, ...]
 ) -> tuple[list[Tensor], list[Tensor], int]:
-    """Random sequences to measure on, others to calibrate and place on, and their highest id."""
+    """Return batches to measure on, others to calibrate and place on, and the highest token id."""
     from capmoe.data.sources import read_tokens
     from capmoe.integrations.transformers.mapped import load_tokenizer
 
@@ -139,67 +144,70 @@ def _batches(
     )
     context = min(args.context, args.tokens_per_batch)
     sequences, available = args.tokens_per_batch // context, len(tokens) // args.tokens_per_batch
-    needs_others = args.calibrate is not None or args.place
-    # Placing holds out one of its batches, and gains from several to place on.
-    if available < (least := 1 + needs_others + args.place):
+    needs_tuning = args.calibrate is not None or args.place
+    # Placing holds out one of its batches, so it needs at least two, and does better with more.
+    if available < (least := 1 + needs_tuning + args.place):
         raise ValueError(
             f"--text is too short: it has {len(tokens):,} tokens, and needs "
             f"{least * args.tokens_per_batch:,}"
         )
-    count = min(-(-args.tokens // args.tokens_per_batch), available // (1 + needs_others))
-    others = min(max(count, PLACING_BATCHES * args.place), available - count) * needs_others
-    # The first of a shuffle, so that calibrating does not change what is measured.
+    count = min(-(-args.tokens // args.tokens_per_batch), available // (1 + needs_tuning))
+    tuning = min(max(count, PLACING_BATCHES * args.place), available - count) * needs_tuning
+    # The measured sequences are drawn first, so that --calibrate does not change them.
     rng, chosen = random.Random(0), dict[int, None]()
-    while len(chosen) < (count + others) * sequences:
+    while len(chosen) < (count + tuning) * sequences:
         chosen[rng.randrange(len(tokens) // context)] = None
     ids = tokens.at(np.array(list(chosen))[:, None] * context + np.arange(context))
     batches = list(ids.split(sequences))
     return batches[:count], batches[count:], int(ids.max())
 
 
-def _model(args: argparse.Namespace) -> Any:
+def _load_model(args: argparse.Namespace) -> "PreTrainedModel":
     from capmoe.integrations.transformers import load_mapped, load_pretrained
     from capmoe.integrations.transformers.adapters import base_of
 
-    device, dtype = flags.loading_of(args)
+    device = flags.device_of(args)
+    # Most CPUs are slow in 16 bits, so only a GPU defaults to the checkpoint's dtype.
+    name = args.dtype or (None if device.type == "cuda" else "float32")
+    dtype: torch.dtype | Literal["auto"] = getattr(torch, name) if name else "auto"
     if args.mapped or args.experts or Path(args.model).is_file():
         flags.need_storage()
         return load_mapped(args.model, args.experts, dtype=dtype, device=device)
     return base_of(load_pretrained(args.model, dtype=dtype).to(device))
 
 
-class _Progress:
-    """The loss of a batch, with a line for each pass's worth of batches."""
+class _LossWithProgress:
+    """Computes a batch's loss, and prints a line after each pass over the batches."""
 
     def __init__(self, batches: int) -> None:
         self.batches, self.done, self.start = batches, 0, time.perf_counter()
 
-    def __call__(self, model: Any, ids: Tensor) -> Tensor:
+    def __call__(self, model: "PreTrainedModel", ids: Tensor) -> Tensor:
         ids = ids.to(model.device)
         try:
             logits = model(input_ids=ids, use_cache=False).logits
-        finally:  # calibrating ends most passes early
+        finally:  # calibration stops most forward passes early by raising
             self.done += 1
             if self.done % self.batches == 0:
                 seconds = time.perf_counter() - self.start
                 print(f"Pass {self.done // self.batches}, after {seconds:.0f} s", file=sys.stderr)
         losses = [
-            torch.nn.functional.cross_entropy(own[:-1].float(), targets[1:])
-            for own, targets in zip(logits, ids, strict=True)
+            torch.nn.functional.cross_entropy(sequence[:-1].float(), targets[1:])
+            for sequence, targets in zip(logits, ids, strict=True)
         ]
         return torch.stack(losses).mean()
 
 
-def _save_choice(model: Any, found: Frontier, args: argparse.Namespace) -> None:
+def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Namespace) -> None:
     from capmoe.integrations.transformers import settings
 
-    chosen, path = found.best, args.out / settings.FILE
+    chosen, path = result.best, args.out / settings.FILE
     earlier = f" {path} is from an earlier run." if path.exists() else ""
     if chosen is None:
         print(f"No settings were saved, since none meets the gate.{earlier}")
         return
     if args.lowest_loss:
-        chosen = min(filter(found.meets_gate, found.points), key=lambda point: point.loss or 0)
+        chosen = min(filter(result.meets_gate, result.points), key=lambda point: point.loss or 0)
     if is_harmful(chosen) and not args.save_harmful:
         print(
             f"No settings were saved, since {label(chosen)} harms the model: give "

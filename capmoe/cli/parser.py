@@ -14,7 +14,7 @@ INTERRUPTED = 130
 
 
 class Parser(argparse.ArgumentParser):
-    """Runs the `command` among its defaults, and reports bad input in one line."""
+    """Runs the function that `set_defaults(command=...)` names. Bad input is one line of error."""
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
@@ -34,19 +34,19 @@ class Parser(argparse.ArgumentParser):
             if sys.flags.dev_mode:
                 raise
             message = " ".join(str(error).splitlines())
-            print(f"{self.prog}: error: {message}{_place_in_task(error, args)}", file=sys.stderr)
+            print(f"{self.prog}: error: {message}{_line_in_task(error, args)}", file=sys.stderr)
             return BAD_INPUT
 
 
-def _place_in_task(error: Exception, args: argparse.Namespace) -> str:
+def _line_in_task(error: Exception, args: argparse.Namespace) -> str:
     """With no traceback, the author of a task still needs to know which line failed."""
     module = (getattr(args, "task", None) or "").partition(":")[0]
-    places = [
+    lines = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__") == module
     ]
-    return places[-1] if places else ""
+    return lines[-1] if lines else ""
 
 
 def need_extra(extra: str, *packages: str) -> None:

@@ -1,1 +1,1 @@
-"""Text and tokens as people have them, cut into batches."""
+"""Reads text files and token shards, and cuts them into batches."""

@@ -1,4 +1,4 @@
-"""From the paths after `--text` to tokens."""
+"""Finds the data files among the paths after `--text`, and reads their tokens."""
 
 import mimetypes
 import os
@@ -7,18 +7,21 @@ import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from capmoe.data import text, tokenizing
-from capmoe.data.files import NoRecords, NotText
-from capmoe.data.shards import SUFFIXES, states_its_type
-from capmoe.data.tokens import Tokens, of_shards
+from capmoe.data import text
+from capmoe.data.formats import NoRecords, NotText
+from capmoe.data.shards import SUFFIXES, read_header
+from capmoe.data.tokens import Tokens, read_shards, tokenize, vocabulary_of
 
-# Installed packages, tests (which some distributions leave out) and tables of code points.
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+# The default text omits installed packages, tests (which some distributions lack) and codec tables.
 NOT_DEFAULT_TEXT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 NOT_TEXT_FOLDERS = (".", "__pycache__", "__MACOSX")
-# Files that tools and people put beside data, to describe it.
-DESCRIPTION = re.compile(
+# These files describe a data set, and are not part of it.
+METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|notice|citation|copying|meta|metadata|md5sums|sha256sums)(\.\w{1,4})?"
     r"|(dataset_infos?|dataset_dict|state|config|tokenizer\w*|special_tokens_map)\.json"
     r"|.*\.(idx|ds\.index|ds\.metadata|ds\.loss)|_success|_(committed|started)_\d+",
@@ -30,12 +33,12 @@ def read_tokens(
     paths: Sequence[Path] = (),
     *,
     field: str | None = None,
-    tokenizer: Any = None,
+    tokenizer: "Tokenizer | None" = None,
     token_dtype: str | None = None,
     vocab_size: int | None = None,
     ignore: Collection[Path] = (),
 ) -> Tokens:
-    """The tokens of files, and of all that folders hold other than what to `ignore`.
+    """Read the tokens of files and folders. Inside folders, skip the paths in `ignore`.
 
     With no paths, the text is the source of the standard library. Without a tokenizer, the tokens
     of text are its bytes.
@@ -43,10 +46,11 @@ def read_tokens(
     ignored = {path.resolve() for path in ignore}
     digests: dict[Path, str] = {}
     shards: list[Path] = []
+    wants_shards = bool(token_dtype or vocab_size)
     if not paths:
         root = Path(sysconfig.get_path("stdlib"))
         sources = [file for file in _walk(root, NOT_DEFAULT_TEXT, ()) if file.suffix == ".py"]
-        digests = _usable(sources, None)
+        digests = _text_digests(sources, None)
     for path in paths:
         if not path.exists():
             raise ValueError(f"--text {path} does not exist; give text files or folders")
@@ -55,8 +59,8 @@ def read_tokens(
                 f"--text {path} is a pipe or a device, which cannot be read twice: give a file"
             )
         files = list(_walk(path, (), ignored)) if path.is_dir() else [path]
-        own_shards, own_digests = _contents(path, files, field, bool(token_dtype or vocab_size))
-        shards, digests = shards + own_shards, digests | own_digests
+        new_shards, new_digests = _shards_or_texts(path, files, field, wants_shards)
+        shards, digests = shards + new_shards, digests | new_digests
 
     if field and not any(map(text.has_records, digests)):
         raise ValueError("--field is for records such as JSON, CSV or Parquet, and --text has none")
@@ -64,10 +68,12 @@ def read_tokens(
         both = f"{next(iter(digests))} and {shards[0]}"
         raise ValueError(f"--text must be all text or all token shards, got {both}")
     if shards:
-        if vocab_size is None and tokenizer is None:
+        if not vocab_size and tokenizer is not None:
+            vocab_size = vocabulary_of(tokenizer)
+        if not vocab_size:
             raise ValueError(f"--text {shards[0]} needs --vocab-size or --tokenizer, as token ids")
-        return of_shards(shards, token_dtype, vocab_size or tokenizing.vocabulary_of(tokenizer))
-    if token_dtype or vocab_size:
+        return read_shards(shards, token_dtype, vocab_size)
+    if wants_shards:
         raise ValueError("--token-dtype and --vocab-size are for token shards, and --text has none")
     # A second copy of a file would put held-out text into training.
     distinct: dict[str, Path] = {}
@@ -75,41 +81,41 @@ def read_tokens(
         distinct.setdefault(digest, file)
     digests = {file: digest for digest, file in distinct.items()}
     if tokenizer is not None:
-        return tokenizing.tokenized(digests, field, tokenizer)
+        return tokenize(digests, field, tokenizer)
     return Tokens.of_bytes(piece.encode() for _, piece in text.pieces_of_all(digests, field))
 
 
-def _contents(
+def _shards_or_texts(
     path: Path, files: list[Path], field: str | None, wants_shards: bool
 ) -> tuple[list[Path], dict[Path, str]]:
-    """The token shards among one path's files, or else the digests of its texts."""
-    data = [file for file in files if not (path.is_dir() and DESCRIPTION.fullmatch(file.name))]
+    """Return the token shards among one path's files, or else the digests of its text files."""
+    data = [file for file in files if not (path.is_dir() and METADATA_FILE.fullmatch(file.name))]
     shards = [file for file in data if file.suffix.lower() in SUFFIXES]
     others = [file for file in data if file.suffix.lower() not in SUFFIXES]
     if shards and (wants_shards or not others):
         _note_left_out([f"{file} is no token shard" for file in others])
         return shards, {}
-    if shards and (any(map(states_its_type, shards)) or _bytes(shards) > _bytes(others)):
+    if shards and (any(map(read_header, shards)) or _size(shards) > _size(others)):
         raise ValueError(
             f"--text {path} could mean its token shards, such as {shards[0].name}, or its other "
             f"files, such as {others[0].name}: give --vocab-size for the shards, or name the files"
         )
-    # Among plain texts a README is one more, but it is never all that is left of a folder.
-    described = files if not any(map(text.has_records, others)) else data
-    found = _usable(described, field, set(files) - set(data) if data else ())
-    if not found:
+    # Beside plain text a README counts as text, unless it is the only file that can be read.
+    candidates = files if not any(map(text.has_records, others)) else data
+    digests = _text_digests(candidates, field, set(files) - set(data) if data else ())
+    if not digests:
         raise ValueError(f"--text {path} is empty: it holds no UTF-8 text")
-    plain = [file for file in found if not text.has_records(file)]
-    if plain and len(plain) < len(found):
+    plain = [file for file in digests if not text.has_records(file)]
+    if plain and len(plain) < len(digests):
         print(
             f"Reading {len(plain)} other file(s) beside records, first: {plain[0]}", file=sys.stderr
         )
-    return [], found
+    return [], digests
 
 
 def _walk(root: Path, skip: Collection[str], ignored: Collection[Path]) -> Iterator[Path]:
-    """Files in an order that no file system changes, without hidden files and caches."""
-    seen = set(ignored)  # a link can lead back up
+    """Yield the files in sorted order, without hidden files and caches."""
+    seen = set(ignored)  # a symbolic link can form a loop
 
     def refuse(error: OSError) -> None:
         raise error
@@ -125,23 +131,23 @@ def _walk(root: Path, skip: Collection[str], ignored: Collection[Path]) -> Itera
         yield from (path for path in paths if path.is_file() and path.resolve() not in ignored)
 
 
-def _usable(
-    files: list[Path], field: str | None, descriptions: Collection[Path] = ()
+def _text_digests(
+    files: list[Path], field: str | None, metadata: Collection[Path] = ()
 ) -> dict[Path, str]:
-    """Each text's digest. A folder may hold pictures too, which are named and left out."""
+    """Return each text file's digest. Other files, such as images, are reported and left out."""
     digests, problems = {}, {}
     for file in files:
         try:
             if digest := text.digest(file, field):
                 digests[file] = digest
         except NotText as error:
-            if text.has_records(file) and not isinstance(error, NoRecords):  # data that we miss
-                raise
+            if text.has_records(file) and not isinstance(error, NoRecords):
+                raise  # leaving out a file of records would lose data
             problems[file] = str(error)
-    if problems and all(file in descriptions for file in digests):
+    if problems and all(file in metadata for file in digests):
         raise ValueError(next(iter(problems.values())))
-    unknown = [file for file in problems if file not in descriptions and not _is_media(file)]
-    if _bytes(unknown) > _bytes(digests):
+    unknown = [file for file in problems if file not in metadata and not _is_media(file)]
+    if _size(unknown) > _size(digests):
         raise ValueError(
             f"{problems[max(unknown, key=os.path.getsize)]}. That would leave the smaller part "
             f"of its folder, such as {next(iter(digests)).name}: if that is meant, name those files"
@@ -150,7 +156,7 @@ def _usable(
     return digests
 
 
-def _bytes(files: Iterable[Path]) -> int:
+def _size(files: Iterable[Path]) -> int:
     return sum(map(os.path.getsize, files))
 
 

@@ -1,34 +1,63 @@
-"""A sweep under torchrun. The ranks form groups, and each group has a fixed share of the runs.
+"""The ranks of a sweep under torchrun. They form groups, and each group trains one run at a time.
 
-torch.distributed's world is the run's group, so a task's collectives never meet another run's.
-Each group's first rank sets its finished runs aside in a file, and hands them to rank 0 at the end,
-or at the next start. So a kill loses none, and the ranks need share no file system.
+torch.distributed's world is only the run's group, so a task's collectives never meet another run's.
+The groups talk to each other through the launcher's key-value store.
 """
 
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
-from capmoe.core.ranks import CPU, PATIENCE, gather
-from capmoe.core.state import forked_rng
-from capmoe.sweep import store
-from capmoe.sweep.engine import Sweep
-from capmoe.sweep.store import Record
-from capmoe.sweep.task import Run
-from capmoe.sweep.tracking import OnStep
+from capmoe.core.ranks import CPU, PATIENCE, Value, gather
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The default is a single process, which is one group of one rank."""
+
+    rank: int = 0
+    world_size: int = 1
+    per_run: int = 1
+    # This is the launcher's store, or a gloo group if torch.distributed was already running.
+    channel: "dist.Store | dist.ProcessGroup | None" = None
+
+    @property
+    def groups(self) -> int:
+        return self.world_size // self.per_run
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the first rank of its group, which logs and measures the group's runs."""
+        return self.rank % self.per_run == 0
+
+    def gather(self, key: str, value: Value, within_group: bool = False) -> list[Value]:
+        """Return every rank's `value`. Each call needs a new `key`.
+
+        This never uses NCCL, which would hold the GPU while waiting and time out in ten minutes.
+        """
+        if self.channel is None:
+            return [value]
+        if not isinstance(self.channel, dist.Store):
+            return gather(self.channel, CPU, value)
+        leader = self.rank - self.rank % self.per_run
+        ranks = range(leader, leader + self.per_run) if within_group else range(self.world_size)
+        keys = [f"{key}/{rank}" for rank in ranks]
+        self.channel.set(f"{key}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        self.channel.wait(keys, PATIENCE)
+        return [pickle.loads(self.channel.get(rank_key)) for rank_key in keys]
 
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def take_own_gpu() -> None:
+def select_local_gpu() -> None:
     local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if local_rank >= gpus:
         raise ValueError(
@@ -38,101 +67,31 @@ def take_own_gpu() -> None:
     torch.cuda.set_device(local_rank)
 
 
-@dataclass(frozen=True)
-class Ranks:
-    rank: int
-    world: int
-    per_run: int
-    link: Any  # the launcher's store; or a gloo group of all, if the world was running already
-
-    def gather(self, topic: str, value: Any, own_group: bool = False) -> list[Any]:
-        """Never on NCCL, which would hold the GPU and give up after ten minutes."""
-        if not isinstance(self.link, dist.Store):
-            return gather(self.link, CPU, value)
-        first = self.rank - self.rank % self.per_run
-        ranks = range(first, first + self.per_run) if own_group else range(self.world)
-        keys = [f"{topic}/{rank}" for rank in ranks]
-        self.link.set(f"{topic}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        self.link.wait(keys, PATIENCE)
-        return [pickle.loads(self.link.get(key)) for key in keys]
-
-
 @contextmanager
-def joined(per_run: int, cuda: bool) -> Iterator[Ranks | None]:
-    """None outside of torchrun. If torch.distributed is already running, its world is the group."""
-    world = world_size()
-    if per_run < 1 or world % per_run:
+def join_ranks(per_run: int, cuda: bool) -> Iterator[Ranks]:
+    """Form groups of `per_run` ranks. If torch.distributed is running, its world is one group."""
+    size = world_size()
+    if per_run < 1 or size % per_run:
         raise ValueError(
-            f"--ranks-per-run must divide the number of ranks, {world}, got {per_run}; "
+            f"--ranks-per-run must divide the number of ranks, {size}, got {per_run}; "
             "start them with torchrun"
         )
-    if world == 1:
-        yield None
+    if size == 1:
+        yield Ranks()
         return
     if dist.is_initialized():
-        yield Ranks(dist.get_rank(), world, world, dist.new_group(timeout=PATIENCE, backend="gloo"))
+        gloo = cast("dist.ProcessGroup", dist.new_group(timeout=PATIENCE, backend="gloo"))
+        yield Ranks(dist.get_rank(), size, size, gloo)
         return
-    launcher, rank, _ = next(dist.rendezvous("env://"))
+    launcher_store, rank, _ = next(dist.rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
-    link = dist.PrefixStore(f"capmoe/{attempt}", launcher)
+    store = dist.PrefixStore(f"capmoe/{attempt}", launcher_store)
     if per_run > 1:
-        own = dist.PrefixStore(f"group{rank // per_run}", link)
+        group_store = dist.PrefixStore(f"group{rank // per_run}", store)
         backend = "nccl" if cuda else "gloo"
-        dist.init_process_group(backend, store=own, rank=rank % per_run, world_size=per_run)
+        dist.init_process_group(backend, store=group_store, rank=rank % per_run, world_size=per_run)
     try:
-        yield Ranks(rank, world, per_run, link)
+        yield Ranks(rank, size, per_run, store)
     finally:
         if per_run > 1:
             dist.destroy_process_group()
-
-
-def check_same_task(ranks: Ranks, sweep: Sweep) -> None:
-    """Another machine may have other text under the same path, or another Python."""
-    own = {"the task": sweep.task.name, **sweep.task.settings}
-    if ranks.rank % ranks.per_run == 0:  # the others measure nothing
-        own |= sweep.results.fingerprints
-    first, *others = ranks.gather("task", own)
-    for rank, theirs in enumerate(others, 1):
-        for name in theirs:
-            if theirs[name] != first.get(name):
-                raise ValueError(
-                    f"{name} must be the same on all ranks, got {first.get(name)} on rank 0 and "
-                    f"{theirs[name]} on rank {rank}"
-                )
-
-
-def hand_in(ranks: Ranks, sweep: Sweep, topic: str) -> None:
-    """Every rank calls this. Rank 0 saves the runs that any has set aside."""
-    by_rank = ranks.gather(topic, store.records_set_aside(sweep.results, sweep.folder))
-    if ranks.rank == 0:
-        sweep.save({run: record for records in by_rank for run, record in records.items()})
-    ranks.gather(f"{topic}, saved", None)
-    store.remove_set_aside(sweep.folder)
-    ranks.gather(f"{topic}, removed", None)
-
-
-def finish_together(
-    ranks: Ranks,
-    sweep: Sweep,
-    pending: list[Run],
-    on_start: Callable[[Run], OnStep],
-    on_finish: Callable[[Run, Record], None],
-) -> None:
-    """Every rank calls this, with the same `pending`."""
-    group, place = divmod(ranks.rank, ranks.per_run)
-    own = replace(sweep.results, records={})
-    for number, run in enumerate(pending[group :: ranks.world // ranks.per_run]):
-        with forked_rng(run.seed):
-            trained = sweep.train(run, on_start(run), leads=place == 0)
-            if place == 0:
-                own.records[run] = sweep.measured(run, *trained)
-        del trained
-        if ranks.rank == 0:
-            sweep.save({run: own.records[run]})
-        elif place == 0:
-            store.set_aside(own, sweep.folder, ranks.rank)
-        ranks.gather(f"run {number}", None, own_group=True)
-        sweep.checkpoints(run).remove()
-        if place == 0:
-            on_finish(run, own.records[run])
-    hand_in(ranks, sweep, "end")

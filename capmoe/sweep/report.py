@@ -1,14 +1,20 @@
-"""What a sweep adds to a frontier's report."""
+"""The sections and figures that a sweep adds to a frontier's report."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from capmoe.frontiers.points import Setting, label
 from capmoe.frontiers.report import page, plots
 from capmoe.frontiers.report.page import image, section
+from capmoe.frontiers.report.plots import DROPPED, add_legend, panels, rate_axis, variant_style
 from capmoe.frontiers.result import Frontier
-from capmoe.sweep import figures
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.task import Run
+from capmoe.sweep.store import TokenMap
+from capmoe.sweep.task import LoggedStep, Run
 
 LOSS_NOTE = (
     "The same models, measured three ways. Score order and rerouting let a later token influence "
@@ -25,6 +31,10 @@ MAP_NOTE = (
     "The first held-out batch on the first seed's model. A dot has its expert's colour, and a red "
     "cross is a token that reached no expert."
 )
+# None of these is red, because red marks the dropped tokens.
+EXPERT_COLOURS = ("#47a", "#6ce", "#283", "#cb4", "#a7c", "#999", "#328", "#8ca")
+POSITION_BINS = 64
+POSITION_TITLES = {"dropped": "as trained", "position_order_dropped": "in position order"}
 
 
 def write_report(sweep: Sweep, frontier: Frontier) -> list[Path]:
@@ -46,7 +56,7 @@ def _sections(sweep: Sweep, frontier: Frontier) -> list[str]:
     if any(point.loss is not None for point in frontier.points):
         loss = image(plots.loss_plot(frontier, by_variant), "Held-out loss against cost")
     if any(seed.by_position for setting in settings for seed in setting.seeds):
-        positions = image(figures.position_plot(settings), "Drop rate by position in the sequence")
+        positions = image(_position_plot(settings), "Drop rate by position in the sequence")
     return [
         section("Held-out loss", LOSS_NOTE, loss),
         section("Over training", TRAINING_NOTE, _training(sweep, settings)),
@@ -65,13 +75,13 @@ def _run(setting: Setting, seed: int) -> Run:
 def _training(sweep: Sweep, settings: list[Setting]) -> str:
     records, seeds = sweep.results.records, range(sweep.task.seeds)
     histories = {label(s): [records[_run(s, seed)].history for seed in seeds] for s in settings}
-    if not any(history for each in histories.values() for history in each):
+    if not any(any(seed_histories) for seed_histories in histories.values()):
         return ""
-    return image(figures.training_plot(histories), "Drop rate and loss over training")
+    return image(_training_plot(histories), "Drop rate and loss over training")
 
 
 def _loads(setting: Setting) -> str:
-    # Experts trade places from seed to seed, so a mean over seeds would look falsely even.
+    # The busy experts differ from seed to seed, so a mean over seeds would look falsely even.
     worst = max(setting.seeds, key=lambda seed: seed.drop_rate)
     return page.load_image(worst, f"{label(setting)}, worst seed ({setting.seeds.index(worst)})")
 
@@ -83,13 +93,77 @@ def _maps(sweep: Sweep, variant: str) -> str:
         if setting.variant == variant
         and (tokens := sweep.results.records[_run(setting, 0)].token_map) is not None
     ]
-    return image(figures.map_plot(maps), f"Map of the dropped tokens: {variant}") if maps else ""
+    return image(_map_plot(maps), f"Map of the dropped tokens: {variant}") if maps else ""
 
 
 def _environment(sweep: Sweep) -> dict[str, str]:
-    """A sweep that resumed elsewhere has several values for a name."""
+    """A sweep that resumed on another machine can have several values for one name."""
     seen: dict[str, dict[str, None]] = {}
     for run in sweep.grid:
         for name, value in sweep.results.records[run].environment.items():
             seen.setdefault(name, {})[value] = None
     return {name: ", ".join(values) for name, values in seen.items()}
+
+
+def _training_plot(histories: Mapping[str, Sequence[Sequence[LoggedStep]]]) -> Figure:
+    """`histories` maps each setting's label to the logged steps of each of its seeds."""
+    figure, (drops, losses) = panels(2, height=3.4)
+    lines, highest = {}, []
+    for index, (name, seeds) in enumerate(histories.items()):
+        colour = variant_style(index)["color"]
+        for history in filter(None, seeds):
+            steps, loss, drop_rate = np.array(history).T
+            (lines[name],) = drops.plot(steps, drop_rate, color=colour, alpha=0.7, linewidth=1)
+            losses.plot(steps, loss, color=colour, alpha=0.7, linewidth=1)
+            highest.append(drop_rate.max())
+    rate_axis(drops, highest)
+    losses.set_ylabel("training loss")
+    for axes in (drops, losses):
+        axes.set_xlabel("step")
+        axes.grid()
+    add_legend(figure, [(line, name) for name, line in lines.items()])
+    return figure
+
+
+def _position_plot(settings: Sequence[Setting]) -> Figure:
+    figure, row = panels(len(POSITION_TITLES), height=3.4, share_y=True)
+    highest, lines = [], {}
+    for axes, (quantity, title) in zip(row, POSITION_TITLES.items(), strict=True):
+        for index, setting in enumerate(settings):
+            if any(seed.by_position for seed in setting.seeds):
+                positions, rates = position_rates(setting, quantity)
+                (line,) = axes.plot(positions, rates, markersize=3, **variant_style(index))
+                lines[label(setting)] = line
+                highest.append(rates.max())
+        axes.set(title=title, xlabel="position in the sequence")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+        axes.grid()
+    rate_axis(row[0], highest)
+    add_legend(figure, [(line, name) for name, line in lines.items()])
+    return figure
+
+
+def position_rates(setting: Setting, quantity: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return positions and their drop rates over all seeds. Long sequences are binned."""
+    counts = [seed.by_position for seed in setting.seeds if seed.by_position]
+    positions = np.concatenate([np.arange(len(seed.assignments)) for seed in counts])
+    assignments = np.concatenate([seed.assignments for seed in counts])
+    dropped = np.concatenate([getattr(seed, quantity) for seed in counts])
+    bins = positions // (positions.max() // POSITION_BINS + 1)
+    totals = np.bincount(bins, assignments)
+    used = totals > 0  # the other bins held only padding
+    centres = np.bincount(bins, positions * assignments)
+    return centres[used] / totals[used], np.bincount(bins, dropped)[used] / totals[used]
+
+
+def _map_plot(maps: Sequence[tuple[Setting, TokenMap]]) -> Figure:
+    figure, grid = panels(len(maps), height=2.6)
+    for axes, (setting, tokens) in zip(grid, maps, strict=True):
+        x, y, dropped = np.array(tokens.x), np.array(tokens.y), np.array(tokens.dropped)
+        colours = np.take(EXPERT_COLOURS, tokens.expert, mode="wrap")
+        axes.scatter(x[~dropped], y[~dropped], c=colours[~dropped], s=11, linewidths=0)
+        axes.scatter(x[dropped], y[dropped], c=DROPPED, s=16, marker="x", linewidths=0.9)
+        title = f"{label(setting)}\n{dropped.sum()} of {len(dropped)} dropped"
+        axes.set(title=title, xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color="#e5e7eb")
+    return figure

@@ -1,31 +1,35 @@
-"""results.json: what a sweep has finished, and with which settings."""
+"""results.json: the finished runs of a sweep, and the check of whether they can be resumed."""
 
+import ast
 import contextlib
+import hashlib
 import json
 import math
 import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
 from capmoe.core.files import remove_drafts, write_atomically
 from capmoe.frontiers.points import Assessed, LayerCounts, PoolCounts, PositionCounts
 from capmoe.frontiers.report import FILES, RESULTS_FILE
-from capmoe.sweep import checkpoints
-from capmoe.sweep.task import Logged, Run
-from capmoe.sweep.tracking import TENSORBOARD_FOLDER
+from capmoe.sweep.task import LoggedStep, Run
 
 FORMAT_VERSION = 3
-OUTPUTS = (RESULTS_FILE, *FILES, checkpoints.FOLDER, TENSORBOARD_FOLDER)
-ASIDE = "finished-on-rank*.json"
+CHECKPOINT_FOLDER, TENSORBOARD_FOLDER = "checkpoints", "tensorboard"
+OUTPUTS = (RESULTS_FILE, *FILES, CHECKPOINT_FOLDER, TENSORBOARD_FOLDER)
+RANK_RESULTS = f"{CHECKPOINT_FOLDER}/finished-on-rank*.json"
 LOSSES = ("loss", "position_order_loss", "dropless_loss")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenMap:
-    """One batch's tokens: where each lies, its first choice, and whether it reached no expert."""
+    """For each token of a batch: its position, its first choice, and whether it was dropped."""
 
     x: list[float]
     y: list[float]
@@ -35,42 +39,45 @@ class TokenMap:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """A finished run. Each has its own environment, since a sweep can resume elsewhere."""
+    """A finished run. It records its environment, since a sweep can resume on another machine."""
 
     point: Assessed
     train_seconds: float
     environment: dict[str, str]
     token_map: TokenMap | None
-    history: tuple[Logged, ...] = ()
+    history: tuple[LoggedStep, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
     task: str
-    settings: dict[str, Any]
+    settings: dict[str, object]
     fingerprints: dict[str, str]
     records: dict[Run, Record] = field(default_factory=dict)
 
 
 def lock(folder: Path) -> BaseFileLock:
-    """Take the folder for one sweep, until the lock is released or the process ends."""
+    """Reserve the folder for one sweep, until the lock is released or the process ends."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--out must be a folder, but {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
-    held = FileLock(folder / ".lock", timeout=0, thread_local=False)
+    folder_lock = FileLock(folder / ".lock", timeout=0, thread_local=False)
     try:
-        held.acquire()
+        folder_lock.acquire()
     except Timeout:
         raise ValueError(
             f"another sweep is running in {folder}; wait for it, or choose another --out"
         ) from None
     for name in (RESULTS_FILE, *FILES):
         remove_drafts(folder, name)
-    remove_drafts(folder / checkpoints.FOLDER)
-    return held
+    remove_drafts(folder / CHECKPOINT_FOLDER)
+    return folder_lock
 
 
-def save(results: Results, folder: Path, name: str = RESULTS_FILE) -> None:
+def save(results: Results, folder: Path, rank: int = 0) -> None:
+    """Rank 0 writes results.json. Another rank writes its own file among the checkpoints."""
+    path = folder / (RANK_RESULTS.replace("*", str(rank)) if rank else RESULTS_FILE)
+    path.parent.mkdir(parents=True, exist_ok=True)
     runs = [_encode(run, record) for run, record in results.records.items()]
     stored = {
         "format_version": FORMAT_VERSION,
@@ -80,31 +87,25 @@ def save(results: Results, folder: Path, name: str = RESULTS_FILE) -> None:
         "runs": runs,
         "checksum": _checksum(runs),
     }
-    write_atomically(folder / name, json.dumps(stored, allow_nan=False).encode() + b"\n")
+    write_atomically(path, json.dumps(stored, allow_nan=False).encode() + b"\n")
 
 
-def _checksum(runs: list[dict[str, Any]]) -> int:
+def _checksum(runs: object) -> int:
     return zlib.crc32(json.dumps(runs, sort_keys=True).encode())
 
 
-def set_aside(results: Results, folder: Path, rank: int) -> None:
-    """For a rank that does not own results.json: the runs that it has finished so far."""
-    (folder / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
-    save(results, folder / checkpoints.FOLDER, ASIDE.replace("*", str(rank)))
-
-
-def records_set_aside(wanted: Results, folder: Path) -> dict[Run, Record]:
-    """Those of a damaged file, or of other settings, are trained again."""
+def load_rank_results(wanted: Results, folder: Path) -> dict[Run, Record]:
+    """Return the runs that other ranks saved, skipping damaged files and other settings."""
     records: dict[Run, Record] = {}
-    for path in (folder / checkpoints.FOLDER).glob(ASIDE):
+    for path in folder.glob(RANK_RESULTS):
         with contextlib.suppress(ValueError):
-            if not _changes(found := load(path.parent, path.name), wanted):
-                records |= found.records
+            if not _changes(stored := load(path.parent, path.name), wanted):
+                records |= stored.records
     return records
 
 
-def remove_set_aside(folder: Path) -> None:
-    for path in (folder / checkpoints.FOLDER).glob(ASIDE):
+def remove_rank_results(folder: Path) -> None:
+    for path in folder.glob(RANK_RESULTS):
         path.unlink(missing_ok=True)
 
 
@@ -134,17 +135,17 @@ def load(folder: Path, name: str = RESULTS_FILE) -> Results:
 
 
 def resume(wanted: Results, folder: Path) -> Results:
-    """The results already in `folder`, if they were made as `wanted` asks; else `wanted`."""
+    """Return the folder's results, which must match `wanted`, or else start from `wanted`."""
     if (folder / RESULTS_FILE).exists():
-        found = load(folder)
-        if found.records or any((folder / checkpoints.FOLDER).glob("[!.]*")):
-            if changes := _changes(found, wanted):
+        stored = load(folder)
+        if stored.records or any((folder / CHECKPOINT_FOLDER).glob("[!.]*")):
+            if changes := _changes(stored, wanted):
                 raise ValueError(
                     f"{folder} holds results made with other settings ({'; '.join(changes)}); "
                     "choose another --out, or remove it to start again"
                 )
-            return found
-    # Writing now finds a read-only folder before the first run, not after it.
+            return stored
+    # Saving now reports a read-only folder before any training.
     save(wanted, folder)
     return wanted
 
@@ -164,10 +165,40 @@ def _changes(old: Results, new: Results) -> list[str]:
     ]
 
 
-def _encode(run: Run, record: Record) -> dict[str, Any]:
+def data_fingerprint(batches: object) -> str:
+    digest = hashlib.sha256()
+    for piece in _content_bytes(batches):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def _content_bytes(value: object) -> Iterator[bytes]:
+    """Objects of other types are skipped, because their repr may hold a memory address."""
+    if isinstance(value, torch.Tensor):
+        yield repr((tuple(value.shape), value.dtype)).encode()
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
+        yield flat.view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray):
+        yield from _content_bytes(value.tolist())
+    elif isinstance(value, Mapping):
+        yield from _content_bytes(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple):
+        yield b"[%d]" % len(value)
+        for item in value:
+            yield from _content_bytes(item)
+    elif isinstance(value, str | bytes | int | float):
+        yield repr(value).encode()
+
+
+def code_fingerprint(source: str, function: str) -> str:
+    """Hash a task function's name and its module's source, ignoring comments and layout."""
+    return hashlib.sha256(f"{function}\n{ast.unparse(ast.parse(source))}".encode()).hexdigest()
+
+
+def _encode(run: Run, record: Record) -> dict[str, object]:
     fields = asdict(record)
     point = fields.pop("point")
-    del point["layer_factors"]  # a run has one factor
+    del point["layer_factors"]  # all layers of a run have the same factor
     point |= {name: _finite_or_text(point[name]) for name in (*LOSSES, "untouched_loss")}
     fields["history"] = [list(map(_finite_or_text, logged)) for logged in record.history]
     return {"variant": run.variant, "seed": run.seed, **point, **fields}
@@ -204,7 +235,7 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
         train_seconds=run["train_seconds"],
         environment=run["environment"],
         token_map=run["token_map"] and TokenMap(**run["token_map"]),
-        history=tuple(Logged(step, float(loss), rate) for step, loss, rate in run["history"]),
+        history=tuple(LoggedStep(step, float(loss), rate) for step, loss, rate in run["history"]),
     )
     key = Run(variant=run["variant"], capacity_factor=point.capacity_factor, seed=run["seed"])
     return key, record

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -11,16 +11,23 @@ from capmoe.core.records import Routing
 from capmoe.frontiers.measure import Forward, check_factors
 
 
-class Logged(NamedTuple):
+class LoggedStep(NamedTuple):
     step: int
     loss: float
     drop_rate: float
 
 
-class Tracker:
-    """Hears how a run goes. This one, for a run outside of a sweep, does nothing with it."""
+class Stateful(Protocol):
+    """Something that a checkpoint saves, such as a model or an optimizer."""
 
-    def steps(self, count: int, state: Sequence[Any]) -> Iterator[int]:
+    def state_dict(self) -> object: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class Tracker:
+    """Receives a run's steps and losses. Outside of a sweep, this base class ignores them."""
+
+    def steps(self, count: int, state: Sequence[Stateful]) -> Iterator[int]:
         yield from range(count)
 
     def log(self, model: nn.Module, loss: Tensor | float) -> None:
@@ -36,16 +43,16 @@ class Run:
     seed: int
     _tracker: Tracker = field(default=Tracker(), repr=False, compare=False)
 
-    def steps(self, count: int, *state: Any) -> Iterator[int]:
-        """`range(count)` that moves the progress bar.
+    def steps(self, count: int, *state: Stateful) -> Iterator[int]:
+        """Iterate over `range(count)`, and move the progress bar.
 
-        Given the model, the optimizer and whatever else has a `state_dict`, it saves them and the
-        random generators now and then, and an interrupted run starts again from there.
+        Pass the model, the optimizer and anything else with a `state_dict`. The sweep checkpoints
+        them and the random generators, and an interrupted run resumes from its last checkpoint.
         """
         return self._tracker.steps(count, state)
 
     def log(self, model: nn.Module, loss: Tensor | float) -> None:
-        """Call it in each step. About 100 of them go to the report, and to TensorBoard."""
+        """Call this in every step. About 100 of the steps go to the report and to TensorBoard."""
         self._tracker.log(model, loss)
 
 
@@ -54,15 +61,15 @@ class Task:
     """Something to train once for each variant, capacity factor and seed.
 
     Attributes:
-        name: Heads the report.
+        name: The title of the report.
         train: Builds and trains the model of one run, and returns it.
-        held_out: The batches on which every model is measured. Read once.
+        held_out: The batches on which every model is measured. The sweep reads them once.
         forward: `forward(model, batch)`, as in `capmoe.frontier`; it may return the loss.
         variants: Names, whose meaning is up to `train`.
         factors: Capacity factors; `None` is dropless.
-        only_at: For some variants, fewer factors than those. `--factors` replaces these too.
+        only_at: Other factors for some of the variants. `--factors` replaces these too.
         control: Whether each variant is also trained dropless, to compare its loss with.
-        controls: For a variant that is the same as another when it is dropless, that other's name.
+        controls: Maps a variant to another one that trains identically when both are dropless.
         seeds: How many seeds to run, counting from 0.
         settings: Whatever else decides the results, as JSON values. A sweep does not resume from
             results with other settings.
@@ -80,7 +87,7 @@ class Task:
     control: bool = False
     controls: Mapping[str, str] = field(default_factory=dict)
     seeds: int = 3
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     token_map: Callable[[Any, Any], tuple[Tensor, Routing]] | None = None
 
     def __post_init__(self) -> None:
@@ -97,7 +104,7 @@ class Task:
         if type(self.seeds) is not int or self.seeds < 1:
             raise ValueError(f"seeds must be a count of at least 1, got {self.seeds!r}")
         try:
-            # The round trip makes them equal to their stored copy: tuples become lists.
+            # The round trip turns tuples into lists, so the settings equal their stored copy.
             settings = json.loads(json.dumps(dict(self.settings), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise TypeError(f"settings must map names to JSON values: {error}") from None

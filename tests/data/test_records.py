@@ -57,20 +57,20 @@ FILES = {
 
 @pytest.mark.parametrize("codec", ["", ".gz", ".zst", ".bz2"])
 @pytest.mark.parametrize("name", FILES)
-def test_every_format(tmp_path, name, codec):
+def test_every_format_gives_the_same_text(tmp_path, name, codec):
     with pa.output_stream(tmp_path / f"{name}{codec}") as file:
         file.write(FILES[name])
     assert text_of([tmp_path]) == text_of([tmp_path], field="text") == EXPECTED
 
 
-def test_chats_are_their_turns(tmp_path):
+def test_a_chats_text_is_the_content_of_its_turns(tmp_path):
     chats = [{"messages": [{"role": "user", "content": "a"}, {"role": "bot", "content": "b"}]}]
     (tmp_path / "a.parquet").write_bytes(table(pyarrow.parquet.write_table, chats))
     (tmp_path / "b.json").write_text('[{"conversations": [{"from": "human", "value": "c"}]}]')
     assert text_of([tmp_path]) == b"a\nb\nc\n"
 
 
-def test_chats_as_people_store_them(tmp_path):
+def test_chats_with_tool_calls_images_and_empty_fields_are_read(tmp_path):
     turns = [{"content": None, "value": "a"}, {"role": "bot", "tool_calls": []}]
     turns.append({"content": [{"type": "image"}, {"type": "text", "text": "b"}]})
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": None, "messages": turns}))
@@ -88,7 +88,7 @@ def test_chats_as_people_store_them(tmp_path):
         ("1\ta\tb\n", "row 1, has 3 columns"),
     ],
 )
-def test_a_table_that_could_be_read_in_two_ways(tmp_path, rows, message):
+def test_an_ambiguous_table_is_refused(tmp_path, rows, message):
     (tmp_path / "a.tsv").write_text(f"id\ttext\n{rows}")
     with pytest.raises(ValueError, match=message):
         text_of([tmp_path])
@@ -110,7 +110,7 @@ def test_a_stray_file_is_never_taken_for_the_corpus(tmp_path, name, content):
         text_of([tmp_path])
 
 
-def test_what_describes_a_data_set_is_not_its_text(tmp_path):
+def test_a_data_sets_metadata_files_are_skipped(tmp_path):
     (tmp_path / "README.md").write_text("About")
     (tmp_path / "dataset_info.json").write_text('{"text": "a description"}')
     (tmp_path / "settings.json").write_text('{"rows": 5}')
@@ -121,14 +121,14 @@ def test_what_describes_a_data_set_is_not_its_text(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["corpus.xz", "corpus.json"])
-def test_a_readme_is_never_all_that_is_left_of_a_folder(tmp_path, name):
+def test_a_folder_whose_only_readable_file_is_a_readme_is_refused(tmp_path, name):
     (tmp_path / "README.md").write_text("About")
     (tmp_path / name).write_bytes(b"\xfd7zXZ\0" if name.endswith("xz") else b'{"data": ["a"]}')
     with pytest.raises(ValueError, match=name):
         text_of([tmp_path])
 
 
-def test_a_field_is_never_ignored(tmp_path):
+def test_the_field_flag_is_refused_where_it_cannot_apply(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     with pytest.raises(ValueError, match="--field is for records"):
         text_of([tmp_path], field="body")

@@ -31,11 +31,11 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, saved):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("given", ["a.txt", "."])
-def test_other_encodings_are_refused_by_name(tmp_path, encoding, given):
+@pytest.mark.parametrize("path", ["a.txt", "."])
+def test_other_encodings_are_refused_by_name(tmp_path, encoding, path):
     (tmp_path / "a.txt").write_bytes((TEXT if encoding == "cp1252" else "plain").encode(encoding))
     with pytest.raises(ValueError, match=r"a\.txt is not UTF-8 text.*save it as UTF-8"):
-        text_of([tmp_path / given])
+        text_of([tmp_path / path])
 
 
 def test_a_folder_gives_each_text_once_in_order_and_names_what_it_leaves_out(tmp_path, capsys):
@@ -73,7 +73,7 @@ def test_json_lines_give_their_field_as_text(tmp_path, name):
     assert text_of([tmp_path]) == "Ein Bär\nim Café.\ntwo\u2028lines\n".encode()
 
 
-def test_gzip_and_another_field(tmp_path):
+def test_compressed_text_and_a_named_field_are_read_together(tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"one"))
     (tmp_path / "b.json").write_text('{"body": "two"}')
     assert text_of([tmp_path], field="body") == b"one\ntwo\n"
@@ -99,7 +99,7 @@ def test_gzip_and_another_field(tmp_path):
         ("a.json", b'[{"text": "a"}, {"te', "is not JSON"),
     ],
 )
-def test_a_bad_file_is_named(tmp_path, name, content, message):
+def test_a_bad_file_is_refused_by_name(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name},? {message}"):
         text_of([tmp_path / name])
@@ -128,17 +128,17 @@ def test_a_large_binary_file_is_skipped_unread(tmp_path, first):
         tracemalloc.stop()
 
 
-def test_a_pipe_is_named(tmp_path):
+def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="is a pipe or a device"):
         text_of([tmp_path / "pipe"])
 
 
-def test_a_long_text_is_the_same_from_its_file_even_without_the_cache(tmp_path, monkeypatch):
+def test_a_text_too_long_for_memory_survives_deleting_the_cache(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_bytes(default_text()[:300_000].decode(errors="ignore").encode())
     short = read_tokens([tmp_path / "a.txt"])
-    monkeypatch.setattr("capmoe.data.tokens.MOST_BYTES_IN_MEMORY", 70_000)
+    monkeypatch.setattr("capmoe.data.tokens.MAX_BYTES_IN_MEMORY", 70_000)
     monkeypatch.setenv("CAPMOE_CACHE", str(tmp_path / "cache"))
-    long, places = read_tokens([tmp_path / "a.txt"]), np.arange(len(short))
+    long, indices = read_tokens([tmp_path / "a.txt"]), np.arange(len(short))
     shutil.rmtree(tmp_path / "cache")
-    assert long.facts == short.facts and long.at(places).equal(short.at(places))
+    assert long.fingerprint == short.fingerprint and long.at(indices).equal(short.at(indices))

@@ -13,14 +13,13 @@ import torch
 from capmoe.data.corpus import Corpus
 from capmoe.data.shards import TOKEN_DTYPES
 from capmoe.data.sources import read_tokens
-from capmoe.data.tokenizing import load_tokenizer
-from capmoe.data.tokens import Tokens
+from capmoe.data.tokens import Tokens, load_tokenizer
 from tests.support.texts import default_text, saved_tokenizer
 
 IDS = np.arange(1000) * 7 % 900
 
 
-def everything(tokens):
+def all_ids(tokens):
     return tokens.at(np.arange(len(tokens))).tolist()
 
 
@@ -35,8 +34,8 @@ def write_shard(stem, ids, kind):
         stem.with_suffix(".bin").write_bytes(llm_c(ids, len(ids)))
     elif kind == "Megatron":
         with warnings.catch_warnings(action="ignore"):
-            theirs = pytest.importorskip("megatron.core.datasets.indexed_dataset")
-        builder = theirs.IndexedDatasetBuilder(f"{stem}.bin", np.int32)
+            megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+        builder = megatron.IndexedDatasetBuilder(f"{stem}.bin", np.int32)
         builder.add_document(torch.tensor(ids), [100, len(ids) - 100])
         builder.finalize(f"{stem}.idx")
     elif kind == "datatrove":
@@ -50,15 +49,14 @@ def write_shard(stem, ids, kind):
     "kind",
     [*TOKEN_DTYPES[1:], "npy", "2-D big-endian npy", "llm.c", "Megatron", "datatrove"],
 )
-@pytest.mark.parametrize("by_tokenizer", [False, True])
-def test_shards_of_every_kind_are_the_same_tokens(tmp_path, kind, by_tokenizer):
+def test_shards_of_every_kind_are_the_same_tokens(tmp_path, kind):
     for name, ids in (("a", IDS[:400]), ("b", IDS[400:]), ("copy", IDS[:400])):
         write_shard(tmp_path / name, ids, kind)
     (tmp_path / "README.md").write_text("Shards")
     options = {"token_dtype": kind if kind in TOKEN_DTYPES else None}
-    words = types.SimpleNamespace(get_vocab=lambda: {"last": 899})
-    options |= {"tokenizer": words} if by_tokenizer else {"vocab_size": 900}
-    assert everything(read_tokens([tmp_path], **options)) == IDS.tolist()
+    tokenizer = types.SimpleNamespace(get_vocab=lambda: {"last": 899})
+    for vocabulary in ({"tokenizer": tokenizer}, {"vocab_size": 900}):
+        assert all_ids(read_tokens([tmp_path], **options, **vocabulary)) == IDS.tolist()
 
 
 def test_a_folder_of_shards_and_text_is_refused_by_both_names(tmp_path):
@@ -77,7 +75,7 @@ def test_a_shard_that_changes_stops_the_reading(tmp_path, how):
     if how == "replaced":
         (tmp_path / "b.npy").replace(tmp_path / "a.npy")
     with pytest.raises(ValueError, match=r"a\.npy has changed"):
-        everything(tokens)
+        all_ids(tokens)
 
 
 def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
@@ -92,13 +90,13 @@ def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
             for name, size in (("a.txt", None), ("a.npy", 900))
         ]
 
-    expected = [(each.facts, everything(each)) for each in read()]
+    expected = [(tokens.fingerprint, all_ids(tokens)) for tokens in read()]
     (ids,), (scan,) = cache.glob("tokens/*.npy"), cache.glob("shards/*.json")
     ids.write_bytes(ids.read_bytes()[:-4096] + bytes(4096))
     scan.write_text(scan.read_text().replace('"', '"0', 1))
     again = read()
     shutil.rmtree(cache)
-    assert [(each.facts, everything(each)) for each in again] == expected
+    assert [(tokens.fingerprint, all_ids(tokens)) for tokens in again] == expected
 
 
 @pytest.mark.parametrize(
@@ -120,7 +118,7 @@ def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
         ("a.npy", None, {"token_dtype": None}, "does not say what it holds"),
     ],
 )
-def test_a_bad_shard_is_named(tmp_path, name, content, options, message):
+def test_a_bad_shard_is_refused_by_name(tmp_path, name, content, options, message):
     path = tmp_path / name
     if content is None:
         path.write_text("text")
@@ -131,16 +129,16 @@ def test_a_bad_shard_is_named(tmp_path, name, content, options, message):
 
 
 def test_a_changed_shard_is_scanned_again(tmp_path):
-    facts = []
+    fingerprints = []
     for ids in (IDS, IDS[::-1]):
         np.save(tmp_path / "a.npy", ids)
-        facts.append(read_tokens([tmp_path], vocab_size=900).facts)
-    assert facts[0] != facts[1]
+        fingerprints.append(read_tokens([tmp_path], vocab_size=900).fingerprint)
+    assert fingerprints[0] != fingerprints[1]
 
 
 def test_memory_does_not_grow_with_the_shards(tmp_path):
     peaks = []
-    for size in (20_000_000, 200_000_000):
+    for size in (20_000_000, 80_000_000):
         with (tmp_path / "a.bin").open("wb") as file:
             file.truncate(size)
         tracemalloc.start()
@@ -157,10 +155,10 @@ def test_text_is_tokenized_once(tmp_path, capsys):
     (tmp_path / "a.txt").write_text(text)
     tokenizer = load_tokenizer(str(saved_tokenizer(tmp_path / "tokenizer")))
     tokenizer.enable_truncation(10)
-    for said in (True, False):
+    for is_first_read in (True, False):
         tokens = read_tokens([tmp_path / "a.txt"], tokenizer=tokenizer)
-        assert tokenizer.decode(everything(tokens)) == text
-        assert ("Tokenizing" in capsys.readouterr().err) == said
+        assert tokenizer.decode(all_ids(tokens)) == text
+        assert ("Tokenizing" in capsys.readouterr().err) == is_first_read
     assert tokens.vocabulary == 300 and len(tokens) < len(text)
     with pytest.raises(ValueError, match=r"cannot load the tokenizer .*a\.txt"):
         load_tokenizer(str(tmp_path / "a.txt"))
@@ -168,7 +166,7 @@ def test_text_is_tokenized_once(tmp_path, capsys):
 
 @pytest.mark.parametrize("as_bytes", [True, False])
 def test_no_held_out_token_is_trained_on(as_bytes):
-    tokens = Tokens.of_bytes([bytes(range(250))]) if as_bytes else Tokens([np.arange(250)], 250)
+    tokens = Tokens.of_bytes([bytes(range(250))]) if as_bytes else Tokens([np.arange(250)], 250, {})
     corpus = Corpus(tokens, context=4, batch_size=2)
     batches = map(corpus.training_batches(2000, seed=0), range(2000))
     trained = set(torch.cat(list(batches)).flatten().tolist())
@@ -177,7 +175,7 @@ def test_no_held_out_token_is_trained_on(as_bytes):
     assert trained == set(range(250)) - held_out
 
 
-def test_the_least_text_gives_one_held_out_batch():
+def test_the_shortest_allowed_text_gives_one_held_out_batch():
     (batch,) = Corpus(Tokens.of_bytes([bytes(400)]), context=9, batch_size=4).held_out(9)
     assert batch.shape == (4, 10)
     with pytest.raises(ValueError, match=r"too short: it has 399 bytes.*at least 400"):

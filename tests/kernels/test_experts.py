@@ -21,8 +21,8 @@ from capmoe.kernels.experts.project import project
 from capmoe.kernels.experts.up import up
 from capmoe.kernels.experts.weight_grad import weight_grad
 from capmoe.kernels.tiles.matmul import MatmulTiles, Tile
-from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import LanguageModel, ModelConfig
+from capmoe.sweep.tasks.language.task import train_model
 from tests.support.compare import (
     TOLERANCE,
     assert_equals_the_reference,
@@ -188,7 +188,7 @@ def test_the_language_model_trains_with_the_same_losses(kernels):
     for backend in ("torch", "triton"):
         torch.manual_seed(0)
         model = LanguageModel(config, capacity_factor=1.0, backend=backend).to(kernels.device)
-        losses[backend] = loop.train(model, lambda _: batches, steps=steps, learning_rate=3e-3)
+        losses[backend] = train_model(model, lambda _: batches, steps=steps, learning_rate=3e-3)
         assert capmoe.stats(model).dropped > 0
     assert losses["triton"][-1] < 0.95 * losses["triton"][0]
     torch.testing.assert_close(losses["triton"], losses["torch"], rtol=tolerance, atol=0)

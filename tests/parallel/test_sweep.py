@@ -24,12 +24,13 @@ from tests.support.texts import default_text
 from train.sweep import main
 
 QUICK = "--no-control --device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
+TINY = "--preset tiny --context 8"
 TEXT = b"".join(b"%d squared is %d. " % (n, n * n) for n in range(3000))
 
 
 def trained(batch_size, mesh=None):
     preset = replace(PRESETS["small"], steps=3, batch_size=batch_size)
-    with mock.patch.object(corpus, "STRETCH_TOKENS", 1):  # or the split follows the batch size
+    with mock.patch.object(corpus, "CHUNK_TOKENS", 1):  # otherwise batch size affects the split
         task = language_task(Tokens.of_bytes([TEXT]), preset, torch.device("cpu"), mesh)
     torch.manual_seed(0)
     # With no drops and no auxiliary loss, it does not matter how a batch is divided.
@@ -38,22 +39,30 @@ def trained(batch_size, mesh=None):
 
 
 @pytest.mark.parametrize("expert_ranks", [1, 2])
-@on_ranks(2, 4)
+@on_ranks(2, exhaustive=[4])
 def test_ranks_train_the_model_that_one_process_would_on_all_their_batches(expert_ranks):
     torch.set_default_dtype(torch.float64)
     try:
         shape = (dist.get_world_size() // expert_ranks, expert_ranks)
-        ours = trained(1, init_device_mesh("cpu", shape, mesh_dim_names=("dp", "ep")))
-        theirs = trained(dist.get_world_size())
+        distributed = trained(1, init_device_mesh("cpu", shape, mesh_dim_names=("dp", "ep")))
+        single_process = trained(dist.get_world_size())
     finally:
         torch.set_default_dtype(torch.float32)
-    assert_near(ours, theirs, 1e-5)  # the loss is taken in fp32
+    assert_near(distributed, single_process, 1e-5)  # the loss is taken in fp32
 
 
 def sweep(folder, *flags):
-    """The exit status and all that was printed, on each rank."""
-    own = folder / str(dist.get_rank())
-    argv = [*QUICK.split(), "--text", str(folder / "book.txt"), "--out", str(own), *flags]
+    """Run the sweep, and return each rank's exit status and output."""
+    out = folder / str(dist.get_rank())
+    argv = [
+        *QUICK.split(),
+        *TINY.split(),
+        "--text",
+        str(folder / "book.txt"),
+        "--out",
+        str(out),
+        *flags,
+    ]
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
         status = main(argv)
@@ -80,7 +89,7 @@ def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_under_torchrun(tmp_path):
+def test_an_expert_parallel_sweep_runs_under_torchrun(tmp_path):
     (tmp_path / "book.txt").write_bytes(default_text()[:60_000])
     flags = ["--text", tmp_path / "book.txt", "--out", tmp_path / "out", "--expert-parallel", "2"]
     assert torchrun(2, "-m", "train.sweep", *QUICK.split(), *flags).count("Wrote") == 1

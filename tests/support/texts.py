@@ -1,3 +1,5 @@
+"""Text and a tokenizer for tests."""
+
 import functools
 
 import pytest
@@ -13,7 +15,7 @@ default_text = functools.cache(text_of)
 
 
 def saved_tokenizer(folder, size=300):
-    """A folder with a small byte-level BPE."""
+    """Save a small byte-level BPE tokenizer in the folder, and return the folder."""
     tokenizer = pytest.importorskip("tokenizers").ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([default_text()[:20_000].decode()], size, show_progress=False)
     folder.mkdir(exist_ok=True)

@@ -1,12 +1,14 @@
 """A task that trains in milliseconds, for the tests of the engine and the report."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 import capmoe
-from capmoe.sweep import Task
+from capmoe.sweep import Task, store
+from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
 
 
@@ -50,6 +52,13 @@ def opened(task, folder):
 
 def finished(task, folder, **options):
     with closing(Sweep(task=task, folder=folder, **options).open()) as sweep:
-        for run in sweep.pending:
-            sweep.finish(run)
+        finish_runs(sweep, sweep.grid)
     return sweep
+
+
+def outcomes(folder):
+    """Return each run's measurements and history, without the timings."""
+    return {
+        run: (replace(record.point, seconds_per_batch=0), record.history)
+        for run, record in store.load(folder).records.items()
+    }

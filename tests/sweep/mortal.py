@@ -1,4 +1,4 @@
-"""The `capmoe` command, in which the last rank kills itself in the step DIE_IN_STEP."""
+"""Runs the `capmoe` command, but the last rank kills itself in the step $DIE_IN_STEP."""
 
 import os
 import signal

@@ -10,17 +10,18 @@ import pytest
 import torch
 
 from capmoe import Frontier
+from capmoe.cli import main
 from capmoe.frontiers.points import Setting
 from capmoe.sweep import Run, store
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.fingerprints import code_fingerprint, data_fingerprint
-from tests.sweep.line_task import finished, line_task, opened, sequence_task, train
+from capmoe.sweep.store import code_fingerprint, data_fingerprint
+from tests.sweep.line_task import finished, line_task, opened, outcomes, sequence_task, train
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-def outcomes(sweep):
-    return [(setting.layers, setting.loss) for setting in sweep.settings()]
+def pending(sweep):
+    return [run for run in sweep.grid if run not in sweep.results.records]
 
 
 def test_every_run_trains_at_its_own_factor_and_seed(tmp_path):
@@ -33,7 +34,7 @@ def test_every_run_trains_at_its_own_factor_and_seed(tmp_path):
     assert a.loss_std == pytest.approx(abs(a.seeds[0].loss - a.seeds[1].loss) / math.sqrt(2))
 
 
-def test_an_interrupted_sweep_resumes_to_the_same_results(tmp_path):
+def test_ctrl_c_prints_one_line_and_the_same_command_resumes(tmp_path, monkeypatch, capsys):
     started = []
 
     def interrupted_once(run):
@@ -42,14 +43,19 @@ def test_an_interrupted_sweep_resumes_to_the_same_results(tmp_path):
             raise KeyboardInterrupt
         return train(run)
 
-    with pytest.raises(KeyboardInterrupt):
-        finished(line_task(train=interrupted_once), tmp_path / "resumed")
-    resumed = finished(line_task(train=interrupted_once), tmp_path / "resumed")
-    assert started == resumed.grid[:3] + resumed.grid[2:]
-    assert outcomes(resumed) == outcomes(finished(line_task(), tmp_path / "straight"))
+    monkeypatch.setattr("tests.sweep.line_task.train", interrupted_once)
+    argv = ["sweep", "tests.sweep.line_task:line_task", "--out", str(tmp_path / "resumed")]
+    assert main(argv) == 130
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line == "capmoe: interrupted; finished runs are saved, and the same command resumes"
+    assert main(argv) == 0 and "4 runs, 2 already finished" in capsys.readouterr().err
+
+    straight = finished(line_task(train=train), tmp_path / "straight")
+    assert started == straight.grid[:3] + straight.grid[2:]
+    assert outcomes(tmp_path / "resumed") == outcomes(tmp_path / "straight")
 
 
-def test_what_is_stored_is_what_was_measured(tmp_path):
+def test_results_load_as_they_were_measured(tmp_path):
     sweep = finished(sequence_task(), tmp_path)
     assert store.load(tmp_path) == sweep.results
     assert all(setting.seeds[0].by_position for setting in sweep.settings())
@@ -74,23 +80,23 @@ def test_a_second_sweep_on_a_folder_is_refused_until_the_first_ends(tmp_path):
     with pytest.raises(ValueError, match="another sweep is running"):
         opened(line_task(factors=[3]), tmp_path)
     first.close()
-    assert opened(line_task(factors=[3]), tmp_path).pending
+    assert pending(opened(line_task(factors=[3]), tmp_path))
 
 
-def test_drafts_of_a_killed_sweep_are_removed_and_nothing_else(tmp_path):
+def test_only_the_sweeps_own_temporary_files_are_removed(tmp_path):
     for name in (".results.json.123.tmp", ".report.html.4.tmp", ".notes.txt.5.tmp"):
         (tmp_path / name).touch()
     opened(line_task(), tmp_path)
     assert [path.name for path in tmp_path.glob(".*.tmp")] == [".notes.txt.5.tmp"]
 
 
-def test_another_grid_reuses_the_runs_that_it_shares(tmp_path):
+def test_a_changed_grid_reuses_the_finished_runs(tmp_path):
     finished(line_task(), tmp_path)
     sweep = opened(line_task(factors=[1], seeds=3), tmp_path)
-    assert sweep.pending == [Run(variant="default", capacity_factor=1.0, seed=2)]
-    sweep.finish(*sweep.pending)
+    assert pending(sweep) == [Run(variant="default", capacity_factor=1.0, seed=2)]
+    sweep.finish(*pending(sweep))
     assert len(sweep.settings()) == 1
-    assert not opened(line_task(), tmp_path).pending
+    assert not pending(opened(line_task(), tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +147,7 @@ def test_format_version_1_opens_and_resumes(tmp_path):
         held_out=[torch.arange(128.0).view(4, 8, 4) % 7 - 3], seeds=1, factors=[1, None]
     )
     sweep = opened(task, tmp_path)
-    assert not sweep.pending
+    assert not pending(sweep)
     limited, dropless = sweep.settings()
     assert (limited.capacity, limited.cost, dropless.cost, dropless.drop_rate) == (8, 1, 4, 0)
     assert limited.drop_rate == 8 / 32
@@ -170,7 +176,7 @@ def test_a_foreign_results_file_is_refused_and_kept(tmp_path, content, message):
     assert (tmp_path / "results.json").read_text() == content
 
 
-def test_a_diverged_run_is_stored_as_strict_json_and_misses_the_gate(tmp_path):
+def test_a_diverged_run_is_stored_as_strict_json_and_is_never_recommended(tmp_path):
     task = line_task(forward=lambda model, x: model(x).sum() * torch.nan, factors=[None])
     finished(task, tmp_path)
     json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
@@ -181,11 +187,11 @@ def test_a_diverged_run_is_stored_as_strict_json_and_misses_the_gate(tmp_path):
     assert store.load(tmp_path).task == "Line"
 
 
-def test_one_lucky_seed_does_not_carry_a_setting_through_the_gate(tmp_path):
+def test_every_seed_must_meet_the_drop_limit(tmp_path):
     point = finished(line_task(factors=[1], seeds=1), tmp_path).settings()[0].seeds[0]
 
     def setting(*drops):
-        layers = [replace(point.layers[0], assignments=100, dropped=each) for each in drops]
+        layers = [replace(point.layers[0], assignments=100, dropped=count) for count in drops]
         return Setting.pool("a", [replace(point, layers=(layer,)) for layer in layers])
 
     lucky, steady = setting(0, 3), setting(2, 2)
@@ -210,6 +216,6 @@ def test_one_lucky_seed_does_not_carry_a_setting_through_the_gate(tmp_path):
         ({"settings": {"dtype": torch.float32}}, TypeError, "settings must map names to JSON"),
     ],
 )
-def test_bad_tasks(tmp_path, change, error, message):
+def test_a_bad_task_is_refused(tmp_path, change, error, message):
     with pytest.raises(error, match=message):
         finished(line_task(**change), tmp_path)

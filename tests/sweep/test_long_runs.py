@@ -1,10 +1,9 @@
-"""Checkpoints, logs, and runs spread over ranks."""
+"""Checkpoints, logs, the language model's flags, and sweeps on several ranks."""
 
 import contextlib
 import csv
 import json
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +13,11 @@ from torch import nn
 import capmoe
 from capmoe.cli import main
 from capmoe.sweep import store
-from capmoe.sweep.checkpoints import Checkpoints
+from capmoe.sweep.ranks import Ranks
+from capmoe.sweep.tracking import Checkpoints
 from tests.parallel.ranks import torchrun
 from tests.support.texts import default_text, saved_tokenizer
-from tests.sweep.line_task import finished, line_task, loss_of
+from tests.sweep.line_task import finished, line_task, loss_of, outcomes
 from tests.sweep.test_report import Page
 
 
@@ -40,32 +40,31 @@ def long_task(taken, stop_at=None, **changes):
     return line_task(train=train, factors=[1], seeds=1, **changes)
 
 
-def outcomes(folder):
-    return {
-        run: (replace(record.point, seconds_per_batch=0), record.history)
-        for run, record in store.load(folder).records.items()
-    }
-
-
 def interrupt(folder, **options):
     with pytest.raises(KeyboardInterrupt):
         finished(long_task([], stop_at=7), folder, checkpoint_every=3, **options)
 
 
-def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path):
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    return finished(long_task([]), tmp_path_factory.mktemp("uninterrupted"))
+
+
+def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path, uninterrupted):
     interrupt(tmp_path / "resumed")
     assert len(list((tmp_path / "resumed" / "checkpoints").iterdir())) == 1
     with pytest.raises(ValueError, match="other settings"):
         finished(long_task([], name="Other"), tmp_path / "resumed")
     finished(long_task(taken := []), tmp_path / "resumed")
-    finished(long_task([]), tmp_path / "straight")
     assert taken == [6, 7, 8, 9]
-    assert outcomes(tmp_path / "resumed") == outcomes(tmp_path / "straight")
+    assert outcomes(tmp_path / "resumed") == outcomes(uninterrupted.folder)
     assert not list((tmp_path / "resumed" / "checkpoints").iterdir())
 
 
 @pytest.mark.parametrize("damage", ["cut short", "a tensor zeroed"])
-def test_the_steps_of_a_damaged_checkpoint_are_trained_again(tmp_path, damage, capsys):
+def test_the_steps_of_a_damaged_checkpoint_are_trained_again(
+    tmp_path, uninterrupted, damage, capsys
+):
     interrupt(tmp_path / "damaged")
     (path,) = (tmp_path / "damaged" / "checkpoints").iterdir()
     content = path.read_bytes()
@@ -75,8 +74,7 @@ def test_the_steps_of_a_damaged_checkpoint_are_trained_again(tmp_path, damage, c
     )
     finished(long_task(taken := []), tmp_path / "damaged")
     assert taken == list(range(10)) and f"{path.name} is damaged" in capsys.readouterr().err
-    finished(long_task([]), tmp_path / "straight")
-    assert outcomes(tmp_path / "damaged") == outcomes(tmp_path / "straight")
+    assert outcomes(tmp_path / "damaged") == outcomes(uninterrupted.folder)
 
 
 def test_a_changed_digit_in_the_results_is_noticed(tmp_path):
@@ -87,10 +85,10 @@ def test_a_changed_digit_in_the_results_is_noticed(tmp_path):
         store.load(tmp_path)
 
 
-def test_runs_that_another_rank_finished_before_a_kill_are_not_trained_again(tmp_path):
-    store.set_aside(finished(long_task([]), tmp_path / "rank").results, tmp_path / "out", 1)
-    finished(long_task(taken := []), tmp_path / "out")
-    assert not taken and outcomes(tmp_path / "out") == outcomes(tmp_path / "rank")
+def test_runs_that_another_rank_saved_before_a_kill_are_not_trained_again(tmp_path, uninterrupted):
+    store.save(uninterrupted.results, tmp_path, rank=1)
+    finished(long_task(taken := []), tmp_path)
+    assert not taken and outcomes(tmp_path) == outcomes(uninterrupted.folder)
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
@@ -113,20 +111,21 @@ def language_flags(folder):
 
 
 def test_a_checkpoint_that_outlived_its_finished_run_is_removed(tmp_path, monkeypatch):
-    def killed(self, but=None):
-        if but is None:
+    def killed(self, keep=None):
+        if keep is None:
             raise SystemExit
 
-    flags = [*language_flags(tmp_path), "--checkpoint-every", "2", "--out", str(tmp_path / "out")]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Checkpoints, "remove", killed)
-        main(flags)
-    assert len(outcomes(tmp_path / "out")) == 1 and list(tmp_path.glob("out/checkpoints/*"))
-    assert main(flags) == 0 and not list(tmp_path.glob("out/checkpoints/*"))
+        finished(long_task([]), tmp_path, checkpoint_every=3)
+    assert len(outcomes(tmp_path)) == 1 and list(tmp_path.glob("checkpoints/*"))
+    finished(long_task(taken := []), tmp_path)
+    assert not taken and not list(tmp_path.glob("checkpoints/*"))
 
 
-def test_the_installed_command_sweeps_a_language_model_of_any_size(tmp_path):
-    assert main([*language_flags(tmp_path), "--factors", "2", "--out", str(tmp_path / "out")]) == 0
+def test_flags_set_the_language_models_sizes_and_variants(tmp_path):
+    flags = [*language_flags(tmp_path), "--seeds", "1", "--factors", "2"]
+    assert main([*flags, "--out", str(tmp_path / "out")]) == 0
     rows = list(csv.DictReader((tmp_path / "out" / "frontier.csv").read_text().splitlines()))
     assert [row["capacity"] for row in rows] == ["32", "64"] * 2
     assert [float(row["reroute_rate"]) > 0 for row in rows] == [False, False, True, False]
@@ -144,6 +143,13 @@ def test_flags_of_the_language_model_are_never_ignored(tmp_path, capsys, flags, 
     assert message in capsys.readouterr().err
 
 
+def test_two_ranks_divide_the_runs_and_give_the_results_of_one_process(tmp_path):
+    command = ["sweep", "tests.sweep.line_task:line_task", "--device", "cpu"]
+    assert torchrun(2, "-m", "capmoe", *command, "--out", tmp_path / "two").count("Wrote") == 1
+    finished(line_task(), tmp_path / "one")
+    assert outcomes(tmp_path / "two") == outcomes(tmp_path / "one")
+
+
 def killed_and_resumed(ranks, flags, folder):
     """The last rank is killed in its first run, after a checkpoint."""
     flags = ["-m", "tests.sweep.mortal", *flags, "--checkpoint-every", "2", "--out", folder]
@@ -153,7 +159,8 @@ def killed_and_resumed(ranks, flags, folder):
     assert not list((folder / "checkpoints").iterdir())
 
 
-def test_ranks_share_the_runs_and_survive_a_kill_with_the_results_of_one_process(tmp_path):
+@pytest.mark.exhaustive
+def test_two_ranks_survive_a_kill_with_the_results_of_one_process(tmp_path):
     flags = language_flags(tmp_path)
     killed_and_resumed(2, flags, tmp_path / "two")
     assert main([*flags, "--out", str(tmp_path / "one")]) == 0
@@ -177,7 +184,7 @@ def test_compiled_training_gives_the_eager_losses(tmp_path):
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
 
 
-def test_the_language_model_has_a_control_which_variants_share(tmp_path, capsys):
+def test_variants_that_are_equal_when_dropless_share_a_control(tmp_path, capsys):
     flags = [flag for flag in language_flags(tmp_path) if flag != "--no-control"]
     flags += ["--variants", "rerouted", "--pools", "2", "--place", "--out", str(tmp_path / "out")]
     assert main([*flags, "--max-drop-rate", "1"]) == 0
@@ -185,20 +192,23 @@ def test_the_language_model_has_a_control_which_variants_share(tmp_path, capsys)
     controls = [row["variant"] for row in rows if row["capacity_factor"] == "dropless"]
     assert controls == ["balanced,pools=2,placed", "balanced,score=sigmoid,pools=2,placed"]
     for row, control in zip(rows, (rows[3], rows[4], rows[3]), strict=False):
-        rise = float(row["loss"]) - float(control["loss"])
-        assert float(row["loss_increase"]) == pytest.approx(rise) and float(row["slowest_device"])
+        increase = float(row["loss"]) - float(control["loss"])
+        assert float(row["loss_increase"]) == pytest.approx(increase) and float(
+            row["slowest_device"]
+        )
     assert "(standard error 0." in capsys.readouterr().out
 
 
 def test_a_users_task_stays_on_the_cpu_of_a_host_with_gpus(tmp_path, monkeypatch):
-    asked = []
+    cuda_flags = []
 
     @contextlib.contextmanager
-    def joined(per_run, cuda):
-        yield asked.append(cuda)
+    def join_ranks(per_run, cuda):
+        cuda_flags.append(cuda)
+        yield Ranks()
 
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: not asked)
-    monkeypatch.setattr("capmoe.sweep.ranks.joined", joined)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: not cuda_flags)
+    monkeypatch.setattr("capmoe.cli.sweep.join_ranks", join_ranks)
     flags = ["tests.sweep.line_task:line_task", "--device", "cpu", "--out", str(tmp_path)]
-    assert main(["sweep", *flags]) == 0 and asked == [False]
+    assert main(["sweep", *flags]) == 0 and cuda_flags == [False]

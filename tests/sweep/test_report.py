@@ -9,8 +9,7 @@ import torch
 
 from capmoe import Frontier
 from capmoe.frontiers.points import PositionCounts, Setting
-from capmoe.sweep.figures import position_rates
-from capmoe.sweep.report import write_report
+from capmoe.sweep.report import position_rates, write_report
 from tests.sweep.line_task import finished, line_task, sequence_task
 
 MARKUP = '<script src="x">&amp;'

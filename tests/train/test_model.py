@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.sweep.tasks.language import loop
 from capmoe.sweep.tasks.language.model import LanguageModel, ModelConfig
 from capmoe.sweep.tasks.language.presets import PRESETS
+from capmoe.sweep.tasks.language.task import deterministic, train_model
 from tests.support.texts import default_text
 
 TINY = ModelConfig(
@@ -19,8 +19,8 @@ def trained(steps, **options):
     text = torch.tensor(list(b"abacad" * 20), dtype=torch.uint8)
     windows = text.unfold(0, 9, 1)
     batches = windows[torch.randint(len(windows), (steps, 8))].__getitem__
-    with loop.deterministic():
-        return model, loop.train(model, batches, steps=steps, learning_rate=0.03)
+    with deterministic():
+        return model, train_model(model, batches, steps=steps, learning_rate=0.03)
 
 
 def test_training_learns_more_than_the_previous_byte_tells():

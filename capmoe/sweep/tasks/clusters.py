@@ -10,7 +10,8 @@ from capmoe import MoE, Routing, aux_loss
 from capmoe.sweep.task import Run, Task
 
 BALANCE_WEIGHTS = {"balanced": 1.0, "collapsed": 0.0}
-# x, y, spread and share of each cluster. They are uneven, so a fair router has to split them.
+# Each row is a cluster's x, y, standard deviation and share of the points. The shares are uneven,
+# so a balanced router has to split clusters.
 CLUSTERS = torch.tensor(
     [
         [-1.1, 0.7, 0.34, 0.34],
@@ -20,7 +21,7 @@ CLUSTERS = torch.tensor(
         [-1.4, -0.9, 0.16, 0.10],
     ]
 )
-HELD_OUT_SEED = 2**31  # beyond the seed of any run
+HELD_OUT_SEED = 2**31  # no run has a seed this large
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class FieldModel(nn.Module):
         self.head = nn.Linear(config.d_model, 1)
 
     def forward(self, points: Tensor) -> Tensor:
-        """The mean squared error on `points` [T, 2]."""
+        """Return the mean squared error on `points` [T, 2]."""
         x = self.embed(points)
         return F.mse_loss(self.head(x + self.moe(x)).squeeze(-1), _field(points))
 
@@ -60,7 +61,7 @@ def _field(points: Tensor) -> Tensor:
 
 
 def _sample(count: int, generator: torch.Generator | None = None) -> Tensor:
-    """Independent draws, so a cluster's share varies from batch to batch as real load does."""
+    """The draws are independent, so a cluster's share varies between batches, as real load does."""
     chosen = CLUSTERS[torch.multinomial(CLUSTERS[:, 3], count, True, generator=generator)]
     return chosen[:, :2] + chosen[:, 2:3] * torch.randn(count, 2, generator=generator)
 
@@ -69,7 +70,7 @@ def _train(config: Config, run: Run) -> FieldModel:
     model = FieldModel(config, run.capacity_factor, BALANCE_WEIGHTS[run.variant])
     optimizer = torch.optim.Adam(model.parameters(), config.learning_rate, fused=True)
     for step in run.steps(config.steps, model, optimizer):
-        # Decay to zero: the last steps average the load over many batches.
+        # The rate decays to zero, so the last steps average the load over many batches.
         optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - step / config.steps) ** 2
         optimizer.zero_grad()
         loss = model(_sample(config.batch_size))

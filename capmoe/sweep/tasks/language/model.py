@@ -1,6 +1,6 @@
 """A transformer whose MLPs are capmoe layers.
 
-B sequences, S positions, d model width, H heads.
+In shapes, B counts sequences, S positions and H heads, and e is the width of a head.
 """
 
 from contextlib import nullcontext
@@ -85,12 +85,12 @@ class LanguageModel(nn.Module):
         self.head = nn.Linear(config.d_model, config.vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Tokens [B, S] to the logits of each one's successor [B, S, vocabulary]."""
+        """Map tokens [B, S] to next-token logits [B, S, vocabulary]."""
         return self.head(self.norm(self.blocks(self.embed(tokens))))
 
 
 def next_token_loss(model: nn.Module, windows: Tensor, bf16_on_cpu: bool = False) -> Tensor:
-    """Cross-entropy in nats a token, over windows [B, S + 1]. CUDA always computes in bf16."""
+    """Return the mean cross-entropy, in nats, of windows [B, S + 1]. CUDA always uses bf16."""
     tokens = windows.long()
     bf16 = tokens.is_cuda or bf16_on_cpu
     with torch.autocast(tokens.device.type, torch.bfloat16) if bf16 else nullcontext():

@@ -1,7 +1,11 @@
-"""The sizes of the language-model sweep."""
+"""The named sizes and the named variants of the language model's sweep."""
 
+import ast
+import inspect
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from capmoe.layers.moe import MoE
 from capmoe.sweep.tasks.language.model import ModelConfig
 
 
@@ -17,8 +21,8 @@ class Preset:
 
 
 PRESETS = {
-    # Small enough for emulated kernels, and it takes the paths of a real run on a GPU: it computes
-    # in bf16, and its 96 tokens a batch are too many for a decoding step.
+    # This is small enough for emulated kernels, yet takes the code paths of a real run on a GPU: it
+    # computes in bf16, and its batch of 96 tokens is too large for the decoding fast path.
     "tiny": Preset(
         model=ModelConfig(
             context=24, num_layers=1, num_heads=2, d_model=64, d_hidden=64, num_experts=4, top_k=2
@@ -29,7 +33,7 @@ PRESETS = {
         held_out_batches=1,
         bf16_on_cpu=True,
     ),
-    # 2,048 tokens a batch: minutes on one CPU core.
+    # A batch has 2,048 tokens, and the sweep takes minutes on one CPU core.
     "small": Preset(
         model=ModelConfig(
             context=64, num_layers=2, num_heads=2, d_model=64, d_hidden=64, num_experts=8, top_k=2
@@ -39,8 +43,7 @@ PRESETS = {
         learning_rate=1e-2,
         held_out_batches=32,
     ),
-    # 32,768 tokens a batch. A run reads about as many bytes as the default text has, so it has
-    # no chance to learn that text by heart.
+    # A batch has 32,768 tokens. A run reads the default text about once, so it cannot memorise it.
     "large": Preset(
         model=ModelConfig(
             context=512,
@@ -57,3 +60,64 @@ PRESETS = {
         held_out_batches=100,
     ),
 }
+
+BALANCE_WEIGHT = 0.05
+# Each named variant gives these options to its MoE layers.
+NAMED_VARIANTS: dict[str, dict[str, object]] = {
+    "unbalanced": {"balance_weight": 0.0},
+    "balanced": {"balance_weight": BALANCE_WEIGHT},
+    "rerouted": {"balance_weight": BALANCE_WEIGHT, "reroute": 2},
+    "biased": {"balance_weight": BALANCE_WEIGHT, "choice_bias": True},
+    "position": {"balance_weight": BALANCE_WEIGHT, "priority": "position"},
+}
+BALANCES = ("sequence", "global")  # these are short for balance=sequence and balance=global
+CALIBRATED, PLACED = "calibrated", "placed"
+DEFAULT_VARIANTS = ("unbalanced", "balanced", "rerouted")
+# The sweep sets these options itself, so a variant cannot.
+SWEEP_OPTIONS = {"d_model", "capacity_factor", "eval_capacity_factor", "backend", "device", "dtype"}
+
+
+class Variant(NamedTuple):
+    options: dict[str, Any]
+    calibrated: bool
+    placed: bool
+
+
+def parse_variant(name: str) -> Variant:
+    """Parse names and option=value pairs, joined by commas, as changes to `balanced`."""
+    parts = [part.strip() for part in name.split(",")]
+    allowed = [key for key in inspect.signature(MoE).parameters if key not in SWEEP_OPTIONS]
+    options = dict(NAMED_VARIANTS["balanced"])
+    for part in parts:
+        option, equals, value = (text.strip() for text in part.partition("="))
+        if part in NAMED_VARIANTS:
+            options |= dict(NAMED_VARIANTS[part].items() - NAMED_VARIANTS["balanced"].items())
+        elif part in BALANCES:
+            options["balance"] = part
+        elif equals and option in allowed:
+            options[option] = _parse_value(value)
+        elif part not in (CALIBRATED, PLACED):
+            raise ValueError(
+                f"--variants must be among {[*NAMED_VARIANTS, *BALANCES, CALIBRATED, PLACED]}, or "
+                "those and OPTION=VALUE pairs joined by commas, with options among "
+                f"{', '.join(allowed)}; got {part!r}"
+            )
+    if PLACED in parts and not options.get("pools"):
+        raise ValueError(f"{PLACED!r} needs pools: give --pools P, or add pools=P to the variant")
+    return Variant(options, CALIBRATED in parts, PLACED in parts)
+
+
+def _parse_value(text: str) -> object:
+    try:
+        return ast.literal_eval(text.capitalize())  # this also accepts true, false and none
+    except (ValueError, SyntaxError):
+        return text
+
+
+def control_of(name: str) -> str:
+    """Return the variant without the parts that have no effect on dropless training."""
+    no_effect = ("rerouted", "position", CALIBRATED, "reroute", "priority", "min_capacity")
+    parts = [part.strip() for part in name.split(",")]
+    kept = [part for part in parts if part.partition("=")[0].strip() not in no_effect]
+    is_named = kept and kept[0] in (*NAMED_VARIANTS, *BALANCES)
+    return ",".join(kept if is_named else ["balanced", *kept])

@@ -1,44 +1,47 @@
-"""The language model as a task for the sweep."""
+"""Training the language model, as a task for the sweep."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 import capmoe
 from capmoe.core.ranks import full_tensor
 from capmoe.data.corpus import Corpus
 from capmoe.data.tokens import Tokens
-from capmoe.parallel import expert_parallel
+from capmoe.parallel import clip_grad_norm_, expert_parallel
 from capmoe.sweep import Run, Task
-from capmoe.sweep.tasks.language import loop
+from capmoe.sweep.tasks.language import presets
 from capmoe.sweep.tasks.language.model import LanguageModel, next_token_loss
-from capmoe.sweep.tasks.language.presets import Preset
-from capmoe.sweep.tasks.language.variants import DEFAULT_VARIANTS, NAMED, control_of, parse_variant
 
-# The last is the largest round factor within the gate's cost.
+# The last factor is the largest round one within the default cost limit.
 FACTORS = (1.0, 1.03125, 1.1875)
 SEEDS = 2
 # With more passes over the text than this, held-out loss starts to measure memorising.
 MAX_EPOCHS = 4
 CALIBRATION_TOKENS = 65_536
-# A placed variant is placed this often, at even distances that end with the last step.
+# A placed variant is placed this many times, at even intervals that end with the last step.
 PLACEMENTS = 4
+# This is three times the usual rate, because these runs are short.
+CHOICE_BIAS_RATE = 3e-3
 
 
 def language_task(
     tokens: Tokens,
-    preset: Preset,
+    preset: presets.Preset,
     device: torch.device,
     mesh: DeviceMesh | None = None,
     backend: str = "auto",
     *,
-    variants: Sequence[str] = DEFAULT_VARIANTS,
+    variants: Sequence[str] = presets.DEFAULT_VARIANTS,
     compiled: bool = False,
 ) -> Task:
     """On a mesh, each rank takes a batch of the preset's size, so capacities stay the same."""
@@ -46,15 +49,17 @@ def language_task(
     config, steps = replace(preset.model, vocabulary=tokens.vocabulary), preset.steps
     for name in variants:
         try:
-            layer = capmoe.MoE(**config.moe_sizes | parse_variant(name).options, device="meta")
+            options = config.moe_sizes | presets.parse_variant(name).options
+            layer = capmoe.MoE(**options, device="meta")
             if layer.balance == "global" and world * preset.accumulate == 1:
                 raise ValueError("a step is one batch, so give --accumulate or several ranks")
         except (TypeError, ValueError) as error:
             raise ValueError(f"in the variant {name!r}: {error}") from None
     corpus = Corpus(tokens, context=config.context, batch_size=preset.batch_size)
     batch_tokens = preset.batch_size * config.context
-    drawn = steps * preset.accumulate  # batches on each rank
-    if (epochs := drawn * world * batch_tokens / corpus.train_tokens) > MAX_EPOCHS and rank == 0:
+    rank_batches = steps * preset.accumulate
+    epochs = rank_batches * world * batch_tokens / corpus.train_tokens
+    if epochs > MAX_EPOCHS and rank == 0:
         print(
             f"Each run reads the text {epochs:.0f} times and may memorise it; "
             "give more --text or fewer --steps.",
@@ -63,37 +68,37 @@ def language_task(
     loss_of = partial(next_token_loss, bf16_on_cpu=preset.bf16_on_cpu)
 
     def build(run: Run) -> LanguageModel:
-        options = {"capacity_factor": run.capacity_factor, **parse_variant(run.variant).options}
+        options = presets.parse_variant(run.variant).options
         with device:
-            return LanguageModel(config, backend=backend, **options)
+            return LanguageModel(
+                config, capacity_factor=run.capacity_factor, backend=backend, **options
+            )
 
     def train(run: Run) -> LanguageModel:
         model = build(run)
-        wrapped: Any = model if mesh is None else _spread(model, mesh, batch_tokens)
+        wrapped = model if mesh is None else _parallelize(model, mesh, batch_tokens)
         if compiled:
-            torch.compiler.reset()  # or each variant would count towards the limit on recompiles
-            wrapped = torch.compile(wrapped)
-        windows_at = corpus.training_batches(drawn, run.seed, rank, world)
-        variant = parse_variant(run.variant)
-        count = max(min(CALIBRATION_TOKENS // (world * batch_tokens), drawn), 1 + variant.placed)
+            torch.compiler.reset()  # otherwise each run would count towards the recompile limit
+            wrapped = cast(nn.Module, torch.compile(wrapped))
+        windows_at = corpus.training_batches(rank_batches, run.seed, rank, world)
+        variant = presets.parse_variant(run.variant)
+        count = min(CALIBRATION_TOKENS // (world * batch_tokens), rank_batches)
+        count = max(count, 1 + variant.placed)  # placing holds out one of its batches
+
+        def batch_at(number: int) -> Tensor:
+            return _to_device(windows_at(number % rank_batches), device)
 
         def batches(first: int) -> list[Tensor]:
-            return [_sent(windows_at(step % drawn), device) for step in range(first, first + count)]
+            return [batch_at(number) for number in range(first, first + count)]
 
         def place(step: int, optimizer: torch.optim.Optimizer) -> None:
             if (step + 1) * PLACEMENTS % steps < PLACEMENTS:
-                pools = variant.options["pools"]
-                capmoe.place(
-                    model,
-                    batches(step * preset.accumulate),
-                    pools,
-                    forward=loss_of,
-                    optimizer=optimizer,
-                )
+                sample, pools = batches(step * preset.accumulate), variant.options["pools"]
+                capmoe.place(model, sample, pools, forward=loss_of, optimizer=optimizer)
 
-        loop.train(
+        train_model(
             wrapped,
-            lambda step: _sent(windows_at(step), device),
+            batch_at,
             steps=steps,
             learning_rate=preset.learning_rate,
             loss_of=loss_of,
@@ -102,14 +107,15 @@ def language_task(
             after_step=place if variant.placed else None,
         )
         if mesh is not None:  # the first rank measures the model alone, so it needs all the experts
-            state, model = _whole_state(model), build(run)
+            state = {key: full_tensor(tensor) for key, tensor in model.state_dict().items()}
+            model = build(run)
             model.load_state_dict(state)
         if variant.calibrated:
             capmoe.calibrate(model, batches(0), forward=loss_of, max_tokens=CALIBRATION_TOKENS)
         return model
 
     sizes = asdict(replace(preset, model=config))
-    # What 0.1.0 did not have is recorded only when it is set, so that its results resume.
+    # Settings that 0.1.0 lacked are recorded only when they are set, so that its results resume.
     if not preset.bf16_on_cpu:
         del sizes["bf16_on_cpu"]
     if preset.accumulate == 1:
@@ -123,35 +129,107 @@ def language_task(
         forward=loss_of,
         variants=variants,
         factors=FACTORS,
-        only_at={"unbalanced": FACTORS[-1:]},  # it misses the gate by far even there
+        only_at={"unbalanced": FACTORS[-1:]},  # it drops far too much even at this factor
         control=True,
-        controls={name: control_of(name) for name in variants},
+        controls={name: presets.control_of(name) for name in variants},
         seeds=SEEDS,
         settings={
             **sizes.pop("model"),
             **sizes,
-            # All of them, so that adding a variant to a finished sweep reuses its runs.
-            **{f"variant {name}": options for name, options in NAMED.items()},
-            "choice_bias_rate": loop.CHOICE_BIAS_RATE,
+            # Every variant is recorded, so that adding one to a finished sweep reuses its runs.
+            **{f"variant {name}": options for name, options in presets.NAMED_VARIANTS.items()},
+            "choice_bias_rate": CHOICE_BIAS_RATE,
             "device": device.type,
             **({} if backend == "auto" else {"backend": backend}),
             **({"compile": True} if compiled else {}),
             **({} if mesh is None else {"ranks": world, "expert_parallel": mesh["ep"].size()}),
-            **tokens.facts,
+            **tokens.fingerprint,
         },
     )
 
 
-def _sent(batch: Tensor, device: torch.device) -> Tensor:
+def _to_device(batch: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, the copy does not wait for the GPU's earlier work."""
     return batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch
 
 
-def _spread(model: nn.Module, mesh: DeviceMesh, max_tokens: int) -> nn.Module:
+def _parallelize(model: nn.Module, mesh: DeviceMesh, max_tokens: int) -> nn.Module:
     if mesh["ep"].size() > 1:
         expert_parallel(model, mesh, dim="ep", max_tokens=max_tokens)
     return nn.parallel.DistributedDataParallel(model)
 
 
-def _whole_state(model: nn.Module) -> dict[str, Tensor]:
-    return {key: full_tensor(tensor) for key, tensor in model.state_dict().items()}
+def train_model(
+    model: nn.Module,
+    batch_at: Callable[[int], Tensor],
+    *,
+    steps: int,
+    learning_rate: float,
+    loss_of: Callable[[nn.Module, Tensor], Tensor] = next_token_loss,
+    accumulate: int = 1,
+    run: Run | None = None,
+    after_step: Callable[[int, torch.optim.Optimizer], None] | None = None,
+) -> Tensor:
+    """Train, resuming from `run`'s checkpoint if it has one, and return each new step's loss.
+
+    A step takes `accumulate` batches. Only logging reads a value from the device, so the host can
+    run ahead of a GPU.
+    """
+    run = run or Run(variant="", capacity_factor=None, seed=0)
+    # The norms' weights do not decay, and a fused step cannot mix sharded and plain tensors.
+    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    for parameter in model.parameters():
+        kind = (0.1 if parameter.ndim > 1 else 0.0, isinstance(parameter, DTensor))
+        groups.setdefault(kind, []).append(parameter)
+    optimizer = torch.optim.AdamW(
+        [{"params": group, "weight_decay": decay} for (decay, _), group in groups.items()],
+        betas=(0.9, 0.95),
+        fused=True,
+    )
+    layers = [module for module in model.modules() if isinstance(module, capmoe.MoE)]
+    biased = any(layer.choice_bias for layer in layers)
+    is_global = any(layer.balance == "global" for layer in layers)
+    model.train()
+    losses = []
+    for step in run.steps(steps, model, optimizer):
+        lr_scale = _schedule(step, steps)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * lr_scale
+        with capmoe.global_batch(model) if is_global else nullcontext():
+            for number in range(step * accumulate, (step + 1) * accumulate):
+                loss = loss_of(model, batch_at(number))
+                ((loss + capmoe.aux_loss(model)) / accumulate).backward()
+        clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if biased:
+            # Each update has a fixed size, so the bias settles only if the rate decays.
+            capmoe.update_choice_bias(model, CHOICE_BIAS_RATE * lr_scale)
+        run.log(model, loss)
+        losses.append(loss.detach())
+        if after_step is not None:
+            after_step(step, optimizer)
+    return torch.stack(losses)
+
+
+def _schedule(step: int, steps: int) -> float:
+    """Warm up over the first twentieth of the steps, and decay to zero over the last half."""
+    return min(1.0, (step + 1) / (steps / 20), (steps - step) / (steps / 2))
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Make attention and cuBLAS deterministic on CUDA. The MoE layers always are."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options = torch.utils.deterministic
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fill = options.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    # Filling every new buffer with NaN would add to the times that the sweep reports.
+    options.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        options.fill_uninitialized_memory = fill  # type: ignore[attr-defined]

@@ -1,19 +1,37 @@
-"""`capmoe generate`."""
+"""The commands for experts that stay in a file: `capmoe inspect` and `capmoe generate`."""
 
 import argparse
 import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+def add_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="GGUF, safetensors, or their folder"
+    )
+    parser.set_defaults(command=_inspect)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    flags.need_storage()
+    from capmoe.storage import ExpertFile
+
+    print(ExpertFile(args.file))
+
+
+def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a GGUF file, a checkpoint's folder, or a name on the hub")
     add("--prompt", required=True, metavar="TEXT")
@@ -26,10 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-hints", action="store_true", help="let the kernel read ahead as it likes")
     add("--predict", action="store_true", help="also read what the next layer is likely to need")
     flags.add_loading(parser)
-    parser.set_defaults(command=run)
+    parser.set_defaults(command=_generate)
 
 
-def run(args: argparse.Namespace) -> None:
+def _generate(args: argparse.Namespace) -> None:
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be at least 0, got {args.temperature}")
     need_extra("transformers", "transformers")
@@ -55,20 +73,19 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"--prompt must have from 1 to {room + ids.shape[1] - 1:,} tokens, got {ids.shape[1]:,}"
         )
-    if ids.max() >= (known := model.get_input_embeddings().num_embeddings):
-        raise ValueError(f"--prompt has the token id {ids.max()}, and the model has {known}")
+    if ids.max() >= (vocabulary := model.get_input_embeddings().num_embeddings):
+        raise ValueError(f"--prompt has the token id {ids.max()}, and the model has {vocabulary}")
 
     torch.manual_seed(args.seed)
-    # Of the checkpoint's settings only these stay: its penalties and cut-offs would change which
-    # token is the likeliest.
+    # Keep only the special tokens. The checkpoint's penalties and cut-offs would change the output.
     kept = ("bos_token_id", "eos_token_id", "pad_token_id")
     model.generation_config = GenerationConfig(
         **{name: getattr(model.generation_config, name) for name in kept}
     )
-    streamer = _Printer(tokenizer.backend_tokenizer, model.generation_config.eos_token_id)
+    streamer = _Streamer(tokenizer.backend_tokenizer, model.generation_config.eos_token_id)
     sampling = {"temperature": args.temperature, "top_k": 0} if args.temperature > 1e-6 else {}
     with torch.inference_mode():
-        model(ids[:, :1])  # compiles the kernels, which is no part of the speed
+        model(ids[:, :1])  # this compiles the kernels before the timing starts
         model.expert_file.report(reset=True)
         model.generate(
             ids,
@@ -81,7 +98,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"\n{streamer.summary(ids.shape[1])}\n{model.expert_file.report()}", file=sys.stderr)
 
 
-def _prompt(tokenizer: Any, args: argparse.Namespace) -> torch.Tensor:
+def _prompt(tokenizer: "PreTrainedTokenizerFast", args: argparse.Namespace) -> torch.Tensor:
     if args.raw or not tokenizer.chat_template:
         return tokenizer(args.prompt, return_tensors="pt").input_ids
     from jinja2 import TemplateError
@@ -92,17 +109,17 @@ def _prompt(tokenizer: Any, args: argparse.Namespace) -> torch.Tensor:
     except TemplateError as error:
         raise ValueError(f"the model's chat template fails ({error}): try --raw") from None
     ids = tokenizer(text, add_special_tokens=False).input_ids
-    # llama.cpp's converter lets a template leave the first token to the tokenizer.
-    first = [tokenizer.bos_token_id]
-    if Path(args.model).is_file() and tokenizer("").input_ids[:1] == first != ids[:1]:
-        ids = first + ids
+    # The chat template of a GGUF file may rely on the tokenizer to add the BOS token.
+    bos = [tokenizer.bos_token_id]
+    if Path(args.model).is_file() and tokenizer("").input_ids[:1] == bos != ids[:1]:
+        ids = bos + ids
     return torch.tensor([ids], dtype=torch.int64)
 
 
-class _Printer:
-    """A streamer, which is handed the prompt and then each new token, and times them."""
+class _Streamer:
+    """Prints and times new tokens. `generate` calls `put` with the prompt, then with each token."""
 
-    def __init__(self, tokenizer: Any, stop_tokens: int | list[int] | None) -> None:
+    def __init__(self, tokenizer: "Tokenizer", stop_tokens: int | list[int] | None) -> None:
         self.tokenizer, self.times, self.unprinted = tokenizer, list[float](), list[int]()
         self.stop_tokens = stop_tokens if isinstance(stop_tokens, list) else [stop_tokens]
 
@@ -110,7 +127,7 @@ class _Printer:
         from tokenizers.decoders import DecodeStream
 
         self.times.append(time.perf_counter())
-        if len(self.times) == 1:  # a token's text, such as its first space, depends on the last
+        if len(self.times) == 1:  # a token's leading space depends on the tokens before it
             self.stream = DecodeStream(ids.flatten().tolist(), skip_special_tokens=True)
         elif ids.item() not in self.stop_tokens:
             text = self.stream.step(self.tokenizer, ids.item())
@@ -118,7 +135,7 @@ class _Printer:
             print(text or "", end="", flush=True)
 
     def end(self) -> None:
-        print(self.tokenizer.decode(self.unprinted))  # the bytes of a character that was cut off
+        print(self.tokenizer.decode(self.unprinted))  # these tokens hold an unfinished character
 
     def summary(self, prompt_tokens: int) -> str:
         start, first, *later = self.times
