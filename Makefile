@@ -5,7 +5,7 @@ PINS ?=
 OUT ?= out
 BIN := $(VENV)/bin
 
-.PHONY: setup test test-kernels lint sweep bench gpu-check gpu-tune gpu-wheels
+.PHONY: setup test test-kernels test-full lint sweep bench gpu-check gpu-tune gpu-wheels
 
 setup: $(VENV)/.installed
 
@@ -21,10 +21,16 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 test: setup
 	$(PYTEST) -m 'not exhaustive' $(ARGS)
 
-# What `make test` leaves out, and then the compiled kernels for each architecture.
+# The kernels' PTX in the emulator, for sm_80 and sm_90, and checks of their machine code.
+COMPILED := --compiled tests/compiled tests/kernels/test_tiles.py tests/ops/test_placed_padding.py
+
 test-kernels: setup
-	$(PYTEST) -m exhaustive
-	$(PYTEST) --compiled tests/compiled tests/kernels/test_tiles.py tests/ops/test_placed_padding.py
+	$(PYTEST) -m 'not exhaustive' $(COMPILED)
+
+# The whole matrix. Run it, on both stacks, before merging a change to the kernels or the ops.
+test-full: setup
+	$(PYTEST) $(ARGS)
+	$(PYTEST) $(COMPILED) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
