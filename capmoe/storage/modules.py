@@ -1,33 +1,43 @@
-"""The modules that stand in an `MoE` for its routed experts and its shared expert's projections."""
+"""Modules that compute with stored weights: routed experts, linear layers and embeddings."""
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Iterator
+from typing import cast
 
 import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
 from capmoe.layers.dispatch import ExpertBatch
+from capmoe.layers.moe import MoE
 from capmoe.ops.backend import autocast_dtype, resolve, stages, triton_device, without_autocast
 from capmoe.ops.routing import route_logits
 from capmoe.reference.activations import activate
 from capmoe.storage.cpu import products
-from capmoe.storage.cpu.step import Step
-from capmoe.storage.formats.tensors import Stored
-from capmoe.storage.formats.types import FLOATS, has_kernel
-from capmoe.storage.paging.pager import Pager
-from capmoe.storage.paging.pool import Pool
+from capmoe.storage.cpu.blocks import UNPACKERS
+from capmoe.storage.cpu.experts import WITHOUT_SHARED, FusedExperts, Plan, numpy_plan
+from capmoe.storage.formats.tensors import FLOATS, Expert, Stored
+from capmoe.storage.pager import Pager, Pool
 
-NO_SHARED = np.empty(0, np.float32)
+ON_TRITON = (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q8_0)
 
 
-def multiply(
+def has_kernel(kind: Type, backend: str) -> bool:
+    return kind in (UNPACKERS if backend == "torch" else ON_TRITON)
+
+
+def can_fuse(expert: Expert) -> bool:
+    return all(has_kernel(matrix.kind, "torch") for matrix, _ in expert.values())
+
+
+def _multiply(
     x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str, exact: bool = True
 ) -> Tensor:
-    """x times the transpose of `matrix`, whose `rows` are on any device."""
+    """Multiply x by the transpose of `matrix`, whose packed `rows` may be on any device."""
     kind = matrix.kind
     if kind not in FLOATS and not has_kernel(kind, backend):
         rows = torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind))
@@ -47,17 +57,6 @@ def multiply(
     return y if bias is None else y.add_(bias)
 
 
-def linear(
-    x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str, exact: bool = True
-) -> Tensor:
-    """`multiply` as `nn.Linear` would do it."""
-    _refuse_gradients(matrix, x)
-    x = x.to(autocast_dtype(x) or x.dtype)
-    with without_autocast(x):
-        y = multiply(x.reshape(-1, x.shape[-1]), rows, matrix, bias, resolve(backend, x), exact)
-    return y.view(*x.shape[:-1], rows.shape[0])
-
-
 def _refuse_gradients(matrix: Stored, *inputs: Tensor) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         raise RuntimeError(
@@ -66,128 +65,135 @@ def _refuse_gradients(matrix: Stored, *inputs: Tensor) -> None:
         )
 
 
-def all_have_cpu_kernels(experts: list[dict[str, Stored]]) -> bool:
-    return all(has_kernel(matrix.kind, "torch") for each in experts for matrix in each.values())
-
-
-def _pool_of(experts: list[dict[str, Stored]], count: int, pager: Pager) -> Pool:
-    return Pool([[(each.name, each.span) for each in x.values()] for x in experts], count, pager)
-
-
 class MappedExperts(nn.Module):
-    """`experts` and `biases` have each expert's projections by name.
-
-    After the first `count` may come a shared expert, which only `in_one_pass` computes.
-    """
+    """A layer's routed experts. Only `run_fused` computes `shared`, which may be empty."""
 
     down_proj: Tensor
 
     def __init__(
         self,
-        experts: list[dict[str, Stored]],
-        biases: list[dict[str, Tensor]],
-        count: int,
+        routed: list[Expert],
+        shared: Expert,
         activation: str,
         pager: Pager,
         like: Tensor,
         exact: bool,
     ) -> None:
         super().__init__()
-        self.stored, self.biases, self.count, self.activation = experts, biases, count, activation
-        self.exact = exact
-        self.pool, self.has_step = _pool_of(experts, count, pager), all_have_cpu_kernels(experts)
-        # Empty: the layer reads its device and dtype here, and `.to` changes them.
+        self.stored, self.count = [*routed, shared] if shared else routed, len(routed)
+        self.activation, self.exact = activation, exact
+        self.pool, self.can_fuse = self._new_pool(pager), all(map(can_fuse, self.stored))
+        # The layer reads its device and dtype from this empty buffer, and `.to` changes them.
         self.register_buffer("down_proj", like.new_empty(0), persistent=False)
-        for kind in experts[0]:
-            own = [each[kind] for each in biases[:count] if kind in each]
-            bias = torch.stack(own).to(like) if own else None
-            self.register_buffer(f"{kind}_bias", bias, persistent=False)
-        # The next MoE layer, if its experts are to be guessed; in a list, as it is no submodule.
-        self.following: list[Any] = []
+        for kind in routed[0]:
+            biases = [bias for expert in routed if (bias := expert[kind].bias) is not None]
+            stacked = torch.stack(biases).to(like) if biases else None
+            self.register_buffer(f"{kind}_bias", stacked, persistent=False)
+        # With `predict`, this holds the next MoE layer. The list keeps it from being a submodule.
+        self.next_layers: list[MoE] = []
 
     @functools.cached_property
-    def _step(self) -> Step:
-        return Step(self.stored, self.biases, self.activation, self.exact)
+    def _fused(self) -> FusedExperts:
+        return FusedExperts(self.stored, self.activation, self.exact)
 
     def forward(self, batch: ExpertBatch) -> Tensor:
         x, gates, plan, backend, *_ = batch
-        _refuse_gradients(self.stored[0]["up"], x, gates)
-        offsets = plan.offsets.cpu().numpy()  # on a GPU, a host sync
-        if self.has_step and backend == "torch" and x.is_cpu and x.dtype != torch.float64:
-            rows = gates.detach().contiguous().numpy(), offsets, plan.assignment_of_row.numpy()
-            return self.in_one_pass(x.contiguous(), *rows, NO_SHARED)
-        bounds = itertools.pairwise(offsets.tolist())
-        chosen = {at: slice(start, end) for at, (start, end) in enumerate(bounds) if end > start}
-        admitted = self.pool.admit(list(chosen))
-        for layer in self.following:
-            _guess_for(layer, x)
+        _refuse_gradients(self.stored[0]["up"].matrix, x, gates)
+        if self.can_fuse and backend == "torch" and x.is_cpu and x.dtype != torch.float64:
+            return self.run_fused(x.contiguous(), numpy_plan(gates, plan), WITHOUT_SHARED)
+        bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, this is a host sync
+        chosen = {n: slice(start, end) for n, (start, end) in enumerate(bounds) if end > start}
+        admitted = self._admit(list(chosen), x)
 
         tokens = plan.assignment_of_row.long() // gates.shape[1]
         row_gates = gates.flatten()[plan.assignment_of_row, None]
-        # Zero, or NaN for a token whose gates are NaN.
+        # The output starts at zero, or at NaN for a token whose gates are NaN.
         out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
+        *ups, down = self.stored[0]
         with without_autocast(x):
-            for (expert, own), _ in zip(chosen.items(), admitted, strict=True):
-                *ups, down = (self._projection(expert, kind, backend) for kind in self.stored[0])
-                inputs = x.index_select(0, tokens[own])
-                pre = [up(inputs).to(gates.dtype) for up in ups]
-                y = down(activate(self.activation, *pre).to(x.dtype))
-                # One expert's tokens differ, so even on a GPU the order cannot vary.
-                out.index_add_(0, tokens[own], y.to(gates.dtype).mul_(row_gates[own]))
+            for (expert, rows), _ in zip(chosen.items(), admitted, strict=True):
+                inputs = x.index_select(0, tokens[rows])
+                pre = [self._project(inputs, expert, up, backend).to(gates.dtype) for up in ups]
+                hidden = activate(self.activation, *pre).to(x.dtype)
+                y = self._project(hidden, expert, down, backend)
+                # An expert's tokens are distinct, so this is deterministic on a GPU too.
+                out.index_add_(0, tokens[rows], y.to(gates.dtype).mul_(row_gates[rows]))
         self.pool.check_files()
         return out.to(x.dtype)
 
-    def in_one_pass(
-        self, x: Tensor, gates: Any, offsets: Any, assignments: Any, shared: Any
-    ) -> Tensor:
-        """On a CPU. The arguments are those of `Step`."""
+    def run_fused(self, x: Tensor, plan: Plan, shared_gates: products.Floats) -> Tensor:
+        """Run all the chosen experts in one pass on a CPU. The arguments are `FusedExperts`'s."""
+        offsets = plan[1]
         chosen = np.flatnonzero(offsets[1:] != offsets[:-1]).tolist()
-        admitted = self.pool.admit([*chosen, self.count] if len(shared) else chosen)
-        for layer in self.following:
-            _guess_for(layer, x)
-        for _ in admitted:
-            pass
-        y = self._step(x, gates, offsets, assignments, shared)
+        list(self._admit([*chosen, self.count] if len(shared_gates) else chosen, x))
+        y = self._fused(x, plan, shared_gates)
         self.pool.check_files()
         return y
 
     def reorder(self, order: Tensor) -> None:
         """The file cannot change, so this changes which of its experts each number means."""
-        places = [*order.tolist(), *range(self.count, len(self.stored))]
-        self.stored = [self.stored[at] for at in places]
-        self.biases = [self.biases[at] for at in places]
-        self.pool = _pool_of(self.stored, self.count, self.pool.pager)
-        vars(self).pop("_step", None)
+        self.stored = [self.stored[n] for n in order.tolist()] + self.stored[self.count :]
+        self.pool = self._new_pool(self.pool.pager)
+        vars(self).pop("_fused", None)
 
-    def _projection(self, expert: int, kind: str, backend: str) -> Any:
-        matrix, biases = self.stored[expert][kind], self._buffers[f"{kind}_bias"]
+    def _new_pool(self, pager: Pager) -> Pool:
+        matrices = [[matrix for matrix, _ in expert.values()] for expert in self.stored]
+        return Pool(matrices, self.count, pager)
+
+    def _admit(self, chosen: list[int], x: Tensor) -> Iterator[None]:
+        admitted = self.pool.admit(chosen)
+        for layer in self.next_layers:
+            _prefetch_experts(layer, x)
+        return admitted
+
+    def _project(self, x: Tensor, expert: int, kind: str, backend: str) -> Tensor:
+        matrix, biases = self.stored[expert][kind].matrix, self._buffers[f"{kind}_bias"]
         bias = None if biases is None else biases[expert]
-        return lambda x: multiply(x, matrix.rows(), matrix, bias, backend)
+        return _multiply(x, matrix.rows(), matrix, bias, backend)
 
     def extra_repr(self) -> str:
-        kinds = ", ".join(f"{kind}={each.type_name}" for kind, each in self.stored[0].items())
-        return f"{self.count} experts, {kinds}"
+        kinds = (f"{kind}={matrix.type_name}" for kind, (matrix, _) in self.stored[0].items())
+        return f"{self.count} experts, {', '.join(kinds)}"
 
 
-def _guess_for(layer: Any, x: Tensor) -> None:
-    """The residual stream changes slowly, so the next router can be asked about this input."""
+def _prefetch_experts(layer: MoE, x: Tensor) -> None:
+    """The residual stream changes slowly, so this layer's input predicts the next's experts."""
     x = x.to(layer.gate.weight.device)
-    # Not through `__call__`, whose hooks would record these logits as the layer's.
+    # This bypasses `__call__`, whose hooks would record these logits as the layer's.
     logits = layer.gate.forward(x).to(torch.promote_types(x.dtype, torch.float32))
     options, backend = layer.routing.resolve(layer.training), resolve(layer.backend, x)
     load = route_logits(logits, None, options, backend, layer.expert_bias.value).load
-    layer.experts.pool.guess(load.nonzero().flatten().tolist())
+    cast(Pool, layer.experts.pool).prefetch(load.nonzero().flatten().tolist())
 
 
-class MappedLinear(nn.Module):
-    """A shared expert's projection. Every token needs it, so a GPU keeps its copy."""
+class _StoredMatrix(nn.Module):
+    """A base for the modules that hold one stored matrix."""
 
+    rows: Tensor  # only the modules that keep their matrix in memory have this
     bias: Tensor | None
 
-    def __init__(self, matrix: Stored, bias: Tensor | None, pager: Pager, backend: str) -> None:
+    def __init__(self, matrix: Stored) -> None:
         super().__init__()
-        self.matrix, self.backend = matrix, backend
-        self.pool = Pool([[(matrix.name, matrix.span)]], 0, pager)
+        self.matrix = matrix
+
+    def _linear(self, x: Tensor, rows: Tensor, backend: str, exact: bool) -> Tensor:
+        _refuse_gradients(self.matrix, x)
+        x = x.to(autocast_dtype(x) or x.dtype)
+        with without_autocast(x):
+            tokens = x.reshape(-1, x.shape[-1])
+            y = _multiply(tokens, rows, self.matrix, self.bias, resolve(backend, x), exact)
+        return y.view(*x.shape[:-1], rows.shape[0])
+
+    def extra_repr(self) -> str:
+        return f"{self.matrix.type_name} {list(self.matrix.shape)}"
+
+
+class MappedLinear(_StoredMatrix):
+    """A shared expert's projection. Every token needs it, so a GPU keeps its copy."""
+
+    def __init__(self, matrix: Stored, bias: Tensor | None, pager: Pager, backend: str) -> None:
+        super().__init__(matrix)
+        self.pool, self.backend = Pool([[matrix]], 0, pager), backend
         self.register_buffer("bias", bias, persistent=False)
         self.out_features, self.in_features = matrix.shape
         self._copy: Tensor | None = None
@@ -198,9 +204,38 @@ class MappedLinear(nn.Module):
             next(self.pool.admit([0]))
             rows = self.matrix.rows().to(x.device)
             self._copy = None if x.is_cpu else rows
-        y = linear(x, rows, self.matrix, self.bias, self.backend)
+        y = self._linear(x, rows, self.backend, exact=True)
         self.pool.check_files()
         return y
 
-    def extra_repr(self) -> str:
-        return f"{self.matrix.type_name} {list(self.matrix.shape)}"
+
+class PackedLinear(_StoredMatrix):
+    """A dense linear layer whose `rows` are in memory, and stay quantized."""
+
+    def __init__(self, matrix: Stored, rows: Tensor, bias: Tensor | None, exact: bool) -> None:
+        super().__init__(matrix)
+        self.register_buffer("rows", rows, persistent=False)
+        self.bias, self.exact = bias, exact
+        self.out_features, self.in_features = matrix.shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        needs_more = x.requires_grad or self.bias is not None or autocast_dtype(x)
+        if x.is_cpu and x.dtype == torch.float32 and not needs_more:  # this is the usual case
+            return products.multiply(x, self.rows, self.matrix.kind, self.exact)
+        return self._linear(x, self.rows, "auto", self.exact)
+
+
+class PackedEmbedding(_StoredMatrix):
+    """An embedding whose `rows` are in memory, and stay quantized."""
+
+    like: Tensor
+
+    def __init__(self, matrix: Stored, rows: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(matrix)
+        self.register_buffer("rows", rows, persistent=False)
+        self.register_buffer("like", rows.new_empty(0, dtype=dtype), persistent=False)
+        self.num_embeddings, self.embedding_dim = matrix.shape
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = F.embedding(ids, self.rows).cpu().numpy()
+        return torch.from_numpy(gguf.dequantize(rows, self.matrix.kind)).to(self.like)

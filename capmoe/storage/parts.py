@@ -1,10 +1,9 @@
-"""The parts of an MoE layer in memory, be it capmoe's own or a converted one."""
-
-from typing import Any
+"""The parts of an MoE layer in memory, by the names that a file gives them."""
 
 from torch import Tensor, nn
 
 from capmoe.core.activations import ACTIVATIONS
+from capmoe.core.config import Options
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
@@ -15,53 +14,55 @@ def storable_layers(model: nn.Module) -> dict[str, MoE]:
     layers = moe_layers(model)
     for name, layer in layers.items():
         layer.require_logits("a file of experts", name)
-        if layer.experts.activation not in ACTIVATIONS:
-            raise ValueError(
-                f"cannot store {name or 'the layer'}: its {type(layer.experts).__name__} has a "
-                f"layout or an activation of its own, not one of {', '.join(ACTIVATIONS)}"
-            )
-        if not _is_one_matrix(layer.gate) or hasattr(layer, "balancer"):
-            raise ValueError(
-                f"cannot store {name or 'the layer'}: a file holds a router as one matrix, but its "
-                f"gate is a {type(layer.gate).__name__}; merge any adapter into it first"
-            )
-        if not layer.dispatcher.is_local:
-            raise ValueError(f"cannot store {name or 'the layer'}: its experts are on other ranks")
+        if (problem := _why_not_storable(layer)) is not None:
+            raise ValueError(f"cannot store {name or 'the layer'}: {problem}")
     return layers
 
 
-def _is_one_matrix(gate: nn.Module) -> bool:
-    return isinstance(gate, Router) or (type(gate) is nn.Linear and gate.bias is None)
+def _why_not_storable(layer: MoE) -> str | None:
+    experts, gate = layer.experts, layer.gate
+    if experts.activation not in ACTIVATIONS:
+        return (
+            f"its {type(experts).__name__} has a layout or an activation of its own, "
+            f"not one of {', '.join(ACTIVATIONS)}"
+        )
+    is_matrix = isinstance(gate, Router) or (type(gate) is nn.Linear and gate.bias is None)
+    if not is_matrix or hasattr(layer, "balancer"):
+        return (
+            f"a file holds a router as one matrix, but its gate is a {type(gate).__name__}; "
+            "merge any adapter into it first"
+        )
+    return None if layer.dispatcher.is_local else "its experts are on other ranks"
 
 
-def shared_expert(layer: MoE) -> Any:
+def shared_expert(layer: MoE) -> nn.Module | None:
     return layer.shared_expert or getattr(layer, "shared_experts", None)
 
 
 def small_tensors(layer: MoE) -> dict[str, Tensor]:
-    """The routers, which stay in memory, by their names in the layer."""
-    found = {
+    """Return the router, the expert bias and the shared expert's gate, which stay in memory."""
+    tensors = {
         "gate.weight": layer.gate.weight,
         "gate.e_score_correction_bias": layer.expert_bias.value,
         "shared_expert_gate.weight": getattr(layer.shared_expert_gate, "weight", None),
     }
-    return {name: tensor for name, tensor in found.items() if tensor is not None}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def expert_tensors(layer: MoE) -> dict[str, Tensor]:
-    """The experts' weights and biases, with the gate and the up projection apart."""
-    found: dict[str, Tensor] = {}
+    """Return the experts' weights and biases, with the gate and up projections split."""
+    tensors: dict[str, Tensor] = {}
     for name, tensor in layer.experts.named_parameters(recurse=False):
         if name.startswith("gate_up"):
             for kind, half in zip(PROJECTIONS, tensor.chunk(2, 1), strict=False):
-                found[f"experts.{name.replace('gate_up', kind)}"] = half
+                tensors[f"experts.{name.replace('gate_up', kind)}"] = half
         else:
-            found[f"experts.{name}"] = tensor
+            tensors[f"experts.{name}"] = tensor
     if (shared := shared_expert(layer)) is not None:
-        found |= dict(shared.named_parameters("shared_expert"))
-    return found
+        tensors |= dict(shared.named_parameters("shared_expert"))
+    return tensors
 
 
-def routing_of(layer: MoE) -> dict[str, Any]:
-    """The options that decide what the weights compute."""
+def routing_of(layer: MoE) -> Options:
+    """Return the options that decide what the weights compute."""
     return {"activation": layer.activation, **layer.routing.of_the_model()}

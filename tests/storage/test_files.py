@@ -33,7 +33,7 @@ def path(tmp_path):
     return tmp_path / "experts.gguf"
 
 
-def test_the_defaults_in_llama_cpps_names_and_on_pages(target, path):
+def test_export_uses_llama_cpps_names_default_types_and_page_alignment(target, path):
     model = nn.ModuleDict({"7": capmoe.MoE(256, 256, 3, shared_hidden=32, shared_gate=True)})
     export(model, path)
     tensors = gguf.GGUFReader(path).tensors
@@ -101,14 +101,14 @@ def test_16_bit_layers_and_autocast(path):
 
 
 def test_a_file_of_format_1_still_opens():
-    """Written by `export` from small_model(bias=True, **EVERY_OPTION)[:1], as Q8_0."""
+    """`export` wrote the file from small_model(bias=True, **EVERY_OPTION)[:1], as Q8_0."""
     folder = Path(__file__).parent
     layer = ExpertFile(folder / "format_1.gguf").layer(0)
     x, expected = torch.from_numpy(np.load(folder / "format_1.npy"))
     assert_near([layer(x)], [expected], F32)
 
 
-def test_a_fallback_is_told_once_for_each_cause(path):
+def test_export_warns_once_for_each_kind_of_fallback(path):
     with pytest.warns(UserWarning) as caught:
         export(nn.Sequential(*(capmoe.MoE(96, 50, 2) for _ in range(2))), path)
     assert [str(warning.message) for warning in caught] == [
@@ -118,7 +118,7 @@ def test_a_fallback_is_told_once_for_each_cause(path):
     ]
 
 
-def test_a_failed_export_leaves_the_old_file_and_a_new_one_leaves_open_layers(path):
+def test_export_is_atomic_and_does_not_disturb_open_layers(path):
     model, x = small_model(), torch.randn(3, 32)
     export(model, path, routed="F32")
     before, layer = path.read_bytes(), ExpertFile(path).layer(0)
@@ -209,7 +209,7 @@ def test_a_file_that_llama_cpp_quantized(tmp_path, path):
         ("up_exps", np.zeros((4, 96, 256), np.int8), "has type I8, which gguf cannot unpack"),
     ],
 )
-def test_a_bad_tensor_is_named_at_open(path, name, tensor, message):
+def test_opening_refuses_a_bad_tensor_by_name(path, name, tensor, message):
     tensors = mixed_tensors() | {f"blk.0.ffn_{name}.weight": tensor}
     write_gguf(path, "qwen2moe", {k: value for k, value in tensors.items() if value is not None})
     with pytest.raises(ValueError, match=rf"experts.gguf: blk.0.ffn_{name}.weight {message}"):
@@ -228,7 +228,7 @@ def test_a_bad_tensor_is_named_at_open(path, name, tensor, message):
         (b"GGUF\1\0\0\0" + bytes(40), "has a .* header: its version is 1"),
     ],
 )
-def test_a_foreign_file_is_named(path, content, message):
+def test_a_file_of_another_format_is_refused(path, content, message):
     path.write_bytes(content)
     with pytest.raises(ValueError, match=f"experts.gguf {message}"):
         ExpertFile(path)
@@ -267,7 +267,7 @@ def test_truncation_is_an_error_at_any_point_and_after_opening(path):
         ),
     ],
 )
-def test_a_model_that_does_not_match_is_left_as_it_was(path, other, message):
+def test_attach_refuses_a_mismatched_model_and_leaves_it_unchanged(path, other, message):
     model = small_model()
     export(model, path, routed="F32")
     model[1] = other()
@@ -301,7 +301,7 @@ def test_a_part_of_the_model_does_not_get_another_parts_experts(path):
         ((49152).to_bytes(8, "little"), (49153).to_bytes(8, "little"), "is at 49153, not 49152"),
     ],
 )
-def test_a_damaged_header_is_named(path, old, new, message):
+def test_a_damaged_header_is_refused(path, old, new, message):
     export(small_model()[0], path, routed="F32")
     head, _, tail = path.read_bytes()[:4096].rpartition(old)
     path.write_bytes(head + new + tail + path.read_bytes()[4096:])
@@ -309,7 +309,7 @@ def test_a_damaged_header_is_named(path, old, new, message):
         ExpertFile(path)
 
 
-def test_nothing_that_a_layer_needs_is_ignored(path):
+def test_unknown_tensors_unknown_scores_and_missing_splits_are_refused(path):
     write_gguf(path, "olmoe", mixed_tensors() | {"blk.0.ffn_up_exps.scale": np.ones(4, "f")})
     with pytest.raises(ValueError, match=r"ffn_up_exps\.scale is part of an MoE layer"):
         ExpertFile(path)
@@ -331,8 +331,8 @@ def test_a_call_that_needs_gradients_is_refused(path):
         assert layer(x).shape == x.shape
 
 
-def test_inspect_gives_the_shared_experts_true_cost(path, capsys):
-    """One shared expert among 256, top-8: Q8_0 adds 0.35% to the bytes, and 9.9% to a token's."""
+def test_inspect_reports_the_shared_experts_share_of_the_bytes(path, capsys):
+    """The layer has 256 routed experts in Q4_K, top-8, and one shared expert in Q8_0."""
     rows = {"Q4_K": 144 * 256 * 3, "Q8_0": 272 * 256 * 3}
     tensors = {"blk.0.ffn_gate_inp.weight": np.zeros((256, 256), "f")}
     for kind in ("gate", "up", "down"):
@@ -341,10 +341,6 @@ def test_inspect_gives_the_shared_experts_true_cost(path, capsys):
     write_gguf(path, "deepseek2", tensors, expert_used_count=8)
     assert main(["inspect", str(path)]) == 0
     total, read = 256 * rows["Q4_K"] + rows["Q8_0"], 8 * rows["Q4_K"] + rows["Q8_0"]
-    assert (round(total / (257 * rows["Q4_K"]), 4), round(read / (9 * rows["Q4_K"]), 3)) == (
-        1.0035,
-        1.099,
-    )
     shown = capsys.readouterr().out
     for expected in (
         f"experts: {total:,} bytes, 4.516 bits a weight",

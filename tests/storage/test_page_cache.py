@@ -1,4 +1,4 @@
-"""What is read and kept, counted in bytes."""
+"""Which bytes are read into the page cache, and what `report` says about them."""
 
 import gc
 import subprocess
@@ -14,9 +14,8 @@ import capmoe
 from tests.support import stored  # noqa: F401, as it skips without the storage extra
 
 # isort: split
-from capmoe.storage import ExpertFile, export
-from capmoe.storage.paging import pager
-from capmoe.storage.paging.mapping import Span
+from capmoe.storage import ExpertFile, export, pager
+from capmoe.storage.mapping import Span
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts with Linux's /proc")
 E, D, H = 16, 256, 512
@@ -29,7 +28,7 @@ def evict(file):
 
 
 def resident(file, number):
-    """The experts that have any page in memory, and their bytes there."""
+    """Return the resident bytes of each expert that has any."""
     sizes = [
         sum(matrix.span.resident_bytes() for matrix in expert.values())
         for expert in file.catalog.layers[number].routed
@@ -39,7 +38,7 @@ def resident(file, number):
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """Two layers in which the token `asking(a, b)` chooses experts a and b."""
+    """Write two layers in which the token `token_for(a, b)` chooses experts a and b."""
     model = nn.Sequential(*(capmoe.MoE(D, H, E) for _ in range(2)))
     for layer in model:
         layer.gate.weight.data = torch.eye(E, D)
@@ -50,15 +49,17 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def cold(written):
-    gc.collect()  # pages that an earlier test still has mapped cannot be dropped
     file = ExpertFile(written)
     evict(file)
+    if Span(file.catalog.files[0], 0, written.stat().st_size).resident_bytes():
+        gc.collect()  # pages that an earlier test still has mapped cannot be dropped
+        evict(file)
     if resident(file, 0) or pager.device_bytes() is None:
         pytest.skip("needs a temporary folder on a disk, and counts of its reads")
     return written
 
 
-def asking(*experts):
+def token_for(*experts):
     return torch.eye(D)[list(experts)].sum(0, keepdim=True)
 
 
@@ -69,18 +70,18 @@ def test_opening_reads_no_expert(cold):
     assert resident(file, 0) == resident(file, 1) == {}
 
 
-def test_a_pass_reads_only_the_chosen_and_only_once(cold):
+def test_a_pass_reads_only_the_chosen_experts_and_only_once(cold):
     file = ExpertFile(cold)
     layer = file.layer(0)
-    layer(asking(0, 1))  # loads whatever code a pass needs
+    layer(token_for(0, 1))  # this loads all the code that a pass needs
     evict(file)
     file.report(reset=True)
-    layer(asking(3, 9))
+    layer(token_for(3, 9))
     assert resident(file, 0) == {3: EXPERT_BYTES, 9: EXPERT_BYTES} and not resident(file, 1)
     report = file.report()
     assert (report.hit_rate, report.needed_bytes) == (0, 2 * EXPERT_BYTES)
     assert 2 * EXPERT_BYTES <= report.device_bytes < 2.5 * EXPERT_BYTES
-    layer(asking(3, 4))
+    layer(token_for(3, 4))
     assert file.report().hit_rate == 0.25
     assert "hit rate: 25.0%" in str(file.report())
 
@@ -92,38 +93,38 @@ def test_one_hint_loads_a_span_larger_than_any_readahead_window_and_no_more(cold
     span.hint()
     assert pager.device_bytes() - before >= span.size
     around = Span(mapped, 0, span.start), Span(mapped, 23 * 2**20, 8 * 2**20)
-    assert sum(each.resident_bytes() for each in around) < 2**18  # the header
+    assert sum(span.resident_bytes() for span in around) < 2**18  # this allows for the header
 
 
-def test_the_next_layers_experts_are_guessed(cold):
+def test_predict_prefetches_the_next_layers_experts(cold):
     file = ExpertFile(cold, predict=True)
     model = nn.Sequential(*(capmoe.MoE(D, H, E, 2, None, device="meta") for _ in range(2)))
     file.attach(model)
-    model[0](asking(3, 9))
-    file._pager._guess.result()
+    model[0](token_for(3, 9))
+    file._pager._prefetch.result()
     assert file.report().device_bytes >= 4 * EXPERT_BYTES
-    model[1](asking(3, 9))
+    model[1](token_for(3, 9))
     assert set(resident(file, 1)) == {3, 9}
 
 
-def test_a_guess_that_stalls_holds_up_nothing(cold, monkeypatch):
+def test_a_stalled_prefetch_blocks_nothing(cold, monkeypatch):
     file, release, calls = ExpertFile(cold), threading.Event(), []
     monkeypatch.setattr(pager, "_hint", lambda spans: calls.append(release.wait(60)))
     for _ in range(3):
-        file._pager.guess([])
+        file._pager.prefetch([])
     assert not calls
     release.set()
-    file._pager._guess.result()
+    file._pager._prefetch.result()
     assert calls == [True]
 
 
-def test_the_kernel_is_left_able_to_see_what_is_used(written):
-    start = ExpertFile(written).catalog.files[0]
-    mapping = Path("/proc/self/smaps").read_text().split(f"{start.bytes.data_ptr():x}-")[1]
+def test_the_mapping_is_not_left_as_madv_random(written):
+    mapped = ExpertFile(written).catalog.files[0]
+    mapping = Path("/proc/self/smaps").read_text().split(f"{mapped.bytes.data_ptr():x}-")[1]
     assert "rr" not in mapping.split("VmFlags:")[1].splitlines()[0].split()
 
 
-def test_a_forked_child_and_a_late_thread_can_serve(tmp_path):
+def test_serving_works_after_a_fork_and_after_the_main_thread_ends(tmp_path):
     code = """
 import os, sys, threading, torch, capmoe
 from capmoe.storage import ExpertFile, export
@@ -155,17 +156,17 @@ def test_without_hints_the_results_are_the_same(cold):
     assert torch.equal(ExpertFile(cold, hints=False).layer(0)(x), ExpertFile(cold).layer(0)(x))
 
 
-def test_the_process_does_not_grow_with_the_pool(written):
-    def own_bytes():
+def test_process_memory_does_not_grow_with_the_experts_used(written):
+    def anonymous_bytes():
         return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
 
-    ExpertFile(written).layer(0)(asking(0, 1))
-    before, file = own_bytes(), ExpertFile(written)
+    ExpertFile(written).layer(0)(token_for(0, 1))
+    before, file = anonymous_bytes(), ExpertFile(written)
     for layer in (layers := [file.layer(0), file.layer(1)]):
         for first in range(0, E, 2):
-            layer(asking(first, first + 1))
+            layer(token_for(first, first + 1))
     assert file.report().needed_bytes == len(layers) * E * EXPERT_BYTES
-    assert own_bytes() - before < 3 * EXPERT_BYTES
+    assert anonymous_bytes() - before < 3 * EXPERT_BYTES
 
 
 def test_thrashing_warns_once_and_first_reads_do_not(cold, monkeypatch, recwarn):
@@ -173,20 +174,20 @@ def test_thrashing_warns_once_and_first_reads_do_not(cold, monkeypatch, recwarn)
     file = ExpertFile(cold)
     layer = file.layer(0)
     for first in (0, 2, 4, 6, 0, 2):
-        layer(asking(first, first + 1))
+        layer(token_for(first, first + 1))
     assert not file.report().thrashing and not recwarn.list
     for _ in range(4):
         evict(file)
-        layer(asking(0, 1))
+        layer(token_for(0, 1))
     assert ["thrashing" in str(warning.message) for warning in recwarn] == [True]
     assert file.report().thrashing
 
 
-def test_a_missing_counter_is_said_to_be_missing(written, monkeypatch):
+def test_the_report_shows_missing_counters_as_not_available(written, monkeypatch):
     monkeypatch.setattr(pager, "Path", lambda path: written.with_name("absent"))
     file = ExpertFile(written)
     file.catalog.files[0].shows_residency = False
-    file.layer(0)(asking(0, 1))
+    file.layer(0)(token_for(0, 1))
     report = file.report()
     assert (report.hit_rate, report.device_bytes, report.reclaim_ratio) == (None, None, None)
     assert str(report).count("not available on this platform") == 3

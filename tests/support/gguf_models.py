@@ -1,4 +1,4 @@
-"""Tiny models in llama.cpp's layout, written without the code that reads them."""
+"""Tiny models in llama.cpp's layout, written without capmoe's code."""
 
 import functools
 import json
@@ -58,7 +58,7 @@ def tokenizer_keys():
 
 
 def _model(architecture, rope):
-    family, own = ARCHITECTURES[architecture]
+    family, options = ARCHITECTURES[architecture]
     common = {
         "vocab_size": VOCABULARY, "hidden_size": D, "intermediate_size": 96, "num_hidden_layers": 2,
         "num_attention_heads": HEADS, "num_key_value_heads": 2, "num_experts_per_tok": 2,
@@ -67,7 +67,7 @@ def _model(architecture, rope):
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0} | (rope or {}),
     }  # fmt: skip
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**common | own)
+    config = getattr(transformers, f"{family}Config")(**common | options)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False).eval()
     for name, weight in model.named_parameters():
         weight.normal_(float("norm" in name), 0.1)
@@ -75,14 +75,14 @@ def _model(architecture, rope):
 
 
 def written(architecture, path, kind="F32", keys=None, tensors=None, rope=None):
-    """Returns the transformers model, with the weights that the file holds."""
+    """Write the file, and return a transformers model with the same weights."""
     with torch.device("cpu"):
         model, stored = _model(architecture, rope), {}
     head_dim = model.model.layers[0].self_attn.head_dim
     for name, weight in model.named_parameters():
         name = functools.reduce(lambda text, pair: text.replace(*pair), NAMES.items(), name)
-        own = kind if weight.dim() > 1 and "_inp" not in name else "F32"
-        weight.copy_(dequantize(gguf.quantize(weight.numpy(), Type[own]), own))
+        qtype = kind if weight.dim() > 1 and "_inp" not in name else "F32"
+        weight.copy_(dequantize(gguf.quantize(weight.numpy(), Type[qtype]), qtype))
         if architecture in ("llama", "granitemoe") and name.endswith(("_q.weight", "_k.weight")):
             weight = weight.view(-1, 2, head_dim // 2, D).transpose(1, 2).reshape(-1, D)
         parts = {name: weight.flatten() if "inp_shexp" in name else weight}
@@ -90,7 +90,7 @@ def written(architecture, path, kind="F32", keys=None, tensors=None, rope=None):
             names = (name.replace("gate_up", half) for half in ("gate", "up"))
             parts = dict(zip(names, weight.chunk(2, 1), strict=True))
         for part, values in parts.items():
-            stored[part] = gguf.quantize(values.contiguous().numpy(), Type[own]), own
+            stored[part] = gguf.quantize(values.contiguous().numpy(), Type[qtype]), qtype
     stated = {
         "context_length": 256, "block_count": 2, "embedding_length": D, "feed_forward_length": 96,
         "attention.head_count": HEADS, "attention.head_count_kv": model.config.num_key_value_heads,
@@ -103,8 +103,8 @@ def written(architecture, path, kind="F32", keys=None, tensors=None, rope=None):
     if architecture.startswith("qwen"):
         stated |= {"expert_feed_forward_length": 32, "expert_shared_feed_forward_length": 64}
     stored, stated = (
-        {name: value for name, value in (given | (changes or {})).items() if value is not None}
-        for given, changes in ((stored, tensors), (stated, keys))
+        {name: value for name, value in (defaults | (changes or {})).items() if value is not None}
+        for defaults, changes in ((stored, tensors), (stated, keys))
     )
     write_gguf(path, architecture, stored, **stated)
     return model

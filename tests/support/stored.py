@@ -1,4 +1,4 @@
-"""Files of experts for tests, and what `gguf` itself reads from them."""
+"""Helpers that write files of experts, and read them back with the `gguf` package."""
 
 import numpy as np
 import pytest
@@ -15,13 +15,13 @@ SCALE_BYTES = {"Q4_K": (0, 4), "Q5_K": (0, 4), "Q6_K": (208, 210), "Q3_K": (108,
 
 
 def random_blocks(kind, *shape):
-    """Packed rows in which every bit is random, but for modest fp16 factors of either sign."""
+    """Return packed rows of random bits, except that their fp16 scales are small."""
     rng, (block, size) = np.random.default_rng(sum(shape)), gguf.GGML_QUANT_SIZES[Type[kind]]
     blocks = rng.integers(0, 256, (np.prod(shape) // block, size), np.uint8)
     start, end = SCALE_BYTES.get(kind, (0, 2))
-    factors = rng.normal(0, 2e-4, (len(blocks), (end - start) // 2)).astype(np.float16)
-    blocks[:, start:end] = factors.view(np.uint8)
-    if kind == "MXFP4":  # its factor is one byte, an exponent
+    scales = rng.normal(0, 2e-4, (len(blocks), (end - start) // 2)).astype(np.float16)
+    blocks[:, start:end] = scales.view(np.uint8)
+    if kind == "MXFP4":  # its scale is a one-byte exponent
         blocks[:, 0] = rng.integers(115, 122, len(blocks))
     return blocks.reshape(*shape[:-1], -1)
 
@@ -49,9 +49,9 @@ def write_gguf(path, architecture, tensors, **settings):
 
 
 def dequantized_layer(path, number, top_k, **options):
-    """An ordinary layer with the weights that `gguf` reads from the file."""
+    """Build an ordinary layer with the weights that `gguf` reads from the file."""
     prefix = f"blk.{number}.ffn_"
-    found = {
+    weights = {
         tensor.name.removeprefix(prefix).removesuffix(".weight"): dequantize(
             tensor.data, tensor.tensor_type.name
         )
@@ -59,18 +59,18 @@ def dequantized_layer(path, number, top_k, **options):
         if tensor.name.startswith(prefix)
     }
     state = {
-        "gate.weight": found["gate_inp"],
-        "experts.gate_up_proj": torch.cat([found["gate_exps"], found["up_exps"]], 1),
-        "experts.down_proj": found["down_exps"],
+        "gate.weight": weights["gate_inp"],
+        "experts.gate_up_proj": torch.cat([weights["gate_exps"], weights["up_exps"]], 1),
+        "experts.down_proj": weights["down_exps"],
     }
-    if "up_shexp" in found:
-        options["shared_hidden"] = len(found["up_shexp"])
+    if "up_shexp" in weights:
+        options["shared_hidden"] = len(weights["up_shexp"])
         for kind in ("gate", "up", "down"):
-            state[f"shared_expert.{kind}_proj.weight"] = found[f"{kind}_shexp"]
-    if "gate_inp_shexp" in found:
+            state[f"shared_expert.{kind}_proj.weight"] = weights[f"{kind}_shexp"]
+    if "gate_inp_shexp" in weights:
         options["shared_gate"] = True
-        state["shared_expert_gate.weight"] = found["gate_inp_shexp"].view(1, -1)
-    experts, d, h = found["down_exps"].shape
+        state["shared_expert_gate.weight"] = weights["gate_inp_shexp"].view(1, -1)
+    experts, d, h = weights["down_exps"].shape
     layer = capmoe.MoE(d, h, experts, top_k, None, **options)
     layer.load_state_dict(state)
     return layer.requires_grad_(False)

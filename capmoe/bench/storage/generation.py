@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from capmoe.bench.report import Results, StorageCase
 from capmoe.integrations.transformers import load_mapped
-from capmoe.storage.paging.mapping import MappedFile, Span
+from capmoe.storage.mapping import MappedFile, Span
 
 PROMPT_TOKENS, NEW_TOKENS, COLD_TOKENS = 128, 64, 8
 # These are the values of `hints` and `predict` in each cold run.

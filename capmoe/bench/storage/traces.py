@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from capmoe.bench.report import Results, StorageCase
-from capmoe.storage.paging.mapping import PAGE, MappedFile, Span
-from capmoe.storage.paging.pager import Pager
+from capmoe.storage.mapping import PAGE, MappedFile, Span
+from capmoe.storage.pager import Pager
 
 # `python -m train.traces` writes this file.
 RECORDED = Path(__file__).with_name("traces.npz")

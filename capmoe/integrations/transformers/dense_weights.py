@@ -12,11 +12,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from capmoe.integrations.transformers.checkpoints import renamed_as_loaded
 from capmoe.integrations.transformers.gguf_config import family_of
-from capmoe.storage.dense import PackedEmbedding, PackedLinear
 from capmoe.storage.expert_file import ExpertFile
 from capmoe.storage.formats.checkpoint import INDEX, WHOLE, read_checkpoint, read_index
 from capmoe.storage.formats.tensors import Stored
-from capmoe.storage.formats.types import has_kernel
+from capmoe.storage.modules import PackedEmbedding, PackedLinear, has_kernel
 
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 SCALES = ("_scale_inv", "_scale")  # after the name of an fp8 weight; both are factors

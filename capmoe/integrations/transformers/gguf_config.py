@@ -11,7 +11,7 @@ import transformers
 from transformers.integrations import GGUF_CONFIG_MAPPING
 
 from capmoe.storage.formats.catalog import Catalog
-from capmoe.storage.formats.routing_keys import OF_EXPERTS, keys_of
+from capmoe.storage.formats.gguf_header import OF_EXPERTS, keys_of
 
 
 class Family(NamedTuple):

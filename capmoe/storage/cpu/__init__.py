@@ -1,1 +1,1 @@
-"""Products with quantized matrices on a CPU."""
+"""CPU kernels for quantized matrices."""

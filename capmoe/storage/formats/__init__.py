@@ -1,1 +1,1 @@
-"""Reading and writing GGUF and safetensors files."""
+"""Reading GGUF and safetensors files."""

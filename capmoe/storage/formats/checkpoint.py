@@ -1,4 +1,4 @@
-"""The tensors of safetensors files. Their own library judges them, and their index is followed."""
+"""Finding the tensors of a safetensors file, or of a checkpoint's shards through their index."""
 
 import json
 from collections.abc import Collection
@@ -8,14 +8,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from capmoe.storage.formats.tensors import MAX_HEADER_BYTES, Stored
-from capmoe.storage.paging.mapping import MappedFile, Span
+from capmoe.storage.mapping import MappedFile, Span
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
 
 
 def read_safetensors(file: MappedFile) -> dict[str, Stored]:
     start = 8 + int.from_bytes(file.memory[:8], "little")
-    # Read here first, or the library's own mapping would read ahead into the weights.
+    # safetensors validates the file. With the header cached, it starts no readahead of weights.
     header = file.memory[8:start] if start <= min(file.size, 8 + MAX_HEADER_BYTES) else b""
     try:
         with safe_open(file.path, "numpy"):
@@ -42,26 +42,26 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_index(folder: Path, wanted: Collection[str] | None = None) -> dict[str, str]:
-    """The file of each tensor, or of those that are `wanted`."""
-    where = read_json(folder / INDEX).get("weight_map")
-    if not (isinstance(where, dict) and where and all(type(v) is str for v in where.values())):
+    """Return the name of the shard that holds each tensor, or each `wanted` tensor."""
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not (isinstance(shards, dict) and shards and all(type(v) is str for v in shards.values())):
         raise ValueError(
             f"{folder / INDEX} is damaged: its weight_map must name each tensor's file"
         )
-    return {name: file for name, file in where.items() if wanted is None or name in wanted}
+    return {name: file for name, file in shards.items() if wanted is None or name in wanted}
 
 
 def read_checkpoint(folder: Path, wanted: Collection[str] | None = None) -> dict[str, Stored]:
-    """Opens only the files that hold a `wanted` tensor."""
-    if (folder / WHOLE).exists():  # as in transformers, it comes before an index
+    """This opens only the shards that hold a `wanted` tensor."""
+    if (folder / WHOLE).exists():  # as in transformers, a single file takes precedence
         return read_safetensors(MappedFile(folder / WHOLE))
     if not (folder / INDEX).exists():
         raise ValueError(f"{folder} must be a file, or a folder with {WHOLE} or its index")
-    where = read_index(folder, wanted)
+    shards = read_index(folder, wanted)
     files = {
-        name: read_safetensors(MappedFile(folder / name)) for name in sorted({*where.values()})
+        name: read_safetensors(MappedFile(folder / name)) for name in sorted({*shards.values()})
     }
-    for name, file in where.items():
+    for name, file in shards.items():
         if name not in files[file]:
             raise ValueError(f"{folder / file}: {name} is missing, though the index puts it there")
-    return {name: files[file][name] for name, file in where.items()}
+    return {name: files[file][name] for name, file in shards.items()}

@@ -1,4 +1,4 @@
-"""What the parts of an MoE layer are called: here, in llama.cpp and in transformers."""
+"""The names of MoE layers and their parts in capmoe, llama.cpp and transformers."""
 
 import itertools
 import re
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 FORMAT_VERSION = 1
 PROJECTIONS = ("gate", "up", "down")
 
-# A part's name here, which is that in an `MoE` with split projections, and after `blk.N.` in GGUF.
+# Each part has its name in an `MoE` with split projections, and its GGUF name after `blk.N.`.
 GGUF_NAMES = {
     "gate.weight": "ffn_gate_inp.weight",
     "gate.bias": "ffn_gate_inp.bias",
@@ -22,7 +22,7 @@ GGUF_NAMES = {
         for kind in ("weight", "bias")
     },
 }
-# Checkpoints on the hub spell some of them in other ways.
+# Checkpoints on the hub spell some parts in other ways.
 _SPELLINGS = {
     "shared_experts.": "shared_expert.",
     ".w1.": ".gate_proj.",
@@ -38,8 +38,8 @@ _PARTS = {theirs: ours for ours, theirs in GGUF_NAMES.items()}
 
 
 def part_in_gguf(name: str) -> str | None:
-    """From a name after `blk.N.`. One that belongs to the experts but is unknown stays as it is."""
-    if older := re.fullmatch(r"ffn_(gate|up|down)\.(\d+)\.weight", name):  # a tensor for each
+    """Translate a name that follows `blk.N.`. An unknown tensor of the experts keeps its name."""
+    if older := re.fullmatch(r"ffn_(gate|up|down)\.(\d+)\.weight", name):  # one tensor per expert
         return f"experts.{older[2]}.{older[1]}_proj.weight"
     is_of_experts = re.match(r"(ffn_(\w+exps?|gate_inp\w*|gate_tid2eid)|exp_probs\w*)\.", name)
     return _PARTS.get(name, name) if is_of_experts else None
@@ -60,11 +60,11 @@ def _stem(name: str) -> str:
 
 
 def number_layers(names: Iterable[str]) -> dict[str, int]:
-    """The last number in each name, as in `model.layers.7.mlp`; if those collide, their places."""
+    """Number layers as in `model.layers.7.mlp`, or in sorted order if such numbers collide."""
     ordered = sorted(names, key=lambda name: (_stem(name), _numbers(name), name))
     last = {name: _numbers(name)[-1] for name in ordered if _numbers(name)}
     distinct = len(set(last.values())) == len(ordered)
-    return last if distinct else {name: place for place, name in enumerate(ordered)}
+    return last if distinct else {name: index for index, name in enumerate(ordered)}
 
 
 def _is_one_stack(names: Collection[str]) -> bool:
@@ -74,30 +74,32 @@ def _is_one_stack(names: Collection[str]) -> bool:
 
 
 def match_layers(names: Collection[str], stored: Mapping[int, str | None]) -> dict[str, int]:
-    """The number in a file of each of a model's layers, given the names that the file has.
+    """Find the number that each of a model's layers has in a file, from the `stored` names.
 
-    Checkpoints rename a layer's own module and the prefix. With more than one stack of layers on
-    either side, a match has the same numbers, and the most of the rest of the path in common.
+    A checkpoint may change the prefix and the last part of a name. If either side has several
+    stacks of layers, a match has the same numbers in its name, and the most similar path.
     """
-    theirs = {number: name or str(number) for number, name in stored.items()}
-    if _is_one_stack(names) and _is_one_stack(theirs.values()):
+    in_file = {number: name or str(number) for number, name in stored.items()}
+    if _is_one_stack(names) and _is_one_stack(in_file.values()):
         return number_layers(names)
 
-    def likeness(ours: str, other: str) -> tuple[int, bool]:
-        (*path, own), (*other_path, other_own) = ours.split("."), other.split(".")
+    def similarity(ours: str, other: str) -> tuple[int, bool]:
+        (*path, leaf), (*other_path, other_leaf) = ours.split("."), other.split(".")
         same = map(str.__eq__, reversed(path), reversed(other_path))
-        return sum(itertools.takewhile(bool, same)), own == other_own
+        return sum(itertools.takewhile(bool, same)), leaf == other_leaf
 
-    found: dict[str, int] = {}
+    matches: dict[str, int] = {}
     stems: dict[str, str] = {}
     for name in names:
-        scores = {n: likeness(name, t) for n, t in theirs.items() if _numbers(t) == _numbers(name)}
+        candidates = [n for n, other in in_file.items() if _numbers(other) == _numbers(name)]
+        scores = {number: similarity(name, in_file[number]) for number in candidates}
         best = [number for number, score in scores.items() if score == max(scores.values())]
-        stem = _stem(theirs[best[0]]) if len(best) == 1 else None
-        if stem is None or stems.setdefault(_stem(name), stem) != stem or best[0] in found.values():
+        stem = _stem(in_file[best[0]]) if len(best) == 1 else None
+        is_consistent = stem is not None and stems.setdefault(_stem(name), stem) == stem
+        if not is_consistent or best[0] in matches.values():
             raise ValueError(
                 f"cannot tell which of its layers is {name or 'the layer'}: attach the whole model "
                 "that it was made from, or use .layer()"
             )
-        found[name] = best[0]
-    return found
+        matches[name] = best[0]
+    return matches

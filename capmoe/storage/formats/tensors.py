@@ -1,17 +1,41 @@
-"""Where a tensor lies in a mapped file."""
+"""A tensor in a mapped file, and the types that it can have."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from capmoe.storage.formats.types import FLOATS, block_of, is_readable, row_bytes
-from capmoe.storage.paging.mapping import Span
+from capmoe.storage.mapping import Span
 
-MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+MAX_HEADER_BYTES = 100_000_000  # this is the safetensors format's limit
+FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+@functools.cache
+def _is_readable(type_name: str) -> bool:
+    """Whether `gguf` can dequantize this type."""
+    if type_name not in Type.__members__:
+        return False
+    kind = Type[type_name]
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def block_of(kind: Type) -> int:
+    return gguf.GGML_QUANT_SIZES[kind][0]
+
+
+def row_bytes(kind: Type, columns: int) -> int:
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    return columns // weights * size
 
 
 class Stored(NamedTuple):
@@ -28,7 +52,7 @@ class Stored(NamedTuple):
         return ValueError(f"{self.span.file.path}: {self.name} {problem}")
 
     def checked(self, *shape: int) -> "Stored":
-        if not is_readable(self.type_name):
+        if not _is_readable(self.type_name):
             raise self.refuse(f"has type {self.type_name}, which gguf cannot unpack")
         if self.shape != shape or 0 in shape:
             raise self.refuse(f"has shape {list(self.shape)}, where {list(shape)} is needed")
@@ -38,23 +62,23 @@ class Stored(NamedTuple):
         return self
 
     def split(self, count: int) -> list["Stored"]:
-        """Equal parts along the first dimension."""
+        """Split the first dimension into equal parts."""
         size, shape = self.span.size // count, (self.shape[0] // count, *self.shape[1:])
-        spans = (Span(self.span.file, self.span.start + at * size, size) for at in range(count))
+        spans = (Span(self.span.file, self.span.start + n * size, size) for n in range(count))
         return [Stored(self.name, self.type_name, shape, span) for span in spans]
 
     def unbind(self) -> list["Stored"]:
         return [part._replace(shape=self.shape[1:]) for part in self.split(self.shape[0])]
 
     def rows(self) -> Tensor:
-        """A view of the file: floats in the tensor's shape, or packed rows of bytes."""
+        """View the tensor in its file, as floats or as packed rows of bytes."""
         view, dtype = self.span.view(), FLOATS.get(self.kind, torch.uint8)
-        if self.span.start % dtype.itemsize:  # a header need not be padded, and torch needs that
+        if self.span.start % dtype.itemsize:  # a file's data may be unaligned, and torch's may not
             view = view.clone()
         return view.view(dtype).view(*self.shape[:-1], -1)
 
     def copy(self) -> Tensor:
-        """`rows`, in this process's own memory."""
+        """Copy `rows` out of the file."""
         self.span.check_present(self.name)
         self.span.hint()
         rows = self.rows().clone()
@@ -62,7 +86,16 @@ class Stored(NamedTuple):
         return rows
 
     def load(self) -> Tensor:
-        """A copy as floats."""
+        """Copy the tensor out of the file, as floats."""
         if self.kind in FLOATS:
             return self.copy()
         return torch.from_numpy(gguf.dequantize(self.copy().numpy(), self.kind))
+
+
+class Projection(NamedTuple):
+    matrix: Stored
+    bias: Tensor | None
+
+
+# An expert has "gate" if its activation is gated, then "up", and then "down".
+Expert = dict[str, Projection]

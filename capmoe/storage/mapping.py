@@ -1,4 +1,4 @@
-"""A read-only mapping of a file, and what the kernel can be told or asked about its pages."""
+"""A read-only mapping of a file, with madvise and mincore for ranges of its bytes."""
 
 import ctypes
 import functools
@@ -19,14 +19,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 MINCORE = ctypes.cast(_libc.mincore, ctypes.c_void_p).value
-# One WILLNEED silently reads no more than the device's readahead window, which is at least this.
+# One MADV_WILLNEED reads at most the device's readahead window, which is at least this large.
 HINT_BYTES = 128 * 1024
-HUGE_PAGE = 2**21  # where a page has 4 KiB
-MADV_POPULATE_READ = 22  # of Linux 5.14
+HUGE_PAGE = 2**21  # this holds where a page has 4 KiB
+MADV_POPULATE_READ = 22  # Linux has had this since 5.14
 
 
 class MappedFile:
-    """Starts with readahead off, so that touching a header reads none of its neighbours."""
+    """The mapping starts with readahead off, so that reading the header reads no weights."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,19 +38,19 @@ class MappedFile:
         self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.size = len(self.memory)
         self.memory.madvise(mmap.MADV_RANDOM)
-        with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only buffer
             self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
-        # To anyone else, Linux says that every page is resident.
+        # Unless the user owns the file or may write it, Linux says that every page is resident.
         self.shows_residency = os.geteuid() in (0, status.st_uid) or os.access(path, os.W_OK)
 
     def status(self) -> os.stat_result:
-        """Of the file that was opened, even if another has since taken its name."""
+        """Stat the file that was opened, even if another file has since taken its name."""
         return os.fstat(self._file.fileno())
 
     def start_serving(self, hints: bool) -> None:
-        """Linux ignores use through a random mapping, and would evict hot experts like cold ones.
+        """End MADV_RANDOM, under which Linux ignores accesses and evicts hot experts too.
 
-        Hinted pages are there before they are touched, so they start no readahead.
+        Hinted pages are cached before they are touched, so they still start no readahead.
         """
         self.memory.madvise(mmap.MADV_NORMAL)
         if not hints and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -67,11 +67,11 @@ class MappedFile:
         return None if _libc.madvise(view.ctypes.data, len(view), mmap.MADV_HUGEPAGE) else view
 
     def read_huge_pages(self, start: int, size: int) -> bool:
-        """Into the page cache, if the kernel can. It waits for them."""
+        """Read huge pages into the page cache, and wait. Return False if the kernel cannot."""
         if (view := self._for_huge_pages) is None or start + size > len(view):
             return False
         failed = _libc.madvise(view.ctypes.data + start, size, MADV_POPULATE_READ)
-        _libc.madvise(view.ctypes.data + start, size, mmap.MADV_DONTNEED)  # only unmaps them
+        _libc.madvise(view.ctypes.data + start, size, mmap.MADV_DONTNEED)  # they stay cached
         return not failed
 
     def __deepcopy__(self, memo: object) -> "MappedFile":
@@ -84,6 +84,8 @@ class MappedFile:
 
 
 class Span(NamedTuple):
+    """A range of a file's bytes."""
+
     file: MappedFile
     start: int
     size: int
@@ -92,37 +94,37 @@ class Span(NamedTuple):
         return self.file.bytes[self.start : self.start + self.size]
 
     def check_present(self, name: str) -> None:
-        """Touching a page past the end of the file would be a bus error."""
-        now, then = self.file.status(), self.file.opened
+        """Raise if the file has changed. Touching a page past its end would be a bus error."""
+        now, opened = self.file.status(), self.file.opened
         if now.st_size < self.start + self.size:
             raise ValueError(
                 f"{self.file.path} is truncated: {name} ends at byte "
                 f"{self.start + self.size:,}, and the file has {now.st_size:,}"
             )
-        if now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size:
+        if now.st_mtime_ns != opened.st_mtime_ns or now.st_size != opened.st_size:
             raise ValueError(
                 f"{self.file.path} has been written to since it was opened, so {name} may be "
                 "another model's: open it again"
             )
 
     def pages(self) -> tuple[int, int]:
-        """Its address and size, from the start of its first page."""
+        """Return the address and the size, extended back to the start of the first page."""
         lead = self.start % PAGE
         return self.file.bytes.data_ptr() + self.start - lead, lead + self.size
 
     def hint(self) -> None:
-        """Starts reading these pages and no others: huge ones where they fit, which are faster."""
+        """Start reading exactly these pages. Huge pages are faster, and used where they fit."""
         first, end = self.start + -self.start % HUGE_PAGE, self.start + self.size
         last = end - end % HUGE_PAGE
         if last <= first:
-            self.hint_small()
+            self.hint_small_pages()
             return
-        Span(self.file, self.start, first - self.start).hint_small()
-        Span(self.file, last, end - last).hint_small()
+        Span(self.file, self.start, first - self.start).hint_small_pages()
+        Span(self.file, last, end - last).hint_small_pages()
         if not self.file.read_huge_pages(first, last - first):
-            Span(self.file, first, last - first).hint_small()
+            Span(self.file, first, last - first).hint_small_pages()
 
-    def hint_small(self) -> None:
+    def hint_small_pages(self) -> None:
         address, size = self.pages()
         for done in range(0, size if self.size else 0, HINT_BYTES):
             _libc.madvise(address + done, min(HINT_BYTES, size - done), mmap.MADV_WILLNEED)
@@ -137,7 +139,7 @@ class Span(NamedTuple):
         return self.size * int(np.count_nonzero(flags & 1)) // max(len(flags), 1)
 
     def evict(self) -> None:
-        """For measurements, on Linux: unmaps the pages, then drops them from the page cache."""
+        """Drop the pages from the page cache. This is for measurements, and needs Linux."""
         _libc.madvise(*self.pages(), mmap.MADV_DONTNEED)
         with self.file.path.open("rb") as file:
             os.posix_fadvise(file.fileno(), self.start, self.size, os.POSIX_FADV_DONTNEED)

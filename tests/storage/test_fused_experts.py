@@ -1,4 +1,4 @@
-"""Quantized layers on a CPU, against ordinary ones with the same weights."""
+"""Quantized layers on a CPU, checked against ordinary layers with the same weights."""
 
 import copy
 
@@ -27,7 +27,7 @@ F32 = TOLERANCE[torch.float32]
 
 
 def pair(folder, **options):
-    """A layer whose weights Q8_0 holds exactly, and the same layer mapped."""
+    """Return a layer whose weights Q8_0 holds exactly, and a copy that is served from a file."""
     torch.manual_seed(0)
     options = {"top_k": 3, "shared_hidden": 96} | options
     layer = capmoe.MoE(32, 64, 8, capacity_factor=None, device="cpu", **options)
@@ -52,7 +52,7 @@ def pair(folder, **options):
     ],
     ids=str,
 )
-def test_outputs_and_counts(tmp_path, options):
+def test_outputs_and_loads_equal_the_ordinary_layers(tmp_path, options):
     layer, mapped = pair(tmp_path, **options)
     for tokens in (0, 1, 3, 40):
         x = 3 * torch.randn(tokens, 32)
@@ -65,8 +65,8 @@ def test_outputs_and_counts(tmp_path, options):
 
 def test_ties_padding_a_capacity_and_nan(tmp_path):
     layer, mapped = pair(tmp_path)
-    for each in (layer, mapped):
-        each.gate.weight[1:5] = each.gate.weight[5]
+    for module in (layer, mapped):
+        module.gate.weight[1:5] = module.gate.weight[5]
     x, mask = torch.randn(30, 32), torch.arange(30) % 4 > 0
     assert_near([mapped(x)], [layer(x)], F32)
     with capmoe.padding_mask(mapped, mask):
@@ -79,15 +79,15 @@ def test_ties_padding_a_capacity_and_nan(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["gate", "experts", "shared_expert", "shared_expert.up_proj"])
-def test_a_hook_is_not_skipped(tmp_path, part):
+def test_the_fast_path_skips_no_hook(tmp_path, part):
     layer, mapped = pair(tmp_path)
-    for each in (layer, mapped):
-        each.get_submodule(part).register_forward_hook(lambda *call: -call[2])
+    for module in (layer, mapped):
+        module.get_submodule(part).register_forward_hook(lambda *call: -call[2])
     x = torch.randn(2, 32)
     assert_near([mapped(x)], [layer(x)], F32)
 
 
-def test_a_shared_expert_that_computes_more_is_not_fused(tmp_path):
+def test_a_shared_expert_with_a_clamp_is_not_fused(tmp_path):
     layer, _ = pair(tmp_path)
     base = type(layer.shared_expert)
     clamped = {"forward": lambda self, x: base.forward(self, x).clamp(max=7)}
@@ -98,13 +98,16 @@ def test_a_shared_expert_that_computes_more_is_not_fused(tmp_path):
     assert_near([layer(x)], [expected], F32)
 
 
-def test_the_threads_do_not_change_the_bits(tmp_path):
+def test_the_thread_count_does_not_change_the_result(tmp_path):
     (_, mapped), x, before = pair(tmp_path), torch.randn(20, 32), torch.get_num_threads()
     routing, results = mapped(x, return_routing=True)[1], []
     for threads in (1, 2, before):
         torch.set_num_threads(threads)
         results.append(mapped.run_experts(x, routing))
     assert torch.equal(results[0], results[1])
+
+
+SAMPLE = ("Q6_K", "MXFP4", "Q3_K", "IQ4_NL")  # the first two have a kernel, and the others do not
 
 
 def unpackable(kind):
@@ -114,10 +117,17 @@ def unpackable(kind):
         return False
 
 
-@pytest.mark.parametrize("kind", [k.name for k in Type if unpackable(k) and k.name[0] not in "FB"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind.name, marks=[] if kind.name in SAMPLE else [pytest.mark.exhaustive])
+        for kind in Type
+        if unpackable(kind) and kind.name[0] not in "FB"
+    ],
+)
 def test_every_type_that_gguf_unpacks(tmp_path, kind, recwarn):
     packed = random_blocks(kind, 2, 256, 256)
-    # Where a type keeps its factors differs, so blocks that came out too large are left empty.
+    # Each type keeps its scales in another place, so blocks with large weights are zeroed.
     blocks = packed.reshape(-1, gguf.GGML_QUANT_SIZES[Type[kind]][1])
     with np.errstate(all="ignore"):
         blocks[~(dequantize(blocks, kind).abs().amax(1) < 10).numpy()] = 0
@@ -130,5 +140,5 @@ def test_every_type_that_gguf_unpacks(tmp_path, kind, recwarn):
         expected = dequantized_layer(file.path, number, 2)(x)
         assert expected.any()
         assert_near([file.layer(number, device="cpu")(x)], [expected], F32)
-    notices = [each for each in recwarn if f"in {kind}, for which" in str(each.message)]
+    notices = [w for w in recwarn if f"in {kind}, for which" in str(w.message)]
     assert len(notices) == (kind not in ON_CPU)

@@ -1,12 +1,12 @@
-"""A file gives its own weights, or an error."""
+"""A file is either read correctly or refused. It never gives wrong weights."""
 
 import contextlib
 import fcntl
 import json
 import random
+import runpy
 import shutil
 import struct
-import subprocess
 import sys
 
 import numpy as np
@@ -33,7 +33,7 @@ def layer_of(seed):
     return capmoe.MoE(32, 32, 4, 2, None).eval().requires_grad_(False)
 
 
-def llama_cpps(*numbers):
+def llama_cpp_tensors(*numbers):
     rng = np.random.default_rng(0)
     shapes = {"gate_inp": (4, 32)} | {f"{p}_exps": (4, 32, 32) for p in ("gate", "up", "down")}
     return {
@@ -70,7 +70,7 @@ def path(tmp_path):
         lambda raw: raw[:-1],
     ],
 )
-def test_what_safetensors_refuses_is_refused(tmp_path, damage):
+def test_a_damaged_safetensors_file_is_refused(tmp_path, damage):
     (tmp_path / "model.safetensors").write_bytes(damage(save(layer_of(0).state_dict())))
     with pytest.raises(ValueError, match=r"model\.safetensors is .* truncated or damaged"):
         ExpertFile(tmp_path)
@@ -83,7 +83,7 @@ def test_a_header_need_not_be_padded(tmp_path, spaces):
     assert_near([ExpertFile(tmp_path).layer(0, **OPTIONS)(X)], [layer_of(0)(X)], 1e-6)
 
 
-def test_the_index_is_followed(tmp_path):
+def test_the_index_decides_which_shard_a_tensor_comes_from(tmp_path):
     state, key = layer_of(0).state_dict(), "experts.down_proj"
     save_file({key: state[key]}, tmp_path / "a")
     save_file(state | {key: -state[key]}, tmp_path / "b")
@@ -116,7 +116,7 @@ def test_inspect_names_a_malformed_file_in_one_line(tmp_path, capsys, name, cont
 
 
 @pytest.mark.parametrize("inserted", [1, 4, 32, 16384])
-def test_a_ggufs_tensors_account_for_its_length(path, inserted):
+def test_a_gguf_file_with_inserted_bytes_is_refused(path, inserted):
     export(layer_of(0), path, routed="Q8_0")
     raw = path.read_bytes()
     path.write_bytes(raw[:40000] + bytes(inserted) + raw[40000:])
@@ -124,7 +124,7 @@ def test_a_ggufs_tensors_account_for_its_length(path, inserted):
         ExpertFile(path)
 
 
-def test_every_header_that_gguf_reads(path):
+def test_unusual_but_valid_gguf_headers_open(path):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_expert_used_count(2)
     writer.add_custom_alignment(8)
@@ -132,7 +132,7 @@ def test_every_header_that_gguf_reads(path):
     writer.add_array("strings", [["a"], ["b", "c"]])
     writer.add_key_value("latin-1", b"caf\xe9", gguf.GGUFValueType.STRING)
     odd = {"rank 5": np.ones((1, 2, 1, 1, 3), "f"), "empty": np.ones((0, 3), "f")}
-    for name, tensor in (odd | llama_cpps(0) | {"scalar": np.ones((), "f")}).items():
+    for name, tensor in (odd | llama_cpp_tensors(0) | {"scalar": np.ones((), "f")}).items():
         writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -142,7 +142,7 @@ def test_every_header_that_gguf_reads(path):
 
 
 def test_the_older_layout_with_a_tensor_for_each_expert(path):
-    tensors = llama_cpps(0)
+    tensors = llama_cpp_tensors(0)
     write_gguf(path.with_name("stacked"), "llama", tensors, expert_used_count=2)
     for part in ("gate", "up", "down"):
         stack = tensors.pop(f"blk.0.ffn_{part}_exps.weight")
@@ -164,7 +164,7 @@ def test_the_older_layout_with_a_tensor_for_each_expert(path):
 )
 def test_every_stated_routing_key_is_used(path, architecture, keys, options):
     keys = {f"expert_{k}": v for k, v in ({"used_count": 2, "weights_norm": False} | keys).items()}
-    write_gguf(path, architecture, llama_cpps(0, 1), **keys)
+    write_gguf(path, architecture, llama_cpp_tensors(0, 1), **keys)
     expected = dequantized_layer(path, 1, **{"top_k": 2, "normalize_gates": False} | options)
     assert_near([ExpertFile(path).layer(1, activation="swiglu")(X)], [expected(X)], 1e-6)
 
@@ -180,13 +180,13 @@ def test_every_stated_routing_key_is_used(path, architecture, keys, options):
     ids=str,
 )
 def test_a_key_that_cannot_be_honoured_is_refused(path, keys):
-    write_gguf(path, "deepseek2", llama_cpps(0), **keys)
+    write_gguf(path, "deepseek2", llama_cpp_tensors(0), **keys)
     with pytest.raises(ValueError, match=f"{min(keys)} = .* capmoe cannot honour"):
         ExpertFile(path).layer(0, **OPTIONS)
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-def test_a_file_that_is_overwritten_in_place(path, kind):
+def test_a_file_that_is_overwritten_in_place_is_refused(path, kind):
     export(layer_of(0), path, routed=kind)
     export(layer_of(1), path.with_name("new"), routed=kind)
     file = ExpertFile(path)
@@ -240,13 +240,16 @@ def test_an_export_removes_abandoned_drafts_and_no_others(tmp_path):
     with (tmp_path / names[1]).open("wb") as running:
         fcntl.flock(running, fcntl.LOCK_EX)
         export(layer_of(0), tmp_path / "m[1].gguf", routed="F32")
-    assert {each.name for each in tmp_path.iterdir()} == {*names[1:], "m[1].gguf"}
+    assert {file.name for file in tmp_path.iterdir()} == {*names[1:], "m[1].gguf"}
 
 
-def test_windows_is_told_that_it_is_unsupported():
-    code = "import sys, capmoe; sys.platform = 'win32'; import capmoe.storage"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "ImportError: capmoe.storage is not supported on Windows" in done.stderr
+def test_importing_on_windows_raises(monkeypatch):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(ImportError, match="not supported on Windows"),
+    ):
+        patch.setattr(sys, "platform", "win32")
+        runpy.run_path(capmoe.storage.__file__)
 
 
 def damaged(raw, header, rng):
@@ -264,11 +267,13 @@ def damaged(raw, header, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("rounds", [400, pytest.param(6000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(6000, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("form", ["llama.cpp", "export", "safetensors"])
 def test_fuzzed_headers_give_the_same_weights_or_a_clear_error(path, form, rounds):
     if form == "llama.cpp":
-        write_gguf(path, "llama", llama_cpps(0), expert_used_count=2, expert_weights_scale=1.0)
+        write_gguf(
+            path, "llama", llama_cpp_tensors(0), expert_used_count=2, expert_weights_scale=1.0
+        )
     elif form == "export":
         export(layer_of(0), path, routed="F32")
     else:

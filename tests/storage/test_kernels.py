@@ -1,4 +1,4 @@
-"""The quantizer and the quantized products, against `gguf`."""
+"""The quantizer and the quantized matmul kernels, checked against `gguf`."""
 
 import functools
 
@@ -11,7 +11,8 @@ from tests.support.stored import ON_CPU, ON_TRITON, Type, dequantize, gguf, rand
 # isort: split
 from capmoe.ops.backend import stages
 from capmoe.storage import quantize
-from capmoe.storage.cpu import kernels, lanes, products
+from capmoe.storage.cpu import kernels as cpu_kernels
+from capmoe.storage.cpu import products, simd
 
 GGML_ERROR = 0.0714
 
@@ -36,7 +37,7 @@ def test_q4_k_on_awkward_rows():
     assert error(noise * 1e-4) < 0.09
 
 
-def test_any_tensor_of_rows():
+def test_quantize_takes_any_shape_stride_and_dtype():
     weights = torch.randn(512, 3, 2, requires_grad=True).permute(2, 1, 0).bfloat16()
     packed = quantize(weights, "Q4_K")
     assert (packed.shape, packed.dtype) == ((2, 3, 288), torch.uint8)
@@ -47,7 +48,7 @@ def test_any_tensor_of_rows():
 @pytest.mark.parametrize(
     ("wanted", "columns", "used"), [("Q4_K", 96, "Q5_0"), ("Q4_K", 50, "F16"), ("Q8_0", 50, "F16")]
 )
-def test_other_rows_fall_back_and_say_so(wanted, columns, used):
+def test_rows_that_do_not_fill_blocks_fall_back_with_a_warning(wanted, columns, used):
     weights = torch.randn(3, columns)
     with pytest.warns(UserWarning, match=f"rows of {columns} .* stored as {used}"):
         packed = quantize(weights, wanted)
@@ -67,59 +68,91 @@ def test_what_cannot_be_stored_is_refused(value, kind, message):
         quantize(torch.full((1, 256), value), kind)
 
 
-def multiply(target, x, packed, kind):
-    packed = torch.as_tensor(packed)
-    if target.backend == "torch":
-        return products.multiply(x, packed, Type[kind])
-    if kind not in ON_TRITON:
-        pytest.skip("only the CPU has a kernel for it")
-    return stages("triton").multiply_quantized(x, packed, kind)
+def on_cpu(x, packed, kind):
+    return products.multiply(x, torch.from_numpy(packed), Type[kind])
 
 
-@pytest.mark.parametrize("kind", ON_CPU)
-@pytest.mark.parametrize(
-    ("count", "dtype"),
-    [(1, torch.float32), (3, torch.float16), (7, torch.float32), (70, torch.bfloat16)],
-    ids=str,
-)
-def test_products_equal_those_of_the_dequantized_weights(target, kind, count, dtype):
+def on_triton(device):
+    def multiply(x, packed, kind):
+        packed = torch.from_numpy(packed).to(device)
+        return stages("triton").multiply_quantized(x.to(device), packed, kind).cpu()
+
+    return multiply
+
+
+def check_product(multiply, kind, count, dtype):
     columns = 512 if gguf.GGML_QUANT_SIZES[Type[kind]][0] == 256 else 288
     packed, x = random_blocks(kind, 70, columns), torch.randn(count, columns, dtype=dtype)
-    y = multiply(target, x, packed, kind)
+    y = multiply(x, packed, kind)
     assert y.dtype == dtype
-    assert_near(
-        [y.cpu()], [x.cpu().double() @ dequantize(packed, kind).double().T], TOLERANCE[dtype]
-    )
+    assert_near([y], [x.double() @ dequantize(packed, kind).double().T], TOLERANCE[dtype])
+
+
+def check_exact_weights(multiply, kind):
+    packed = random_blocks(kind, 5, 256)
+    assert torch.equal(multiply(torch.eye(256), packed, kind).T, dequantize(packed, kind))
+
+
+def case(*values, in_make_test):
+    return pytest.param(*values, marks=[] if in_make_test else [pytest.mark.exhaustive])
+
+
+# Triton runs its mat-vec kernel for the first two, and its matmul kernel for the last two.
+INPUTS = [(1, torch.float32), (3, torch.float16), (7, torch.float32), (70, torch.bfloat16)]
 
 
 @pytest.mark.parametrize("kind", ON_CPU)
-def test_every_weight_is_unpacked_exactly(target, kind):
-    packed = random_blocks(kind, 5, 256)
-    assert torch.equal(
-        multiply(target, torch.eye(256), packed, kind).T.cpu(), dequantize(packed, kind)
-    )
+def test_cpu_products_equal_those_of_the_dequantized_weights(kind):
+    torch.manual_seed(0)
+    check_exact_weights(on_cpu, kind)
+    for count, dtype in INPUTS:
+        check_product(on_cpu, kind, count, dtype)
 
 
-@pytest.mark.parametrize("width", [8, 16])
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize(
+    ("kind", "count", "dtype"),
+    [
+        case(kind, *inputs, in_make_test=(i + j) % 2 == 0)
+        for i, kind in enumerate(ON_TRITON)
+        for j, inputs in enumerate(INPUTS)
+    ],
+    ids=str,
+)
+def test_triton_products_equal_those_of_the_dequantized_weights(kernels, kind, count, dtype):
+    check_product(on_triton(kernels.device), kind, count, dtype)
+
+
+@pytest.mark.parametrize("kind", [case(kind, in_make_test=kind == "Q4_K") for kind in ON_TRITON])
+def test_triton_unpacks_every_weight_exactly(kernels, kind):
+    check_exact_weights(on_triton(kernels.device), kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    [
+        case(kind, width, in_make_test=kind == "Q4_K" or width == simd.WIDTH)
+        for kind in ("Q4_K", "Q6_K", "MXFP4")
+        for width in (8, 16)
+    ],
+)
 def test_any_number_of_tokens_in_registers_of_either_width(kind, width, monkeypatch):
-    """LLVM splits vectors that are too wide for this CPU."""
-    if width != lanes.WIDTH:
-        for module in (lanes, kernels, products):
+    """Both widths run on any CPU, because LLVM splits vectors that are too wide."""
+    if width != simd.WIDTH:
+        for module in (simd, cpu_kernels, products):
             monkeypatch.setattr(module, "WIDTH", width)
-        monkeypatch.setattr(kernels, "TILE_REGISTERS", width // 4)
-        monkeypatch.setattr(lanes, "HAS_AVX2", False)
+        monkeypatch.setattr(cpu_kernels, "TILE_REGISTERS", width // 4)
+        monkeypatch.setattr(simd, "HAS_AVX2", False)
         for name in ("kernels_of", "tile_kernels"):
-            monkeypatch.setattr(products, name, functools.cache(getattr(kernels, name).__wrapped__))
+            uncached = getattr(cpu_kernels, name).__wrapped__
+            monkeypatch.setattr(products, name, functools.cache(uncached))
     packed = random_blocks(kind, 2 * products.PANEL_ROWS + 5, 2048)
     weights = dequantize(packed, kind).double()
     for count in (*range(19), 33, 49, 65, 100):
-        x = torch.randn(count, 2048).abs()  # whose sums would cancel worst
-        y = products.multiply(x, torch.from_numpy(packed), Type[kind])
-        assert_near([y], [x.double() @ weights.T], TOLERANCE[torch.float32])
+        x = torch.randn(count, 2048).abs()  # positive inputs cause the worst cancellation
+        assert_near([on_cpu(x, packed, kind)], [x.double() @ weights.T], TOLERANCE[torch.float32])
 
 
-@pytest.mark.skipif(not lanes.HAS_AVX2, reason="other CPUs are always exact")
+@pytest.mark.skipif(not simd.HAS_AVX2, reason="other CPUs are always exact")
 @pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
 def test_inexact_rounds_each_32_activations_to_8_bits(kind):
     packed = torch.from_numpy(random_blocks(kind, 50, 512))
@@ -138,15 +171,12 @@ def test_inexact_rounds_each_32_activations_to_8_bits(kind):
         assert not product(x.index_fill(1, torch.tensor([40]), value)).isfinite().any()
 
 
-def test_the_threads_are_torchs_and_do_not_change_the_bits():
-    packed, x, before = (
-        torch.from_numpy(random_blocks("Q4_K", 64, 512)),
-        torch.randn(1, 512),
-        torch.get_num_threads(),
-    )
+def test_torchs_thread_count_is_kept_and_does_not_change_the_result():
+    packed, x = random_blocks("Q4_K", 64, 512), torch.randn(1, 512)
+    before = torch.get_num_threads()
     results = []
     for threads in (1, 2, before):
         torch.set_num_threads(threads)
-        results.append(products.multiply(x, packed, Type.Q4_K))
+        results.append(on_cpu(x, packed, "Q4_K"))
         assert torch.get_num_threads() == threads
     assert torch.equal(results[0], results[1])

@@ -1,4 +1,4 @@
-"""`export`: a model's experts and routers as a GGUF file."""
+"""`export`, which writes a model's experts and routers as a GGUF file."""
 
 import contextlib
 import fcntl
@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from capmoe.core.files import drafts_in, replacing
 from capmoe.layers.moe import MoE
 from capmoe.storage.formats.names import FORMAT_VERSION, GGUF_NAMES, number_layers
-from capmoe.storage.formats.types import fallback_notice, fitting_type, pack, row_bytes
 from capmoe.storage.parts import expert_tensors, routing_of, small_tensors, storable_layers
+from capmoe.storage.quantization import fallback_notice, fitting_type, pack, packed_shape
 
 ARCHITECTURE = "capmoe"
-# A page on every platform, Apple's included.
+# This is a whole number of pages on every platform, including Apple's.
 ALIGNMENT = 16384
 
 
@@ -43,18 +43,18 @@ def export(
     _remove_abandoned_drafts(path)
     with (
         replacing(path) as draft,
-        draft.open("wb") as held,
+        draft.open("wb") as lock,
         contextlib.closing(gguf.GGUFWriter(draft, ARCHITECTURE)) as writer,
     ):
         with contextlib.suppress(OSError):  # where there are no locks, drafts are left alone
-            fcntl.flock(held, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         writer.add_custom_alignment(ALIGNMENT)
         writer.add_uint32("capmoe.format_version", FORMAT_VERSION)
         for number, (name, layer) in layers.items():
             writer.add_string(f"capmoe.blk.{number}.name", f"model.{name}".rstrip("."))
             writer.add_string(f"capmoe.blk.{number}.options", json.dumps(routing_of(layer)))
         for name, (tensor, kind) in tensors.items():
-            shape = _packed_shape(tensor, kind)
+            shape = packed_shape(tensor, kind)
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -64,7 +64,7 @@ def export(
 
 
 def _remove_abandoned_drafts(path: Path) -> None:
-    """Those of killed exports. One that is still running holds a lock on its own."""
+    """Remove the drafts of killed exports. A running export holds a lock on its draft."""
     for draft in drafts_in(path.parent, glob.escape(path.name)):
         with contextlib.suppress(OSError), draft.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -74,7 +74,7 @@ def _remove_abandoned_drafts(path: Path) -> None:
 def _plan(
     layers: dict[int, tuple[str, MoE]], routed: str, shared: str
 ) -> dict[str, tuple[Tensor, Type]]:
-    """Each tensor and its type. The small ones come first, so that opening reads no further."""
+    """Choose each tensor's type. Small tensors come first, so that opening reads only the start."""
     small, large = {}, {}
     fallbacks: dict[str, list[str]] = {}
     for number, (layer_name, layer) in layers.items():
@@ -98,14 +98,10 @@ def _plan(
     return small | large
 
 
-def _packed_shape(tensor: Tensor, kind: Type) -> tuple[int, ...]:
-    return (*tensor.shape[:-1], row_bytes(kind, tensor.shape[-1]))
-
-
 def _packed(tensor: Tensor, kind: Type, name: str) -> np.ndarray:
     if tensor.dim() < 3:
         return pack(tensor, kind, name).numpy()
-    packed = np.empty(_packed_shape(tensor, kind), np.uint8)
-    for expert, matrix in enumerate(tensor):  # so that only one is ever widened to fp32
+    packed = np.empty(packed_shape(tensor, kind), np.uint8)
+    for expert, matrix in enumerate(tensor):  # only one expert at a time is in fp32
         packed[expert] = pack(matrix, kind, name).numpy()
     return packed

@@ -1,1 +1,0 @@
-"""A mapped file, and the page cache behind it."""
