@@ -1,4 +1,4 @@
-"""State that a sweep changes for a while and puts back: generators, buffers and threads."""
+"""`with` blocks that restore state on exit: random generators, buffers and the thread count."""
 
 import random
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch import nn
 
 @contextmanager
 def forked_rng(seed: int | None = None) -> Iterator[None]:
-    """Restores Python's, NumPy's and torch's generators on exit; seeds them first, if asked."""
+    """Restore Python's, NumPy's and torch's generators on exit. A `seed` seeds them on entry."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     # Asking for CUDA's state would start CUDA in a process that does not use it.
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
@@ -29,7 +29,7 @@ def forked_rng(seed: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def kept_buffers(model: nn.Module) -> Iterator[None]:
-    """Undoes what caches, counters and observers write to their buffers even in eval mode."""
+    """Restore the buffers on exit. Caches and observers write to theirs even in eval mode."""
     saved = [
         (module, name, buffer, buffer.detach().clone())
         for module in model.modules()
@@ -48,7 +48,7 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For small models, which gain little from threads and stall in them on a busy machine."""
+    """Use one thread. Small models gain little from more, and stall on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

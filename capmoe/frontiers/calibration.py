@@ -1,32 +1,42 @@
-"""`capmoe.calibrate`: even loads with no training, by a choice bias for each layer."""
+"""`capmoe.calibrate`: evening the experts' loads with no training, by a bias for each layer."""
 
+import contextlib
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from capmoe.core import ranks
 from capmoe.core.checks import check_int, check_weight
 from capmoe.core.state import forked_rng
-from capmoe.frontiers.gate import quality
+from capmoe.frontiers import quantiles
 from capmoe.frontiers.measure import (
+    Factors,
     Forward,
     check_batches,
     check_forward,
-    factor_to_report,
-    measure,
-    over_ranks,
+    evaluate,
+    evaluating,
+    reported_factor,
+    run_batch,
+    sum_over_ranks,
 )
 from capmoe.frontiers.points import Point
-from capmoe.frontiers.solver import Gather, Solver, undoing
+from capmoe.frontiers.result import describe_loss
 from capmoe.frontiers.table import aligned
 from capmoe.layers.balancing import check_same_layers
 from capmoe.layers.model import device_of, moe_layers
+from capmoe.layers.moe import MoE
+from capmoe.reference.scores import Scored
+
+Gather = Callable[[Any], list[Any]]  # takes this rank's value, and returns every rank's
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,12 +59,12 @@ class Calibration:
         summary = f"Measured at cost {self.after.cost:.4g}."
         if self.before.loss is not None:
             summary += f" The loss went from {self.before.loss:.4f} to {self.after.loss:.4f}."
-        return f"{aligned(table)}\n\n{summary}{quality(self.after)}"
+        return f"{aligned(table)}\n\n{summary}{describe_loss(self.after)}"
 
 
 def calibrate(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     *,
     forward: Forward | None = None,
     strength: float = 1.0,
@@ -68,10 +78,10 @@ def calibrate(
 
     Args:
         model: Any module that holds MoE layers.
-        batches: Read once. They should not be those on which the model is then judged.
-        forward: As for `frontier`.
+        batches: They are read once, and should differ from those that the model is tested on.
+        forward: `forward(model, batch)`, as in `frontier`.
         strength: From 0 to 1: how far each bias moves towards even loads.
-        max_tokens: Beyond about this many, an evenly spread sample of the batches is used.
+        max_tokens: If the batches hold more tokens than about this, an even sample is used.
         group: If torch.distributed is running, the ranks that all call this with as many batches
             of their own, and get the same bias. By default, the whole world.
     """
@@ -88,40 +98,169 @@ def calibrate(
     with forked_rng():
         sample = _sample(model, iter(batches), forward, max_tokens, gather)
 
-    def summed(factors: Any, untouched: bool = False) -> Point:
-        return over_ranks(gather(measure(model, sample, factors, forward, untouched=untouched)[0]))
+    def measure(factors: Factors, uncalibrated: bool = False) -> Point:
+        point = evaluate(model, sample, forward, factors, uncalibrated=uncalibrated)
+        return sum_over_ranks(gather(point))
 
-    factors = {name: factor_to_report(layer) for name, layer in layers.items()}
-    before = summed(factors)
-    untouched = None if before.loss is None else summed(None, untouched=True).loss
-    undo = undoing(layers.values())
+    factors = {name: reported_factor(layer) for name, layer in layers.items()}
+    before = measure(factors)
+    baseline_loss = None if before.loss is None else measure(None, uncalibrated=True).loss
+    snapshots = [(layer, layer.expert_bias.snapshot()) for layer in layers.values()]
+
+    def undo() -> None:
+        for layer, snapshot in snapshots:
+            layer.expert_bias.restore(snapshot)
+
+    solver = _Solver(model, sample, forward, strength, gather)
+    with evaluating(model), contextlib.ExitStack() as stack:
+        stack.callback(undo)  # the solver sets each bias as it goes
+        solver.solve()
     try:
-        biases, changed = Solver(model, strength, gather).solve(sample, forward)
-        for name, bias in biases.items():
+        for name, bias in solver.biases.items():
             layers[name].expert_bias.set_calibrated(bias)
-        after = summed(factors)
+        after = measure(factors)
     except BaseException:
         undo()
         raise
-    before, after = (replace(point, untouched_loss=untouched) for point in (before, after))
-    return Calibration(before=before, after=after, changed=changed, undo=undo)
+    before, after = (replace(point, untouched_loss=baseline_loss) for point in (before, after))
+    return Calibration(before=before, after=after, changed=solver.changed, undo=undo)
 
 
 def _sample(
-    model: nn.Module, batches: Iterator[Any], forward: Forward | None, tokens: int, gather: Gather
-) -> list[Any]:
-    """Every n-th batch, with n doubled whenever they would hold too many tokens."""
+    model: nn.Module,
+    batches: Iterator[object],
+    forward: Forward | None,
+    max_tokens: int,
+    gather: Gather,
+) -> list[object]:
+    """Keep every n-th batch, and double n whenever the kept batches hold too many tokens."""
     kept = list(itertools.islice(batches, 1))
     if not all(gather(len(kept))):
         raise ValueError("batches must hold at least one batch, got none")
-    point, _ = measure(model, kept, None, forward)
-    most = max(tokens // max(sum(gather(max(layer.tokens for layer in point.layers))), 1), 1)
-    stride = 1
+    tokens = max(layer.tokens for layer in evaluate(model, kept, forward).layers)
+    max_batches, stride = max(max_tokens // max(sum(gather(tokens)), 1), 1), 1
     for number, batch in enumerate(batches, 1):
         if number % stride == 0:
             kept.append(batch)
-        if len(kept) > most:
+        if len(kept) > max_batches:
             kept, stride = kept[::2], 2 * stride
     if len(set(counts := gather(len(kept)))) > 1:
         raise ValueError(f"every rank must give as many batches, but their samples have {counts}")
     return kept
+
+
+class _StopForward(BaseException):
+    """Ends a forward pass whose later layers are not needed yet."""
+
+
+class _Solver:
+    """Solves the layers in the order that they run, each with the earlier ones already calibrated.
+
+    It cycles through the batches, and solves a layer once it has that layer's logits for them all.
+    The batch that completes a layer goes on to the next layer, so one batch needs only one pass.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: list[object],
+        forward: Forward | None,
+        strength: float,
+        gather: Gather,
+    ) -> None:
+        self.biases: dict[str, Tensor] = {}
+        self.changed: dict[str, float] = {}
+        self._layers, self._strength, self._gather = moe_layers(model), strength, gather
+        self._batches, self._run = batches, functools.partial(run_batch, model, forward=forward)
+        # The ranks of a sharded model must go through every layer together, so none stops early.
+        self._is_alone = len(gather(None)) == 1
+        self._unsolved: list[str] = []
+        self._logits: list[Tensor] = []  # those of the first unsolved layer so far
+        self._batches_seen = 0  # how many batches those logits come from
+        self._target: str | None = None  # the layer whose logits the running batch still owes
+        self._calls: Counter[str] = Counter()  # the running batch's calls of each layer so far
+        self._expected_calls: Counter[str] = Counter()  # and those that it makes in all
+
+    def solve(self) -> None:
+        with contextlib.ExitStack() as hooks:
+            for name, layer in self._layers.items():
+                hooks.enter_context(_watch_logits(layer, functools.partial(self._on_logits, name)))
+            calls = [self._count_calls(batch) for batch in self._batches]
+            order = self._gather([name for counter in calls for name in counter])
+            self._unsolved = list(dict.fromkeys(itertools.chain(*order)))
+            cycle = itertools.cycle(zip(self._batches, calls, strict=True))
+            while self._unsolved:
+                batch, self._expected_calls = next(cycle)
+                self._target, self._calls = self._unsolved[0], Counter()
+                with contextlib.suppress(_StopForward):
+                    self._run(batch)
+                if self._target is not None:  # the pass ran to its end
+                    self._finish_batch()
+
+    def _count_calls(self, batch: object) -> Counter[str]:
+        self._calls = Counter()
+        self._run(batch)
+        return self._calls
+
+    def _on_logits(self, name: str, logits: Tensor, mask: Tensor | None) -> None:
+        self._calls[name] += 1
+        if name != self._target:
+            return
+        usable = logits.amax(1).isfinite()
+        self._logits.append(logits[usable if mask is None else usable & mask].float())
+        if self._is_alone and self._calls[name] >= self._expected_calls[name]:
+            solved = self._finish_batch()
+            # The pass can serve the next layer only if it has not called that layer yet.
+            if not solved or not self._unsolved or self._calls[self._unsolved[0]]:
+                self._target = None
+                raise _StopForward
+            self._target = self._unsolved[0]
+
+    def _finish_batch(self) -> bool:
+        """Solve the first unsolved layer if this was its last batch, and return whether it was."""
+        self._batches_seen += 1
+        if self._batches_seen < len(self._batches):
+            return False
+        logits, self._logits, self._batches_seen = self._logits, [], 0
+        self._solve_layer(self._unsolved.pop(0), logits)
+        return True
+
+    def _solve_layer(self, name: str, logits: list[Tensor]) -> None:
+        layer = self._layers[name]
+        if not self._is_alone:
+            by_rank = self._gather([part.cpu() for part in logits])
+            logits = [part.to(layer.compute_device) for part in itertools.chain(*by_rank)]
+        if not sum(map(len, logits)):
+            raise ValueError(f"no token reached {name or 'the layer'} with finite logits")
+        options, old = layer.routing.resolve(layer.training), layer.expert_bias.value
+        scored = Scored(torch.cat(logits), None, options)
+        old = None if old is None else old.to(scored.logits)
+        start = scored.logits.new_zeros(layer.num_experts) if old is None else old
+        new = start.lerp(quantiles.even_bias(scored, start, options), self._strength)
+        before, after = (quantiles.chosen(scored, bias, options) for bias in (old, new))
+        self.biases[name], self.changed[name] = (
+            new,
+            int((before & ~after).sum()) / int(before.sum()),
+        )
+        layer.expert_bias.set(new)
+
+
+@contextlib.contextmanager
+def _watch_logits(layer: MoE, watch: Callable[[Tensor, Tensor | None], None]) -> Iterator[None]:
+    """Give `watch` each call's logits and mask, before the layer reads its bias."""
+    masks: list[Tensor | None] = []
+
+    def before_layer(_: MoE, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        mask = args[1] if len(args) > 1 else kwargs.get("mask")
+        masks.append(layer.state.scope().mask if mask is None else mask)
+
+    def after_router(_: nn.Module, args: object, logits: Tensor) -> None:
+        if masks:  # otherwise the model has called the router directly
+            mask = masks.pop()
+            watch(logits, None if mask is None else mask.flatten().to(logits.device, torch.bool))
+
+    with (
+        layer.register_forward_pre_hook(before_layer, with_kwargs=True),
+        layer.gate.register_forward_hook(after_router),
+    ):
+        yield

@@ -1,5 +1,6 @@
-"""Predicting drops and cost at any factor, from the loads of one pass."""
+"""Predicting the drops and the cost at any factors, from the loads of one pass."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping
@@ -7,105 +8,168 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from capmoe.core.options import MAX_DENOMINATOR, RouteOptions
-from capmoe.frontiers.measure import Calls
-from capmoe.layers.moe import MoE
+from capmoe.core.config import RoutingConfig
+from capmoe.core.options import MAX_DENOMINATOR, Layout, RouteOptions
+from capmoe.frontiers.points import LayerCounts
 
-# Factors are counted in ticks, the finest decimal steps that a layer keeps exactly.
+# A tick is a factor of 1 / TICKS, which is the finest decimal step that a layer keeps exactly.
 TICKS = MAX_DENOMINATOR
 # Rerouting leaves roughly this share of the overflow without a slot, even where there is room.
 LEFT_BY_REROUTING = 0.05
-MOST_CAPACITIES = 512
+# The search for a factor for each layer considers at most this many capacities of a layer.
+MAX_CAPACITIES = 512
 
 
 class Curve:
-    """What every factor would give if the routing of one pass stayed as it was."""
+    """What other factors would give, if each call's tokens chose the experts that they did."""
 
-    def __init__(self, layers: dict[str, MoE], calls: Calls) -> None:
-        self._layers = layers
-        loads: dict[tuple[str, int], list[torch.Tensor]] = {}
-        self._slot_flops: Counter[tuple[str, int]] = Counter()
-        for name, stats, *_ in calls:
-            key = name, int(stats.tokens)
-            loads.setdefault(key, []).append(stats.load.cpu().view(-1, self._size(name)).sum(1))
-            self._slot_flops[key] += int(stats.buffer_flops) // max(int(stats.capacity), 1)
-        self._loads = {key: torch.stack(each) for key, each in loads.items()}
-        self._assignments = sum(int(load.sum()) for load in self._loads.values())
-        # At factor E / k every buffer holds all tokens.
-        most = max(-(-TICKS * layer.num_experts // layer.top_k) for layer in layers.values())
-        self.ticks = range(1, most + 1)
+    def __init__(self, configs: Mapping[str, RoutingConfig]) -> None:
+        self.configs, self._assignments = configs, 0
+        # Calls are grouped by layer and number of tokens, which together decide the capacity.
+        self._pool_loads: dict[str, dict[int, list[Tensor]]] = {name: {} for name in configs}
+        self._flops_per_slot: Counter[tuple[str, int]] = Counter()
 
-    def cheapest(self, max_drop_rate: float) -> int:
-        """The first tick with at most that drop rate."""
-        return 1 + bisect_left(self.ticks, True, key=lambda t: self._drop_rate(t) <= max_drop_rate)
+    def add(self, call: LayerCounts) -> None:
+        """Take in the counts of a single call."""
+        experts = len(call.load)
+        layout = Layout(experts, self.configs[call.name].pools or experts)
+        loads = self._pool_loads[call.name].setdefault(call.tokens, [])
+        loads.append(layout.sum_by_device(torch.tensor(call.load, device="cpu")))
+        self._flops_per_slot[call.name, call.tokens] += call.buffer_flops // max(call.capacity, 1)
+        self._assignments += call.assignments
 
-    def dearest(self, max_cost: float) -> int:
-        """The last tick with at most that cost; 0 if there is none."""
-        baseline = max(self._flops(TICKS), 1)
-        return bisect_right(self.ticks, max_cost, key=lambda t: self._flops(t) / baseline)
+    def flops(self, ticks: Mapping[str, int]) -> int:
+        groups = self._flops_per_slot.items()
+        return sum(flops * self._capacity(*group, ticks[group[0]]) for group, flops in groups)
 
-    def alike(self, tick: int) -> range:
-        """The ticks that give every call the same capacity as this one does."""
-        flops = self._flops(tick)
-        start = bisect_left(self.ticks, flops, key=self._flops)
-        return self.ticks[start : bisect_right(self.ticks, flops, start, key=self._flops)]
-
-    def cost_at(self, ticks: Mapping[str, int]) -> float:
-        """With a tick for each layer."""
-        slots = self._slot_flops.items()
-        flops = sum(each * self._capacity(*key, ticks[key[0]]) for key, each in slots)
-        return flops / max(self._flops(TICKS), 1)
-
-    def drop_rate_at(self, ticks: Mapping[str, int]) -> float:
-        dropped = sum(float(self.along(name, [tick])[0]) for name, tick in ticks.items())
+    def drop_rate(self, ticks: Mapping[str, int]) -> float:
+        dropped = sum(float(self.of_layer(name, [tick])[0]) for name, tick in ticks.items())
         return dropped / max(self._assignments, 1)
 
-    def useful_ticks(self, name: str) -> list[int]:
-        """Rising ticks for one layer, each the largest for its capacity, up to where all fit."""
-        layer, keys = self._layers[name], [key for key in self._loads if key[0] == name and key[1]]
-        if not keys:
-            return [TICKS]
-        tokens = max(tokens for _, tokens in keys)
-        most = max(
-            -(-int(self._loads[key].max()) * tokens // (key[1] * self._size(name))) for key in keys
-        )
-        capacities = [*range(1, most, -(-most // MOST_CAPACITIES) or 1), most]
-        share = tokens * layer.top_k
-        return sorted({max(each * layer.num_experts * TICKS // share, 1) for each in capacities})
+    def least_drop_rate(self, tick: int) -> float:
+        """The drop rate at one factor for all layers, if rerouting filled every free slot."""
+        dropped = 0
+        for name, groups in self._pool_loads.items():
+            for tokens, loads in groups.items():
+                slots = self._pool_size(name) * self._capacity(name, tokens, tick)
+                excess = torch.stack(loads) - slots
+                excess = excess.sum(1) if self.configs[name].reroute else excess
+                dropped += int(excess.clamp(min=0).sum())
+        return dropped / max(self._assignments, 1)
 
-    def along(self, name: str, ticks: list[int]) -> tuple[Tensor, Tensor]:
+    def of_layer(self, name: str, ticks: list[int]) -> tuple[Tensor, Tensor]:
         """One layer's expected drops, and its FLOPs, at each of the ticks."""
         dropped, flops = torch.zeros(2, len(ticks), dtype=torch.float64, device="cpu")
-        for key in [key for key in self._loads if key[0] == name]:
-            capacities = dropped.new_tensor([self._capacity(*key, tick) for tick in ticks])
-            flops += capacities * self._slot_flops[key]
-            for load in self._loads[key]:
-                excess = load - self._size(name) * capacities[:, None]
+        for tokens, loads in self._pool_loads[name].items():
+            capacities = dropped.new_tensor([self._capacity(name, tokens, tick) for tick in ticks])
+            flops += capacities * self._flops_per_slot[name, tokens]
+            for load in loads:
+                excess = load - self._pool_size(name) * capacities[:, None]
                 overflow = excess.clamp(min=0).sum(1)
-                if self._layers[name].reroute:
+                if self.configs[name].reroute:
                     overflow = excess.sum(1).clamp(min=0).lerp(overflow, LEFT_BY_REROUTING)
                 dropped += overflow
         return dropped, flops
 
-    def _size(self, name: str) -> int:
-        """Of a pool. The loads here are the pools'."""
-        return self._layers[name].routing.resolve().pool_size
+    def candidate_ticks(self, name: str) -> list[int]:
+        """Rising ticks for one layer, each the largest for its capacity, until nothing drops."""
+        config, groups = self.configs[name], self._pool_loads[name]
+        if not (most_tokens := max(groups, default=0)):
+            return [TICKS]
+        # A smaller call's load is scaled up to the largest call, whose capacities are counted.
+        largest = max(
+            -(-int(torch.stack(loads).max()) * most_tokens // (tokens * self._pool_size(name)))
+            for tokens, loads in groups.items()
+            if tokens
+        )
+        capacities = [*range(1, largest, -(-largest // MAX_CAPACITIES) or 1), largest]
+        assignments = most_tokens * config.top_k
+        return sorted({max(c * config.num_experts * TICKS // assignments, 1) for c in capacities})
+
+    def _pool_size(self, name: str) -> int:
+        return self.configs[name].resolve().pool_size
 
     def _capacity(self, name: str, tokens: int, tick: int) -> int:
-        layer, ratio = self._layers[name], (tick, TICKS)
-        return RouteOptions(layer.top_k, *ratio, layer.min_capacity).capacity(
-            tokens, layer.num_experts
-        )
+        config = self.configs[name]
+        options = RouteOptions(config.top_k, tick, TICKS, config.min_capacity)
+        return options.capacity(tokens, config.num_experts)
 
-    def _flops(self, tick: int) -> int:
-        return sum(each * self._capacity(*key, tick) for key, each in self._slot_flops.items())
 
-    def _drop_rate(self, tick: int) -> float:
-        dropped = 0
-        for key, load in self._loads.items():
-            excess = load - self._size(key[0]) * self._capacity(*key, tick)
-            if self._layers[key[0]].reroute:
-                # First wishes say little here. At best, the overflow fills every free slot.
-                excess = excess.sum(1)
-            dropped += int(excess.clamp(min=0).sum())
-        return dropped / max(self._assignments, 1)
+class Candidates(ABC):
+    """The settings that a search can try, numbered by `steps` in order of rising cost."""
+
+    steps: range
+    resolution = 0.0  # a search ends when the costs on its two sides are this close
+
+    def __init__(self, curve: Curve) -> None:
+        self.curve = curve
+        self._baseline_flops = max(curve.flops(dict.fromkeys(curve.configs, TICKS)), 1)
+
+    @abstractmethod
+    def ticks(self, step: int) -> dict[str, int]: ...
+
+    @abstractmethod
+    def factors(self, step: int) -> float | dict[str, float]: ...
+
+    def equivalent(self, step: int) -> range:
+        """The steps that need no measurement of their own once this one has been measured."""
+        return range(step, step + 1)
+
+    def cost(self, step: int) -> float:
+        return self.curve.flops(self.ticks(step)) / self._baseline_flops
+
+    def last_within(self, max_cost: float) -> int:
+        """The last step within the cost, or the first step if none is."""
+        return self.steps[max(bisect_right(self.steps, max_cost, key=self.cost) - 1, 0)]
+
+
+class OneFactor(Candidates):
+    """All layers share a factor, and a step is its number of ticks."""
+
+    def __init__(self, curve: Curve) -> None:
+        super().__init__(curve)
+        # At factor E / k, every buffer holds all tokens.
+        last = max(-(-TICKS * c.num_experts // c.top_k) for c in curve.configs.values())
+        self.steps = range(1, last + 1)
+
+    def ticks(self, step: int) -> dict[str, int]:
+        return dict.fromkeys(self.curve.configs, step)
+
+    def factors(self, step: int) -> float:
+        # Of the factors that give the same buffers, the largest is safest at another batch size.
+        steps = self.equivalent(step)
+        return 1.0 if TICKS in steps else steps[-1] / TICKS
+
+    def equivalent(self, step: int) -> range:
+        cost = self.cost(min(step, self.steps[-1]))
+        start = bisect_left(self.steps, cost, key=self.cost)
+        return self.steps[start : bisect_right(self.steps, cost, start, key=self.cost)]
+
+
+class LayerFactors(Candidates):
+    """Each step raises the capacity of the layer where that saves the most drops for its FLOPs.
+
+    `weights` says how much each layer's drops count. Without it they all count the same.
+    """
+
+    resolution = 0.002
+
+    def __init__(self, curve: Curve, weights: Mapping[str, float] | None) -> None:
+        super().__init__(curve)
+        self._ticks = {name: curve.candidate_ticks(name) for name in curve.configs}
+        raises = []
+        for name, ticks in self._ticks.items():
+            dropped, flops = curve.of_layer(name, ticks)
+            # The running minimum keeps one layer's steps in order when all are sorted.
+            gains = (-dropped.diff() / flops.diff().clamp(min=1)).cummin(0).values
+            weight = 1.0 if weights is None else weights[name]
+            raises += [(-gain * weight, index, name) for index, gain in enumerate(gains.tolist())]
+        self._raised_layers = [name for _, _, name in sorted(raises)]
+        self.steps = range(len(raises) + 1)
+
+    def ticks(self, step: int) -> dict[str, int]:
+        raises = Counter(self._raised_layers[:step])
+        return {name: ticks[raises[name]] for name, ticks in self._ticks.items()}
+
+    def factors(self, step: int) -> dict[str, float]:
+        return {name: tick / TICKS for name, tick in self.ticks(step).items()}

@@ -1,114 +1,30 @@
-"""One pass of a model over held-out batches at one capacity factor."""
+"""Running a model on held-out batches with overridden options, and counting its layers' calls."""
 
+import contextlib
 import copy
+import operator
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from statistics import fmean, median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from capmoe.core.options import as_fraction
+from capmoe._compat import compiler_is_loaded
+from capmoe.core.options import Layout, as_fraction
 from capmoe.core.state import forked_rng, kept_buffers
-from capmoe.frontiers.points import LayerCounts, Point, PoolCounts
-from capmoe.frontiers.trial import Counted, Factors, Observer, trial
-from capmoe.layers.model import moe_layers
+from capmoe.frontiers.points import TOTALS, LayerCounts, Point, PoolCounts, PositionCounts
+from capmoe.layers.collection import collect
+from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.records import CallRecord
 
-Forward = Callable[[Any, Any], Any]
-Calls = list[Counted]
-
-
-def check_factors(factors: Iterable[float | None]) -> tuple[float | None, ...]:
-    """The distinct factors in rising order, with dropless last."""
-    if isinstance(factors, str) or not isinstance(factors, Iterable):
-        raise TypeError(f"factors must be a list of capacity factors, got {factors!r}")
-    given = list(factors)
-    if not given:
-        raise ValueError("factors must hold at least one capacity factor, got none")
-    limited = {float(as_fraction(factor, "factors")) for factor in given if factor is not None}
-    return (*sorted(limited), *([None] if None in given else []))
-
-
-def check_batches(batches: Iterable[Any], name: str) -> None:
-    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        kind = type(batches).__name__
-        raise TypeError(f"{name} must be an iterable of batches, got a {kind}; one is [batch]")
-
-
-def collect_batches(batches: Iterable[Any], name: str) -> list[Any]:
-    """A list, so that every factor sees the same batches even from a generator or a shuffle."""
-    check_batches(batches, name)
-    collected = list(batches)
-    if not collected:
-        raise ValueError(f"{name} must hold at least one batch, got none")
-    return collected
-
-
-def measure(
-    model: nn.Module,
-    batches: Sequence[Any],
-    factors: Factors,
-    forward: Forward | None,
-    *,
-    causal: bool = False,
-    untouched: bool = False,
-    observe: Observer | None = None,
-) -> tuple[Point, Calls]:
-    """The point, and every layer call behind it. The model is left as it was found."""
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    seconds, weighted_loss, weights = [], 0.0, 0
-    with (
-        kept_buffers(model),
-        forked_rng(),
-        torch.no_grad(),
-        trial(model, factors, causal=causal, untouched=untouched, observe=observe) as calls,
-    ):
-        for batch in batches:
-            first_call = len(calls)
-            start = time.perf_counter()
-            output = run_batch(model, batch, forward)
-            for gpu in gpus:
-                torch.cuda.synchronize(gpu)
-            seconds.append(time.perf_counter() - start)
-
-            loss = _loss_in(output)
-            weight = _weight(calls[first_call:])
-            if loss is not None and weight:
-                weighted_loss += loss * weight
-                weights += weight
-    if not _weight(calls):
-        raise ValueError("the batches sent no token to any of the model's MoE layers")
-    point = Point(
-        capacity_factor=None if isinstance(factors, Mapping) else factors,
-        layer_factors=dict(factors) if isinstance(factors, Mapping) else None,
-        layers=_count_by_layer(calls),
-        batches=len(batches),
-        loss=weighted_loss / weights if weights else None,
-        # The median leaves out warm-up and kernel compilation.
-        seconds_per_batch=median(seconds),
-    )
-    return point, calls
-
-
-def over_ranks(points: list[Point]) -> Point:
-    """Each rank's counts, and the mean of their losses by tokens."""
-    tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
-    losses = [point.loss for point in points if point.loss is not None]
-    layers = tuple(layer for point in points for layer in point.layers)
-    return replace(points[0], layers=layers, loss=fmean(losses, tokens) if losses else None)
-
-
-def factor_to_report(layer: MoE) -> float:
-    factor = layer.eval_capacity_factor
-    return (layer.capacity_factor if factor == "same" or factor is None else factor) or 1.0
-
-
-def is_calibrated(model: nn.Module) -> bool:
-    return any(layer.expert_bias.calibrated for layer in moe_layers(model).values())
+Forward = Callable[[Any, Any], object]  # takes the model and a batch
+# This is one factor for all layers, or a factor for each layer's name. None means dropless.
+Factors = float | Mapping[str, float | None] | None
 
 
 def check_forward(forward: Forward | None) -> None:
@@ -116,74 +32,231 @@ def check_forward(forward: Forward | None) -> None:
         raise TypeError(f"forward must be a function of (model, batch) or None, got {forward!r}")
 
 
-def run_batch(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
+def check_factors(factors: Iterable[float | None]) -> tuple[float | None, ...]:
+    """Returns the distinct factors in rising order, with dropless last."""
+    if isinstance(factors, str) or not isinstance(factors, Iterable):
+        raise TypeError(f"factors must be a list of capacity factors, got {factors!r}")
+    if not (factors := list(factors)):
+        raise ValueError("factors must hold at least one capacity factor, got none")
+    limited = {float(as_fraction(factor, "factors")) for factor in factors if factor is not None}
+    return (*sorted(limited), *([None] if None in factors else []))
+
+
+def check_batches(batches: Iterable[object], name: str) -> None:
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        kind = type(batches).__name__
+        raise TypeError(f"{name} must be an iterable of batches, got a {kind}; one is [batch]")
+
+
+def collect_batches(batches: Iterable[object], name: str) -> list[object]:
+    """Returns a list, so that every pass sees the same batches even from a shuffling loader."""
+    check_batches(batches, name)
+    if not (batches := list(batches)):
+        raise ValueError(f"{name} must hold at least one batch, got none")
+    return batches
+
+
+@contextlib.contextmanager
+def evaluating(
+    model: nn.Module,
+    factors: Factors = None,
+    options: Mapping[str, object] | None = None,
+    uncalibrated: bool = False,
+) -> Iterator[None]:
+    """A block in eval mode without gradients, which leaves the model and the generators unchanged.
+
+    Inside it the layers have these `factors`, and any other `options` of `MoE`. If `uncalibrated`
+    is true, they have the biases from before `calibrate`.
+    """
+    with kept_buffers(model), forked_rng(), torch.no_grad(), contextlib.ExitStack() as undo:
+
+        def override(owner: object, name: str, value: object) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for name, layer in moe_layers(model).items():
+            factor = factors[name] if isinstance(factors, Mapping) else factors
+            override(
+                layer, "routing", layer.configured(eval_capacity_factor=factor, **options or {})
+            )
+            override(layer.state, "has_warned_of_tiny_capacity", True)
+            override(layer.state, "latest", None)
+            if uncalibrated:
+                undo.enter_context(layer.expert_bias.without_calibration())
+        if compiler_is_loaded():  # compiled code would recompile for each setting, and skip hooks
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
+
+
+def evaluate(
+    model: nn.Module,
+    batches: Iterable[object],
+    forward: Forward | None = None,
+    factors: Factors = None,
+    options: Mapping[str, object] | None = None,
+    *,
+    uncalibrated: bool = False,
+    observe: Callable[[LayerCounts, CallRecord], None] | None = None,
+) -> Point:
+    """Run the batches once inside `evaluating`, and sum each layer's counts.
+
+    `observe` gets the counts and the record of each layer call. Only the sums outlive a batch.
+    """
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    totals: dict[str, LayerCounts] = {}
+    seconds, weighted_loss, weights = [], 0.0, 0
+    with evaluating(model, factors, options, uncalibrated):
+        for batch in batches:
+            with collect(model) as collection:
+                start = time.perf_counter()
+                output = run_batch(model, batch, forward)
+                for gpu in gpus:
+                    torch.cuda.synchronize(gpu)
+                seconds.append(time.perf_counter() - start)
+            weight = 0
+            for name, layer, record in collection.calls():
+                counts = _count_call(name, layer, record)
+                totals[name] = totals[name] + counts if name in totals else counts
+                weight = max(weight, _loss_weight(counts))
+                if observe is not None:
+                    observe(counts, record)
+            if (loss := _loss_in(output)) is not None and weight:
+                weighted_loss += loss * weight
+                weights += weight
+    if not any(map(_loss_weight, totals.values())):
+        raise ValueError("the batches sent no token to any of the model's MoE layers")
+    return Point(
+        capacity_factor=None if isinstance(factors, Mapping) else factors,
+        layer_factors=dict(factors) if isinstance(factors, Mapping) else None,
+        layers=tuple(totals.values()),
+        batches=len(seconds),
+        loss=weighted_loss / weights if weights else None,
+        seconds_per_batch=median(seconds),  # the median leaves out warm-up and compilation
+    )
+
+
+def run_batch(model: nn.Module, batch: object, forward: Forward | None) -> object:
     if forward is not None:
-        # The copy is for a forward that pops the labels: the next pass needs them too.
+        # `forward` may pop the labels from a dict, and the next pass needs them too.
         return forward(model, copy.copy(batch) if isinstance(batch, Mapping) else batch)
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
-def _weight(calls: Calls) -> int:
-    """A batch's real tokens. NaN tokens are not counted, but their batch's loss must not vanish."""
-    return max((int(stats.tokens) or int(stats.capacity > 0) for _, stats, *_ in calls), default=0)
-
-
-def _loss_in(output: Any) -> float | None:
+def _loss_in(output: object) -> float | None:
     if isinstance(output, Mapping):
         output = output.get("loss")
     elif hasattr(output, "loss"):
         output = output.loss
     elif isinstance(output, tuple) and output:
         output = output[0]
-    is_scalar = isinstance(output, Tensor) and output.ndim == 0
-    return float(output) if is_scalar or isinstance(output, float) else None
+    if isinstance(output, float) or (isinstance(output, Tensor) and output.ndim == 0):
+        return float(output)
+    return None
 
 
-def _count_by_layer(calls: Calls) -> tuple[LayerCounts, ...]:
-    by_layer = defaultdict(list)
-    for call in calls:
-        by_layer[call.name].append(call)
-    return tuple(_count(name, own) for name, own in by_layer.items())
+def _loss_weight(counts: LayerCounts) -> int:
+    """The number of real tokens. If all are NaN it is 1, so that the NaN loss is not hidden."""
+    return counts.tokens or int(counts.capacity > 0)
 
 
-def _count(name: str, counted: Calls) -> LayerCounts:
-    calls = [call.stats for call in counted]
-
-    def total(field: str) -> int:
-        return sum(map(int, torch.stack([getattr(stats, field) for stats in calls]).tolist()))
-
-    loads = torch.stack([stats.load for stats in calls])
+def _count_call(name: str, layer: MoE, record: CallRecord) -> LayerCounts:
+    stats, scores = record.stats(), record.routed.scores.abs()
+    load = tuple(stats.load.tolist())
+    dropped_share = scores.where(record.routed.slots < 0, 0.0).sum(1) / scores.sum(1)
     return LayerCounts(
         name=name,
-        calls=len(calls),
-        tokens=total("tokens"),
-        assignments=total("assignments"),
-        dropped=total("dropped"),
-        rerouted=total("rerouted"),
-        dropped_tokens=total("dropped_tokens"),
-        capacity=total("capacity"),
-        load=tuple(loads.sum(0).tolist()),
-        peak_load=tuple(loads.amax(0).tolist()),
-        buffer_flops=total("buffer_flops"),
-        baseline_flops=total("baseline_flops"),
-        executed_flops=total("executed_flops"),
-        dropped_weight=sum(torch.stack([call.dropped_weight for call in counted]).tolist()),
-        pools=_count_pools(counted, loads),
+        calls=1,
+        load=load,
+        peak_load=load,
+        dropped_weight=float(dropped_share.nan_to_num(0.0).sum()),
+        pools=None if layer.pools is None else _count_pools(layer, record),
+        **{field: int(getattr(stats, field)) for field in TOTALS},
     )
 
 
-def _count_pools(counted: Calls, loads: Tensor) -> PoolCounts | None:
-    devices = [call.device for call in counted if call.device is not None]
-    if not devices:
-        return None
-    count = len(devices[0].rows)
-    asked = loads.view(len(loads), count, -1).sum(2)
+def _count_pools(layer: MoE, record: CallRecord) -> PoolCounts:
+    """The bytes are those of fixed-size messages, as with `expert_parallel`'s `max_tokens`."""
+    routed, options, pools = record.routed, layer.routing.resolve(record.training), layer.pools
+    layout = Layout(layer.num_experts, pools)
+    load = layout.sum_by_device(routed.load).tolist()
+    kept = load if options.dropless else layout.sum_by_device(routed.offsets.diff()).tolist()
+    tokens_sent, rows_received = options.max_message_sizes(len(routed.slots), layout)
+    row_bytes = layer.d_model * record.dtype.itemsize
     return PoolCounts(
-        peak_load=tuple(asked.amax(0).tolist()),
-        busiest_load=count * int(asked.amax(1).sum()),
-        slowest_rows=count * sum(int(each.rows.amax()) for each in devices),
-        sent_bytes=sum(each.sent_bytes for each in devices),
-        buffer_bytes=max(each.buffer_bytes for each in devices),
+        peak_load=tuple(load),
+        busiest_load=pools * max(load),
+        slowest_rows=pools * max(kept),
+        sent_bytes=(pools - 1) * tokens_sent * row_bytes,
+        buffer_bytes=pools * rows_received * row_bytes,
+    )
+
+
+def sum_over_ranks(points: Sequence[Point]) -> Point:
+    """One point with every rank's counts, and the mean of their losses, weighted by tokens."""
+    tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
+    losses = [point.loss for point in points if point.loss is not None]
+    layers = tuple(layer for point in points for layer in point.layers)
+    return replace(points[0], layers=layers, loss=fmean(losses, tokens) if losses else None)
+
+
+def reported_factor(layer: MoE) -> float:
+    """The factor at which `calibrate` and `place` compare a layer before and after."""
+    factor = layer.eval_capacity_factor
+    return (layer.capacity_factor if factor == "same" or factor is None else factor) or 1.0
+
+
+def is_calibrated(model: nn.Module) -> bool:
+    return any(layer.expert_bias.calibrated for layer in layers_in(model))
+
+
+def assess(
+    model: nn.Module, batches: Sequence[object], factor: float | None, forward: Forward | None
+) -> Point:
+    """Evaluate a sweep's model as it was trained, in position order, and dropless.
+
+    Score order and rerouting let a later token decide an earlier token's experts, which can flatter
+    a language model's loss. The other two ways do not look ahead.
+    """
+
+    def run(factor: float | None, **options: object) -> tuple[Point, list[int]]:
+        filled: list[int] = []  # the slots that each position's tokens got
+
+        def observe(_: LayerCounts, record: CallRecord) -> None:
+            if len(record.shape) == 2:  # the layer's input was [batch, position, d]
+                slots = record.has_slot.sum(1).view(record.shape).sum(0).tolist()
+                filled[:] = map(sum, zip_longest(filled, slots, fillvalue=0))
+
+        return evaluate(model, batches, forward, factor, options, observe=observe), filled
+
+    point, kept = first = run(factor)
+    # If every assignment got its chosen expert, neither the order nor the capacity had any effect.
+    overflowed = any(layer.dropped or layer.rerouted for layer in point.layers)
+    in_order, kept_in_order = run(factor, priority="position", reroute=0) if overflowed else first
+    dropless, real = run(None) if overflowed else first
+
+    by_position = None
+    # Padding has no slot either, so the dropless pass tells how many assignments were real. That
+    # fails if drops changed the shapes, as they can in generation, or if a layer saw no positions.
+    if sum(real) == sum(layer.assignments for layer in point.layers) and (
+        len(real) == len(kept) == len(kept_in_order) > 1
+    ):
+        by_position = PositionCounts(
+            assignments=tuple(real),
+            dropped=tuple(map(operator.sub, real, kept)),
+            position_order_dropped=tuple(map(operator.sub, real, kept_in_order)),
+        )
+    baseline = dropless
+    if point.loss is not None and is_calibrated(model):
+        baseline = evaluate(model, batches, forward, uncalibrated=True)
+    return replace(
+        point,
+        untouched_loss=baseline.loss,
+        position_order_loss=in_order.loss,
+        dropless_loss=dropless.loss,
+        by_position=by_position,
     )

@@ -1,33 +1,52 @@
-"""What a measurement found: exact counts, and the rates that follow from them.
+"""The result of a measurement: exact counts, and the rates that follow from them.
 
 Every rate is one division of two Python integers, which is correctly rounded. So 48/40 equals the
-float 1.2, and a setting that lies exactly on the gate is never lost to rounding.
+float 1.2, and rounding never rules out a setting that lies exactly on a limit.
 """
 
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from torch import nn
 
+from capmoe.core.pickling import Pickled
 from capmoe.layers.model import moe_layers
+
+# A setting harms the model if it raises the loss by more than this, which is 1% in perplexity.
+HARMFUL_INCREASE = math.log(1.01)
+# These fields of `LayerCounts` are sums of the fields of `Stats` that have the same names.
+TOTALS = (
+    "tokens", "assignments", "dropped", "rerouted", "dropped_tokens", "capacity", "buffer_flops",
+    "baseline_flops", "executed_flops",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
-class PoolCounts:
-    """What a layer's calls would mean for devices that hold a pool each."""
+class PoolCounts(Pickled):
+    """A layer's counts if each pool were on a device, and each device had a batch like these."""
 
-    peak_load: tuple[int, ...]  # the most that one call asked of each pool
-    busiest_load: int  # summed over calls: the assignments, if every pool were asked for the most
-    slowest_rows: int  # the same for those that were kept
+    peak_load: tuple[int, ...]  # each pool's largest load in one call
+    busiest_load: int  # the busiest pool's load times the number of pools, summed over calls
+    slowest_rows: int  # like `busiest_load`, but counting only the assignments that were kept
     sent_bytes: int  # summed over calls
     buffer_bytes: int  # of the largest call
 
+    def __add__(self, other: "PoolCounts") -> "PoolCounts":
+        return PoolCounts(
+            peak_load=tuple(map(max, self.peak_load, other.peak_load)),
+            busiest_load=self.busiest_load + other.busiest_load,
+            slowest_rows=self.slowest_rows + other.slowest_rows,
+            sent_bytes=self.sent_bytes + other.sent_bytes,
+            buffer_bytes=max(self.buffer_bytes, other.buffer_bytes),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
-class LayerCounts:
-    """One layer's counts, summed over its calls. `peak_load` is the most that one call asked."""
+class LayerCounts(Pickled):
+    """One layer's counts, for one call or summed over calls with `+`."""
 
     name: str
     calls: int
@@ -38,17 +57,39 @@ class LayerCounts:
     dropped_tokens: int
     capacity: int
     load: tuple[int, ...]
-    peak_load: tuple[int, ...]
+    peak_load: tuple[int, ...]  # each expert's largest load in one call
     buffer_flops: int
     baseline_flops: int
     executed_flops: int
-    dropped_weight: float | None = None  # in tokens; None in results of 0.1.0
+    dropped_weight: float | None = None  # the sum of each token's dropped share of routing weight
     pools: PoolCounts | None = None
+
+    def __add__(self, other: "LayerCounts") -> "LayerCounts":
+        weight, other_weight = self.dropped_weight, other.dropped_weight
+        return replace(
+            self,
+            **{name: getattr(self, name) + getattr(other, name) for name in ("calls", *TOTALS)},
+            load=tuple(map(operator.add, self.load, other.load)),
+            peak_load=tuple(map(max, self.peak_load, other.peak_load)),
+            dropped_weight=None
+            if weight is None or other_weight is None
+            else weight + other_weight,
+            pools=self.pools and other.pools and self.pools + other.pools,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
-    """A model measured at one capacity factor, or `layer_factors`; with neither, dropless."""
+class PositionCounts(Pickled):
+    """Counts for each position in the sequence, summed over layers and batches."""
+
+    assignments: tuple[int, ...]
+    dropped: tuple[int, ...]
+    position_order_dropped: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point(Pickled):
+    """A model measured at `capacity_factor`, or at `layer_factors`, or dropless with neither."""
 
     capacity_factor: float | None
     layers: tuple[LayerCounts, ...]
@@ -56,7 +97,32 @@ class Point:
     loss: float | None
     seconds_per_batch: float
     layer_factors: dict[str, float | None] | None = field(default=None, hash=False)
-    untouched_loss: float | None = None  # dropless and uncalibrated; in a sweep, the control's
+    # The baseline is the model run dropless and uncalibrated. In a sweep it is the control.
+    untouched_loss: float | None = None
+
+    # A sweep also measures each trained model in position order, and dropless.
+    position_order_loss: float | None = None
+    dropless_loss: float | None = None
+    by_position: PositionCounts | None = None
+    # A sweep then combines the seeds of each variant and factor into one point.
+    variant: str | None = None
+    seeds: tuple["Point", ...] = ()
+
+    @classmethod
+    def pool(cls, variant: str, seeds: Sequence["Point"]) -> "Point":
+        """One point with the counts of all the seeds, and the means of their losses."""
+        return cls(
+            variant=variant,
+            seeds=tuple(seeds),
+            capacity_factor=seeds[0].capacity_factor,
+            layers=tuple(layer for seed in seeds for layer in seed.layers),
+            batches=seeds[0].batches,
+            loss=_mean(seed.loss for seed in seeds),
+            untouched_loss=_mean(seed.untouched_loss for seed in seeds),
+            position_order_loss=_mean(seed.position_order_loss for seed in seeds),
+            dropless_loss=_mean(seed.dropless_loss for seed in seeds),
+            seconds_per_batch=fmean(seed.seconds_per_batch for seed in seeds),
+        )
 
     def apply(self, model: nn.Module) -> None:
         """Give the model's MoE layers this point's factors and pools, in training and eval mode."""
@@ -67,36 +133,84 @@ class Point:
                 f"model must have the MoE layers that were measured, but {differing[0]!r} is in "
                 "only one of them"
             )
-        pools = {each.name: each.pools and len(each.pools.peak_load) for each in self.layers}
+        pools = {layer.name: layer.pools and len(layer.pools.peak_load) for layer in self.layers}
         for name, layer in layers.items():
             layer.capacity_factor, layer.eval_capacity_factor = factors[name], "same"
             layer.pools = pools.get(name, layer.pools)
 
     def of(self, name: str) -> "Point":
-        """With the counts of one layer alone."""
+        """This point with the counts of one layer alone."""
         return replace(self, layers=tuple(layer for layer in self.layers if layer.name == name))
 
     @property
+    def is_dropless(self) -> bool:
+        return self.capacity_factor is None and self.layer_factors is None
+
+    @property
+    def capacity(self) -> float:
+        """The slots of each expert, averaged over layers and batches."""
+        return self._ratio("capacity", "calls")
+
+    @property
+    def cost(self) -> float:
+        """The experts' FLOPs over full buffers, divided by those at factor 1.0."""
+        return self._ratio("buffer_flops", "baseline_flops")
+
+    @property
+    def executed_cost(self) -> float:
+        """The experts' FLOPs over the filled slots, on the scale of `cost`."""
+        return self._ratio("executed_flops", "baseline_flops")
+
+    @property
+    def drop_rate(self) -> float:
+        return self._ratio("dropped", "assignments")
+
+    @property
+    def reroute_rate(self) -> float:
+        """The share of assignments that got a slot with an expert other than the chosen one."""
+        return self._ratio("rerouted", "assignments")
+
+    @property
+    def token_drop_rate(self) -> float:
+        return self._ratio("dropped_tokens", "tokens")
+
+    @property
+    def weight_drop_rate(self) -> float | None:
+        """The dropped share of a token's routing weight. Results from 0.1.0 do not have it."""
+        if any(layer.dropped_weight is None for layer in self.layers):
+            return None
+        return self._ratio("dropped_weight", "tokens")
+
+    @property
+    def layer_drop_rates(self) -> dict[str, float]:
+        names = dict.fromkeys(layer.name for layer in self.layers)
+        return {name: self.of(name).drop_rate for name in names}
+
+    def _ratio(self, part: str, whole: str) -> float:
+        total = sum(getattr(layer, whole) for layer in self.layers)
+        return sum(getattr(layer, part) for layer in self.layers) / total if total else math.nan
+
+    @property
     def _pools(self) -> list[PoolCounts]:
-        """Empty unless every layer has pools."""
-        found = [layer.pools for layer in self.layers if layer.pools is not None]
-        return found if len(found) == len(self.layers) else []
+        """The list is empty unless every layer has pools."""
+        pools = [layer.pools for layer in self.layers if layer.pools is not None]
+        return pools if len(pools) == len(self.layers) else []
 
     @property
     def busiest_pool(self) -> float | None:
-        """The busiest pool's load over the mean: the mean over layers and batches."""
-        asked = sum(layer.assignments for layer in self.layers)
-        return sum(x.busiest_load for x in self._pools) / max(asked, 1) if self._pools else None
+        """The busiest pool's load divided by the mean load, averaged over layers and batches."""
+        total = sum(layer.assignments for layer in self.layers)
+        return sum(p.busiest_load for p in self._pools) / max(total, 1) if self._pools else None
 
     @property
     def slowest_device(self) -> float | None:
-        """The same for the rows that were kept, which is what the other devices wait for."""
+        """Like `busiest_pool`, but after dropping. The other devices wait for these rows."""
         kept = sum(layer.assignments - layer.dropped for layer in self.layers)
-        return sum(x.slowest_rows for x in self._pools) / max(kept, 1) if self._pools else None
+        return sum(p.slowest_rows for p in self._pools) / max(kept, 1) if self._pools else None
 
     @property
     def sent_bytes(self) -> float | None:
-        """What a device sends to the others in one layer's dispatch. As much comes back."""
+        """What a device sends to the others in one layer's dispatch. It gets as much back."""
         calls = sum(layer.calls for layer in self.layers)
         return sum(pools.sent_bytes for pools in self._pools) / calls if self._pools else None
 
@@ -106,112 +220,16 @@ class Point:
         return max((pools.buffer_bytes for pools in self._pools), default=None)
 
     @property
-    def is_dropless(self) -> bool:
-        return self.capacity_factor is None and self.layer_factors is None
-
-    @property
-    def loss_increase(self) -> float | None:
-        """What the setting costs over the untouched dropless model."""
-        if self.loss is None or self.untouched_loss is None:
-            return None
-        return self.loss - self.untouched_loss
-
-    @property
     def perplexity(self) -> float | None:
-        """If the loss is a cross-entropy in nats."""
+        """The exponential of the loss, which is meaningful for a cross-entropy in nats."""
         return None if self.loss is None else math.exp(min(self.loss, 700))
 
     @property
-    def weight_drop_rate(self) -> float | None:
-        """The share of a token's gate weight that was dropped: the mean over tokens and layers."""
-        if any(layer.dropped_weight is None for layer in self.layers):
+    def loss_increase(self) -> float | None:
+        """The loss minus the baseline's."""
+        if self.loss is None or self.untouched_loss is None:
             return None
-        return self._ratio("dropped_weight", "tokens")
-
-    @property
-    def layer_drop_rates(self) -> dict[str, float]:
-        return {
-            name: self.of(name).drop_rate for name in dict.fromkeys(x.name for x in self.layers)
-        }
-
-    @property
-    def capacity(self) -> float:
-        """Slots for each expert: the mean over layers and batches."""
-        return self._ratio("capacity", "calls")
-
-    @property
-    def cost(self) -> float:
-        """The buffers' expert FLOPs over those at factor 1.0."""
-        return self._ratio("buffer_flops", "baseline_flops")
-
-    @property
-    def executed_cost(self) -> float:
-        """The filled slots' expert FLOPs, on the scale of `cost`."""
-        return self._ratio("executed_flops", "baseline_flops")
-
-    @property
-    def drop_rate(self) -> float:
-        return self._ratio("dropped", "assignments")
-
-    @property
-    def reroute_rate(self) -> float:
-        """The share of assignments that got a slot with another expert than they asked for."""
-        return self._ratio("rerouted", "assignments")
-
-    @property
-    def token_drop_rate(self) -> float:
-        return self._ratio("dropped_tokens", "tokens")
-
-    def _ratio(self, part: str, whole: str) -> float:
-        total = sum(getattr(layer, whole) for layer in self.layers)
-        return sum(getattr(layer, part) for layer in self.layers) / total if total else math.nan
-
-
-@dataclass(frozen=True, kw_only=True)
-class PositionCounts:
-    """Counts for each position in the sequence, summed over layers and batches."""
-
-    assignments: tuple[int, ...]
-    dropped: tuple[int, ...]
-    position_order_dropped: tuple[int, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Assessed(Point):
-    """A model measured as it was trained, with its losses in position order and dropless."""
-
-    position_order_loss: float | None
-    dropless_loss: float | None
-    by_position: PositionCounts | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setting(Point):
-    """A variant trained at one capacity factor: the counts of all its seeds, pooled."""
-
-    variant: str
-    seeds: tuple[Assessed, ...]
-
-    @classmethod
-    def pool(cls, variant: str, seeds: list[Assessed]) -> "Setting":
-        return cls(
-            variant=variant,
-            seeds=tuple(seeds),
-            capacity_factor=seeds[0].capacity_factor,
-            layers=tuple(layer for seed in seeds for layer in seed.layers),
-            batches=seeds[0].batches,
-            loss=_mean(seed.loss for seed in seeds),
-            untouched_loss=_mean(seed.untouched_loss for seed in seeds),
-            seconds_per_batch=fmean(seed.seconds_per_batch for seed in seeds),
-        )
-
-    @property
-    def position_order_loss(self) -> float | None:
-        return _mean(seed.position_order_loss for seed in self.seeds)
-
-    @property
-    def dropless_loss(self) -> float | None:
-        return _mean(seed.dropless_loss for seed in self.seeds)
+        return self.loss - self.untouched_loss
 
     @property
     def loss_increase_error(self) -> float | None:
@@ -223,11 +241,11 @@ class Setting(Point):
 
     @property
     def loss_std(self) -> float | None:
-        """The sample standard deviation over seeds; `None` for a single one."""
+        """The sample standard deviation of the seeds' losses, if there are at least two."""
         losses = [seed.loss for seed in self.seeds if seed.loss is not None]
         if self.loss is None or len(losses) < 2:
             return None
-        # Not statistics.stdev, which raises on the NaN of a run that diverged.
+        # statistics.stdev would raise on the NaN of a run that diverged.
         return math.dist(losses, [self.loss] * len(losses)) / math.sqrt(len(losses) - 1)
 
 
@@ -237,11 +255,24 @@ def _mean(losses: Iterable[float | None]) -> float | None:
 
 
 def seeds_of(point: Point) -> tuple[Point, ...]:
-    return point.seeds if isinstance(point, Setting) else (point,)
+    """A point that measures one model counts as its own only seed."""
+    return point.seeds or (point,)
 
 
 def worst_drop_rate(point: Point) -> float:
     return max(seed.drop_rate for seed in seeds_of(point))
+
+
+def is_harmful(point: Point) -> bool:
+    return (point.loss_increase or 0) > HARMFUL_INCREASE
+
+
+def diverged(point: Point) -> bool:
+    """NaN tokens take no slot, so without this check a broken model would seem to drop nothing."""
+    return any(
+        math.isnan(seed.drop_rate) or (seed.loss is not None and not math.isfinite(seed.loss))
+        for seed in seeds_of(point)
+    )
 
 
 def factor_text(factor: float | None) -> str:
@@ -254,4 +285,4 @@ def label(point: Point) -> str:
         factor = "a factor for each layer"
     elif point.capacity_factor is not None:
         factor = f"factor {factor}"
-    return f"{point.variant}, {factor}" if isinstance(point, Setting) else factor
+    return factor if point.variant is None else f"{point.variant}, {factor}"

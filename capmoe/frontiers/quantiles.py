@@ -14,14 +14,14 @@ CENTERING_ROUNDS = 8
 
 
 def chosen(scored: Scored, bias: Tensor | None, options: RouteOptions) -> Tensor:
-    """[T, E] bool: the experts that each token asks for."""
-    wishes, _ = choose(scored, bias, options)
-    asked = torch.zeros_like(scored.logits, dtype=torch.bool).scatter_(1, wishes, True)
-    return asked & (scored.logits > -torch.inf)
+    """[T, E] bool: the experts that each token chooses."""
+    experts, _ = choose(scored, bias, options)
+    is_chosen = torch.zeros_like(scored.logits, dtype=torch.bool).scatter_(1, experts, True)
+    return is_chosen & (scored.logits > -torch.inf)
 
 
 def even_bias(scored: Scored, start: Tensor, options: RouteOptions) -> Tensor:
-    """The most even of `start` and the biases of some rounds from there, with `start`'s mean."""
+    """Iterate from `start`, and return the bias with the most even loads. Its mean is unchanged."""
     num_tokens, num_experts = scored.logits.shape
     if options.top_k == num_experts or num_tokens == 0:
         return start
@@ -31,19 +31,25 @@ def even_bias(scored: Scored, start: Tensor, options: RouteOptions) -> Tensor:
         return int((load * num_experts - load.sum()).clamp(min=0).sum())
 
     share = max(round(num_tokens * options.top_k / num_experts), 1)
-    # All of a group's experts move at once, and the sum of two of them is its merit.
-    pace = 0.5 if options.limits_groups else 1.0
+    # A group's score is the sum of its two best experts', which both move, so steps are halved.
+    step_size = 0.5 if options.limits_groups else 1.0
     best, least, bias = start, overflow(start), start
     for _ in range(ROUNDS):
         excess = _margins(scored, bias, options).kthvalue(num_tokens - share + 1, 0).values
-        bias = bias - pace * excess.nan_to_num(0.0, 0.0, 0.0)
+        bias = bias - step_size * excess.nan_to_num(0.0, 0.0, 0.0)
         bias += start.mean() - bias.mean()
-        if (found := overflow(bias)) < least:
-            best, least = bias, found
+        if (amount := overflow(bias)) < least:
+            best, least = bias, amount
     if best is not start:
         for _ in range(CENTERING_ROUNDS):
             best = _centered(scored, best, options)
     return best
+
+
+def _selection_scores(scored: Scored, bias: Tensor, options: RouteOptions) -> tuple[Tensor, Tensor]:
+    """The biased scores [T, E], before and after ruling out the groups that were not chosen."""
+    scores = (scored.scores + bias).where(scored.logits > -torch.inf, -torch.inf)
+    return scores, choose(scored, bias, options)[1] if options.limits_groups else scores
 
 
 def _centered(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
@@ -52,11 +58,10 @@ def _centered(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
     A quantile is some token's own margin, so it leaves that token at a tie between two experts,
     and a machine's rounding would decide between them.
     """
-    merits = (scored.scores + bias).where(scored.logits > -torch.inf, -torch.inf)
-    allowed = choose(scored, bias, options)[1] if options.limits_groups else merits
+    scores, allowed = _selection_scores(scored, bias, options)
     down, up = _room_to_move(allowed, options.top_k)
     if options.limits_groups:
-        groups = _room_to_move(group_scores(merits, options.num_groups), options.top_groups)
+        groups = _room_to_move(group_scores(scores, options.num_groups), options.top_groups)
         size = len(bias) // options.num_groups
         # Two experts add up to a group's score, so each may use half of the group's room.
         group_down, group_up = (room.repeat_interleave(size) / 2 for room in groups)
@@ -80,11 +85,10 @@ def _room_to_move(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def _margins(scored: Scored, bias: Tensor, options: RouteOptions) -> Tensor:
     """[T, E]: how far each expert is above the best one that its token does not choose."""
-    merits = (scored.scores + bias).where(scored.logits > -torch.inf, -torch.inf)
-    allowed = choose(scored, bias, options)[1] if options.limits_groups else merits
-    margins = merits - allowed.topk(options.top_k + 1).values[:, -1:]
+    scores, allowed = _selection_scores(scored, bias, options)
+    margins = scores - allowed.topk(options.top_k + 1).values[:, -1:]
     if options.limits_groups:
-        groups = group_scores(merits, options.num_groups)
+        groups = group_scores(scores, options.num_groups)
         groups = groups - groups.topk(options.top_groups + 1).values[:, -1:]
         margins = margins.minimum(groups.repeat_interleave(len(bias) // options.num_groups, 1))
     return margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)

@@ -1,24 +1,161 @@
-"""What `frontier` and a sweep give."""
+"""The result of `frontier` and of a sweep: the points, the limits on them, and the verdict."""
 
+import math
 import os
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
-from capmoe.frontiers.gate import Findings
-from capmoe.frontiers.report import check_not_a_sweeps
-from capmoe.frontiers.table import layer_text_table, text_table
+from capmoe.core.checks import check_weight
+from capmoe.core.pickling import Pickled
+from capmoe.frontiers import report, table
+from capmoe.frontiers.points import Point, diverged, is_harmful, label, seeds_of, worst_drop_rate
+
+MAX_DROP_RATE = 0.02
+MAX_COST = 1.2
+# A capacity gains little if the slowest device has at most this many times its rows without one.
+LITTLE_GAIN = 1.1
+TRY_POOLS = (
+    "Here each expert has a buffer of its own. Experts on one device can share their slots, which "
+    "drops far less: try pools and capmoe.place, or --pools P --place."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The limits on a setting's drop rate, cost and loss."""
+
+    max_drop_rate: float = MAX_DROP_RATE
+    max_cost: float = MAX_COST
+    max_loss_increase: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_loss_increase is not None:
+            check_weight("max_loss_increase", self.max_loss_increase)
+        for name in ("max_drop_rate", "max_cost"):
+            if isinstance(value := getattr(self, name), bool) or not isinstance(value, Real):
+                raise TypeError(f"{name} must be a number, got {value!r}")
+        if not 0 <= self.max_drop_rate <= 1:
+            raise ValueError(
+                f"max_drop_rate must be from 0 to 1 (0.02 is 2%), got {self.max_drop_rate}"
+            )
+        if not 0 < self.max_cost < math.inf:
+            raise ValueError(f"max_cost must be finite and above 0, got {self.max_cost}")
+
+    def meets_gate(self, point: Point) -> bool:
+        """Whether the point is within every limit. In a sweep, each of its seeds must be."""
+        return self.is_good(point) and self._is_within_cost(point)
+
+    def is_good(self, point: Point) -> bool:
+        """Whether the point is within the limits on drop rate and loss, whatever it costs."""
+        limit = self.max_loss_increase
+        if limit is not None and point.loss is None:
+            raise ValueError("max_loss_increase needs a loss, and the forward pass returns none")
+        if limit is not None and point.untouched_loss is None:
+            raise ValueError("max_loss_increase needs a dropless loss to compare with")
+        harmless = limit is None or all((s.loss_increase or 0) <= limit for s in seeds_of(point))
+        return harmless and self._is_within_drop_rate(point)
+
+    def _is_within_drop_rate(self, point: Point) -> bool:
+        return not diverged(point) and worst_drop_rate(point) <= self.max_drop_rate
+
+    def _is_within_cost(self, point: Point) -> bool:
+        return all(seed.cost <= self.max_cost for seed in seeds_of(point))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Frontier(Findings):
-    """Measured points and the gate. Printing it gives a table and the verdict."""
+class Frontier(Limits, Pickled):
+    """Measured points, and the limits on them. Printing it gives a table and the verdict."""
+
+    points: tuple[Point, ...]
+    perplexity: bool = False  # whether the loss is a cross-entropy, to be shown as perplexity
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for point in self.points:
+            self.is_good(point)  # this raises now if the point lacks a loss that a limit needs
+
+    @property
+    def best(self) -> Point | None:
+        """The cheapest point that is within the limits, or `None`."""
+        return min(filter(self.meets_gate, self.points), key=_by_cost, default=None)
+
+    @property
+    def verdict(self) -> str:
+        """Text that names the best point, or says how near the others came if there is none."""
+        return " ".join(filter(None, [self._outcome(), self._advice()]))
 
     def write(self, folder: str | os.PathLike[str], title: str = "Capacity frontier") -> list[Path]:
         """Write frontier.csv, layers.csv, frontier.png and report.html, and return their paths."""
-        from capmoe.frontiers.report.page import write_report  # matplotlib is slow to load
-
-        check_not_a_sweeps(Path(folder))
-        return write_report(self, Path(folder), title)
+        report.check_not_a_sweeps(Path(folder))
+        return report.write_report(self, Path(folder), title)
 
     def __repr__(self) -> str:
-        return "\n\n".join(filter(None, [text_table(self), layer_text_table(self), self.verdict]))
+        return "\n\n".join(filter(None, [*table.text_tables(self), self.verdict]))
+
+    def _advice(self) -> str | None:
+        best, finite = self.best, [point for point in self.points if not diverged(point)]
+        if best is None or is_harmful(best):
+            return TRY_POOLS if finite and all(p.slowest_device is None for p in finite) else None
+        dropless = next((p for p in finite if p.is_dropless and p.variant == best.variant), best)
+        slowest, limited = dropless.slowest_device, best.slowest_device
+        if dropless is best or not (slowest and limited and slowest <= LITTLE_GAIN * limited):
+            return None
+        return (
+            f"A capacity gains little time over dropless here: the slowest device has "
+            f"{slowest:.2f} times the mean rows without one, and {limited:.2f} with it. It still "
+            f"bounds the buffers, at {(best.buffer_bytes or 0) / 1e6:.3g} MB against "
+            f"{(dropless.buffer_bytes or 0) / 1e6:.3g}."
+        )
+
+    def _outcome(self) -> str:
+        bounds = f"drop rate <= {100 * self.max_drop_rate:g}% at cost <= {self.max_cost:g}"
+        if self.max_loss_increase is not None:
+            bounds += f", with the loss up by <= {self.max_loss_increase:g}"
+        if (best := self.best) is not None:
+            return f"The cheapest setting that meets the gate ({bounds}) is {_with_loss(best)}"
+        sentences = [f"No setting meets the gate ({bounds})."]
+        affordable = [p for p in self.points if self._is_within_cost(p) and not diverged(p)]
+        if nearest := min(affordable, key=worst_drop_rate, default=None):
+            sentences.append(f"The nearest within the cost is {_with_loss(nearest)}")
+        low_drops = filter(self._is_within_drop_rate, self.points)
+        if cheapest := min(low_drops, key=_by_cost, default=None):
+            sentences.append(f"The cheapest within the drop rate is {_with_loss(cheapest)}")
+        if any(map(diverged, self.points)):
+            sentences.append("Settings whose loss or routing is not finite are ruled out.")
+        elif nearest is None and cheapest is None:
+            sentences.append(f"The cheapest is {_summary(min(self.points, key=_by_cost))}.")
+        return " ".join(sentences)
+
+
+def _by_cost(point: Point) -> tuple[float, float]:
+    return point.cost, point.drop_rate
+
+
+def _summary(point: Point) -> str:
+    seeds = len(seeds_of(point))
+    worst = f" (worst of {seeds} seeds: {worst_drop_rate(point):.2%})" if seeds > 1 else ""
+    rerouted = f" and reroutes {point.reroute_rate:.2%}" if point.reroute_rate > 0 else ""
+    rates = f"drops {point.drop_rate:.2%}{worst}{rerouted}"
+    return f"{label(point)}, which {rates} at cost {point.cost:.4g}"
+
+
+def _with_loss(point: Point) -> str:
+    return f"{_summary(point)}.{describe_loss(point)}"
+
+
+def describe_loss(point: Point) -> str:
+    """A sentence that compares the point's loss with the baseline's, after a space, or ""."""
+    increase = point.loss_increase
+    if increase is None or not math.isfinite(increase) or (point.is_dropless and not increase):
+        return ""
+    rise = math.expm1(min(increase, 50))
+    size, other = f"{abs(increase):.4f}", "the untouched dropless model's"
+    if point.seeds:
+        error, other = point.loss_increase_error, "that of the control that was trained dropless"
+        size += " (from one seed)" if error is None else f" (standard error {error:.4f})"
+    start = " WARNING: it harms the model: its" if is_harmful(point) else " Its"
+    return (
+        f"{start} loss is {size} {'below' if increase < 0 else 'above'} {other} ({rise:+.1%} in "
+        "perplexity, for a cross-entropy in nats)."
+    )

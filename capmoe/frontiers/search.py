@@ -1,42 +1,44 @@
-"""`capmoe.frontier`: a trained model's drop rate against cost, and its cheapest good factor."""
+"""`capmoe.frontier`: the search for the cheapest factors that are within the limits."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
 from capmoe.core.checks import check_option
 from capmoe.core.state import forked_rng
-from capmoe.frontiers import allocation
-from capmoe.frontiers.curve import TICKS, Curve
-from capmoe.frontiers.gate import MAX_COST, MAX_DROP_RATE, Gate, diverged
+from capmoe.frontiers.curve import TICKS, Candidates, Curve, LayerFactors, OneFactor
 from capmoe.frontiers.measure import (
+    Factors,
     Forward,
     check_factors,
     check_forward,
     collect_batches,
+    evaluate,
     is_calibrated,
-    measure,
 )
-from capmoe.frontiers.points import Point
-from capmoe.frontiers.result import Frontier
-from capmoe.frontiers.trial import Factors, with_pools
+from capmoe.frontiers.points import Point, diverged
+from capmoe.frontiers.result import MAX_COST, MAX_DROP_RATE, Frontier, Limits
 from capmoe.layers.model import moe_layers
-from capmoe.layers.moe import MoE
 
-# Without rerouting, predictions land within a slot or two. Should they keep missing, bisection
-# bounds the reruns.
+# The search sees its subject only through this function, which measures it at some factors.
+Measure = Callable[[Factors], tuple[Point, Curve]]
+
+# Without rerouting, predictions land within a slot or two. After this many the search bisects.
 MAX_PREDICTIONS = 6
+MAX_PER_LAYER_PREDICTIONS = 4
 MAX_CLIMBS = 12
-# No layer's drops count for less than this share of the mean, since the measurement is noisy.
-LEAST_HARM = 0.1
+# The measured effect of a layer's drops is noisy, so it counts as at least this share of the mean.
+MIN_DROP_WEIGHT = 0.1
 
 
 def frontier(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     *,
     factors: Iterable[float | None] | None = None,
     forward: Forward | None = None,
@@ -46,7 +48,7 @@ def frontier(
     per_layer: bool | Literal["loss"] = False,
     pools: int | None = None,
 ) -> Frontier:
-    """Measures a model at several capacity factors, in eval mode, and leaves it as it was.
+    """Measure a model at several capacity factors, in eval mode, and leave it as it was.
 
     Args:
         model: Any module that holds MoE layers.
@@ -57,158 +59,208 @@ def frontier(
         forward: `forward(model, batch)`, by default `model(**batch)`, `model(*batch)` or
             `model(batch)` by the batch's type. If it returns a scalar, a tuple that starts with
             one, or something with a `loss` key or attribute, that is reported as the loss.
-        max_drop_rate: The gate's limit on the share of assignments that are dropped.
-        max_cost: The gate's limit on the buffers' FLOPs over those at factor 1.0.
-        max_loss_increase: A limit on the loss over that of the untouched dropless model.
-        per_layer: Also find a factor for each layer: the cheapest that meet the gate together or,
-            with `factors`, the best at each one's cost. "loss" favours the layers whose drops
-            raise the loss most, which takes a pass for each layer to find.
+        max_drop_rate: The limit on the share of assignments that are dropped.
+        max_cost: The limit on the buffers' FLOPs, divided by those at factor 1.0.
+        max_loss_increase: A limit on how far the loss exceeds the dropless, uncalibrated model's.
+        per_layer: Also find a factor for each layer: the cheapest set of them within the limits
+            or, with `factors`, the best set at each factor's cost. "loss" favours the layers whose
+            drops raise the loss most, which takes one more pass for each layer.
         pools: Measure with this many pools, in place of the layers' own. With pools, each point
             also says what it means for devices that hold one each.
     """
-    moe_layers(model)
-    gate = Gate(max_drop_rate=max_drop_rate, max_cost=max_cost, max_loss_increase=max_loss_increase)
+    moe_layers(model)  # this raises if the model has none
+    limits = Limits(
+        max_drop_rate=max_drop_rate, max_cost=max_cost, max_loss_increase=max_loss_increase
+    )
     check_forward(forward)
     check_option("per_layer", per_layer, (False, True, "loss"))
-    chosen = None if factors is None else check_factors(factors)
+    factors = None if factors is None else check_factors(factors)
     with forked_rng():
-        passes = _Passes(model, collect_batches(batches, "batches"), forward)
-    with with_pools(model, pools):
-        return Frontier(points=tuple(_points(passes, chosen, gate, per_layer)), **vars(gate))
+        batches = collect_batches(batches, "batches")
+    measure = _measurer(model, batches, forward, {} if pools is None else {"pools": pools})
+    return Frontier(points=tuple(find_points(measure, factors, limits, per_layer)), **vars(limits))
 
 
-def _points(
-    passes: "_Passes", chosen: Sequence[float | None] | None, gate: Gate, per_layer: bool | str
-) -> list[Point]:
-    layers = passes.layers
-    if chosen is None:
-        points = _search(passes.run, layers, gate)
-    else:
-        points = [passes.run(factor)[0] for factor in chosen]
-    if per_layer and not diverged(passes.run(None)[0]):
-        harm = passes.harm_of_a_drop() if per_layer == "loss" else None
-        path = allocation.Allocations(passes.run(None)[1], layers, harm)
-        if chosen is None:
-            own = allocation.search(path, passes.run, gate)
-        else:
-            places = {path.dearest(point.cost) for point in points if not point.is_dropless}
-            own = [passes.run(path.factors(place))[0] for place in sorted(places)]
-        points = sorted(points + own, key=lambda p: (p.is_dropless, p.layer_factors is not None))
-    return points
-
-
-def as_it_is(model: nn.Module, batches: list[Any], forward: Forward | None, gate: Gate) -> Frontier:
-    """One point, at the factors that the layers have in eval mode."""
-    factors: Any = {
-        name: layer.capacity_factor if (own := layer.eval_capacity_factor) == "same" else own
+def as_it_is(
+    model: nn.Module, batches: Sequence[object], forward: Forward | None, limits: Limits
+) -> Frontier:
+    """A frontier of one point, at the factors that the layers have in eval mode."""
+    factors = {
+        name: layer.capacity_factor if (factor := layer.eval_capacity_factor) == "same" else factor
         for name, layer in moe_layers(model).items()
     }
-    if len(distinct := set(factors.values())) == 1:
-        (factors,) = distinct
-    return Frontier(points=(_Passes(model, batches, forward).run(factors)[0],), **vars(gate))
+    first, *others = set(factors.values())
+    point, _ = _measurer(model, batches, forward, {})(factors if others else first)
+    return Frontier(points=(point,), **vars(limits))
 
 
-class _Passes:
-    """A model's passes over the same batches. Each point gets the untouched model's loss."""
+def _measurer(
+    model: nn.Module, batches: Sequence[object], forward: Forward | None, options: dict[str, object]
+) -> Measure:
+    """Its points have the baseline's loss, and it runs the dropless pass at most once."""
+    configs = {name: layer.configured(**options) for name, layer in moe_layers(model).items()}
 
-    def __init__(self, model: nn.Module, batches: list[Any], forward: Forward | None) -> None:
-        self.model, self.batches, self.forward = model, batches, forward
-        self.layers = moe_layers(model)
-        self._dropless: tuple[Point, Curve] | None = None
-        self._untouched_loss: float | None = None
+    def run(factors: Factors) -> tuple[Point, Curve]:
+        curve = Curve(configs)
+        point = evaluate(
+            model, batches, forward, factors, options, observe=lambda counts, _: curve.add(counts)
+        )
+        return point, curve
 
-    def run(self, factors: Factors) -> tuple[Point, Curve]:
-        point, curve = self._measured(factors)
-        if point.loss is not None and self._untouched_loss is None:
-            if is_calibrated(self.model):
-                untouched, _ = measure(self.model, self.batches, None, self.forward, untouched=True)
-            else:
-                untouched, _ = self._measured(None)
-            self._untouched_loss = untouched.loss
-        return replace(point, untouched_loss=self._untouched_loss), curve
+    dropless = functools.cache(lambda: run(None))
 
-    def _measured(self, factors: Factors) -> tuple[Point, Curve]:
-        if factors is None and self._dropless is not None:
-            return self._dropless
-        point, calls = measure(self.model, self.batches, factors, self.forward)
-        found = point, Curve(self.layers, calls)
-        if factors is None:
-            self._dropless = found
-        return found
+    @functools.cache
+    def baseline_loss() -> float | None:
+        if is_calibrated(model):
+            return evaluate(model, batches, forward, None, options, uncalibrated=True).loss
+        return dropless()[0].loss
 
-    def harm_of_a_drop(self) -> Mapping[str, float]:
-        """For each layer, the rise in loss for each wish refused, with only it at factor 1.0."""
-        dropless, harm = self.run(None)[0], {}
-        if dropless.loss is None:
-            raise ValueError("per_layer='loss' needs a loss, and the forward pass returns none")
-        for name in self.layers:
-            point, _ = self._measured(dict.fromkeys(self.layers) | {name: 1.0})
-            refused = sum(layer.dropped + layer.rerouted for layer in point.layers)
-            harm[name] = max((point.loss or 0) - dropless.loss, 0) / max(refused, 1)
-        least = LEAST_HARM * sum(harm.values()) / len(harm) or 1.0
-        return {name: max(each, least) for name, each in harm.items()}
+    def measure(factors: Factors) -> tuple[Point, Curve]:
+        point, curve = dropless() if factors is None else run(factors)
+        return replace(point, untouched_loss=None if point.loss is None else baseline_loss()), curve
+
+    return measure
 
 
-def _search(
-    run: Callable[[float | None], tuple[Point, Curve]],
-    layers: dict[str, MoE],
-    gate: Gate,
+def find_points(
+    measure: Measure, factors: Sequence[float | None] | None, limits: Limits, per_layer: bool | str
 ) -> list[Point]:
-    """Narrows down to two neighbouring capacities, of which one is `good` and one is not.
+    """The points of a frontier. The arguments mean what they do for `frontier`."""
+    if factors is None:
+        points = _search_one_factor(measure, limits)
+    else:
+        points = [measure(factor)[0] for factor in factors]
+    if not per_layer or diverged(measure(None)[0]):
+        return points
+    weights = _loss_per_drop(measure) if per_layer == "loss" else None
+    candidates = LayerFactors(measure(None)[1], weights)
+    if factors is None:
+        points += _search_layer_factors(candidates, measure, limits)
+    else:
+        steps = {candidates.last_within(point.cost) for point in points if not point.is_dropless}
+        points += [measure(candidates.factors(step))[0] for step in sorted(steps)]
+    return sorted(points, key=lambda point: (point.is_dropless, point.layer_factors is not None))
 
-    Drops change what later layers see, so the curve only proposes a factor, and a rerun decides.
+
+def _loss_per_drop(measure: Measure) -> dict[str, float]:
+    """Each layer's rise in loss for an assignment that overflows, with it alone at factor 1.0."""
+    (dropless, curve), rises = measure(None), {}
+    if dropless.loss is None:
+        raise ValueError("per_layer='loss' needs a loss, and the forward pass returns none")
+    for name in curve.configs:
+        point, _ = measure(dict.fromkeys(curve.configs) | {name: 1.0})
+        overflow = sum(layer.dropped + layer.rerouted for layer in point.layers)
+        rises[name] = max((point.loss or 0) - dropless.loss, 0) / max(overflow, 1)
+    least = MIN_DROP_WEIGHT * sum(rises.values()) / len(rises) or 1.0
+    return {name: max(rise, least) for name, rise in rises.items()}
+
+
+class _Search:
+    """Narrows the candidates down to a step that is `too_low`, and the next, which is `enough`.
+
+    Drops change what later layers see, so a curve only proposes a step, and a measurement decides.
     """
-    (dropless, curve), good, max_drop_rate = run(None), gate.is_good, gate.max_drop_rate
-    latest = curve
-    points: dict[int, Point] = {}
-    too_low, enough = 0, curve.ticks.stop
-    missed = [too_low]
 
-    def rerun(tick: int) -> tuple[int, float]:
-        """The last tick with the same buffers, and their drop rate."""
-        nonlocal too_low, enough, latest
-        alike = curve.alike(min(tick, curve.ticks[-1]))
-        # Of factors that give the same buffers, the largest is safest at another batch size.
-        tick = TICKS if TICKS in alike else alike[-1]
-        if tick not in points:
-            points[tick], latest = run(tick / TICKS)
-            if good(points[tick]):
-                enough = min(enough, alike[0])
+    def __init__(self, candidates: Candidates, measure: Measure, limits: Limits) -> None:
+        self.candidates, self._measure, self._limits = candidates, measure, limits
+        self.too_low, self.enough = candidates.steps.start - 1, candidates.steps.stop
+        self._misses = [self.too_low]
+        self.points: dict[int, Point] = {}
+        self.latest_step, self.latest_curve = self.too_low, candidates.curve
+
+    def visit(self, step: int) -> tuple[int, float]:
+        """Measure the step if it is new. Returns the last equivalent step, and its drop rate."""
+        steps = self.candidates.equivalent(step)
+        if (step := steps[-1]) not in self.points:
+            self.points[step], self.latest_curve = self._measure(self.candidates.factors(step))
+            self.latest_step = step
+            if self._limits.is_good(self.points[step]):
+                self.enough = min(self.enough, steps[0])
             else:
-                missed.append(alike[-1])
-            too_low = max(each for each in missed if each < enough)
-        return alike[-1], points[tick].drop_rate
+                self._misses.append(step)
+            # With rerouting, a step above one that is enough can miss the limits again.
+            self.too_low = max(miss for miss in self._misses if miss < self.enough)
+        return step, self.points[step].drop_rate
 
-    reroutes = any(layer.reroute for layer in layers.values())
+    def narrow(self, predict: Callable[[], int | None], predictions: int) -> None:
+        """Follow this many predictions and then bisect. A prediction of None also bisects."""
+        while not self._is_narrow():
+            step = predict() if predictions > 0 else None
+            step = (self.too_low + self.enough) // 2 if step is None else step
+            self.visit(min(max(step, self.too_low + 1), self.enough - 1))
+            predictions -= 1
+
+    def _is_narrow(self) -> bool:
+        low, high, candidates = self.too_low, self.enough, self.candidates
+        return low + 1 >= high or (
+            low in candidates.steps
+            and high in candidates.steps
+            and candidates.cost(high) - candidates.cost(low) <= candidates.resolution
+        )
+
+    def first_step(self, drop_rate: Callable[[int], float], limit: float) -> int:
+        """The first step whose predicted `drop_rate` is within the limit."""
+        steps = self.candidates.steps
+        return steps.start + bisect_left(steps, True, key=lambda step: drop_rate(step) <= limit)
+
+    def sorted_points(self) -> list[Point]:
+        return [self.points[step] for step in sorted(self.points)]
+
+
+def _search_one_factor(measure: Measure, limits: Limits) -> list[Point]:
+    dropless, curve = measure(None)
+    search = _Search(OneFactor(curve), measure, limits)
+
+    def predict() -> int:
+        return search.first_step(search.latest_curve.least_drop_rate, limits.max_drop_rate)
+
+    reroutes = any(config.reroute for config in curve.configs.values())
     if reroutes and not diverged(dropless):
-        _climb(rerun, curve.cheapest(max_drop_rate), max_drop_rate)
-    for landmark in sorted([TICKS, max(curve.dearest(gate.max_cost), 1)]):
-        rerun(landmark)
-    latest = curve
-    predictions = 1 if reroutes else MAX_PREDICTIONS
-    while too_low + 1 < enough and good(dropless):
-        guess = latest.cheapest(max_drop_rate) if predictions > 0 else (too_low + enough) // 2
-        predictions -= 1
-        rerun(min(max(guess, too_low + 1), enough - 1))
-    return [points[tick] for tick in sorted(points)] + [dropless]
+        _climb(search, predict(), limits.max_drop_rate)
+    for step in sorted([TICKS, search.candidates.last_within(limits.max_cost)]):
+        search.visit(step)
+    if limits.is_good(dropless):
+        search.latest_curve = curve  # the steps so far may have dropped far more than the limit
+        search.narrow(predict, 1 if reroutes else MAX_PREDICTIONS)
+    return [*search.sorted_points(), dropless]
 
 
-def _climb(rerun: Callable[[int], tuple[int, float]], start: int, max_drop_rate: float) -> None:
-    """Reruns from a lower bound upwards, until a factor drops little enough.
+def _search_layer_factors(candidates: Candidates, measure: Measure, limits: Limits) -> list[Point]:
+    search = _Search(candidates, measure, limits)
 
-    With rerouting, drops are a sawtooth in the capacity: an expert that gains its first free slots
-    draws bids that it must refuse, which wastes a round. Bisection could end on any tooth. Each
-    tooth is roughly convex, so the line through the last two points stops short of its crossing.
+    def drop_rate(step: int) -> float:
+        return search.latest_curve.drop_rate(candidates.ticks(step))
+
+    def predict() -> int | None:
+        # The limit is shifted by the curve's error at the step where the curve was measured.
+        expected, actual = (
+            drop_rate(search.latest_step),
+            search.points[search.latest_step].drop_rate,
+        )
+        step = search.first_step(drop_rate, limits.max_drop_rate + expected - actual)
+        return step if search.too_low <= step <= search.enough else None
+
+    search.visit(candidates.last_within(limits.max_cost))
+    search.narrow(predict, MAX_PER_LAYER_PREDICTIONS)
+    return search.sorted_points()
+
+
+def _climb(search: _Search, start: int, max_drop_rate: float) -> None:
+    """Measure upwards from a lower bound, until a factor is within the drop rate.
+
+    With rerouting, the drop rate is a sawtooth in the capacity. An expert that gains its first free
+    slots attracts more rerouted tokens than it can take, and those waste a round. Bisection could
+    end on any tooth. Each tooth is roughly convex, so a secant step does not pass its crossing.
     """
-    tick, rate = rerun(start)
-    step, slope = 0.0, 0.0
+    tick, rate = search.visit(start)
+    stride, slope = 0.0, 0.0
     for _ in range(MAX_CLIMBS):
         if not rate > max_drop_rate:
             return
         excess = rate - max_drop_rate
         # A new slot saves one assignment at best, which is a slope of 1 / TICKS.
-        step = max(excess * TICKS, min(excess / slope, 2 * step) if slope > 0 else 0)
+        stride = max(excess * TICKS, min(excess / slope, 2 * stride) if slope > 0 else 0)
         last_tick, last_rate = tick, rate
-        tick, rate = rerun(tick + math.ceil(step))
-        step = tick - last_tick
-        slope = (last_rate - rate) / max(step, 1)
+        tick, rate = search.visit(tick + math.ceil(stride))
+        stride = tick - last_tick
+        slope = (last_rate - rate) / max(stride, 1)

@@ -3,15 +3,17 @@
 import csv
 import io
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from capmoe.frontiers.gate import Findings
-from capmoe.frontiers.points import Point, Setting, factor_text, worst_drop_rate
+from capmoe.frontiers.points import Point, factor_text, worst_drop_rate
+
+if TYPE_CHECKING:
+    from capmoe.frontiers.result import Frontier
 
 
 class Column(NamedTuple):
-    name: str  # in the CSV
-    heading: str  # for people; empty if the column is in the CSV alone
+    name: str  # the heading in the CSV, and the point's attribute
+    heading: str  # the heading elsewhere, which is empty if only the CSV has the column
     show: Callable[[Any], str] = str
     in_sweep_terminal: bool = True  # a sweep's table has too many columns for a terminal
 
@@ -42,7 +44,7 @@ COLUMNS = (
     Column("buffer_bytes", "buffer MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
 )
 PERPLEXITY = Column("perplexity", "perplexity", "{:.3f}".format)
-# As many points as fit beside a layer's name in a terminal.
+# This many points fit beside a layer's name in a terminal.
 POINTS_BY_LAYER = 6
 
 
@@ -50,20 +52,20 @@ def _factor_cell(point: Point) -> str:
     return factor_text(point.capacity_factor) if point.layer_factors is None else "per layer"
 
 
-def _values(frontier: Findings, point: Point) -> dict[str, Any]:
-    values = {column.name: getattr(point, column.name, None) for column in COLUMNS}
+def _values(frontier: "Frontier", point: Point) -> dict[str, object]:
+    values: dict[str, object] = {c.name: getattr(point, c.name, None) for c in COLUMNS}
     values["capacity_factor"] = _factor_cell(point)
     if frontier.perplexity and point.loss is not None:
         values["perplexity"] = point.perplexity
     values["meets_gate"] = frontier.meets_gate(point)
     if point.capacity.is_integer():
         values["capacity"] = int(point.capacity)
-    if isinstance(point, Setting):
-        values.update(seeds=len(point.seeds), worst_drop_rate=worst_drop_rate(point))
+    values["seeds"] = len(point.seeds) or None
+    values["worst_drop_rate"] = worst_drop_rate(point) if point.seeds else None
     return values
 
 
-def cells(frontier: Findings, columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
+def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
     """A row of headings, then a row for each point. Columns with nothing in them are left out."""
     rows = [_values(frontier, point) for point in frontier.points]
     columns = [*columns, PERPLEXITY] if frontier.perplexity else columns
@@ -76,41 +78,32 @@ def cells(frontier: Findings, columns: Sequence[Column] = COLUMNS) -> list[list[
     return table
 
 
-def text_table(frontier: Findings) -> str:
-    is_sweep = any(isinstance(point, Setting) for point in frontier.points)
-    table = cells(frontier, [c for c in COLUMNS if c.in_sweep_terminal or not is_sweep])
-    return aligned(table)
-
-
-def layer_cells(points: Sequence[Point]) -> list[list[str]]:
-    """A column for each point: headings, then each layer's drop rate and any factor of its own."""
-    rates = [point.layer_drop_rates for point in points]
-    names = dict.fromkeys(name for each in rates for name in each)
-    if len(names) < 2:
-        return []
-
-    def cell(point: Point, rates: dict[str, float], name: str) -> str:
-        factor = f" at {point.layer_factors[name]}" if point.layer_factors else ""
-        return f"{rates[name]:.2%}{factor}" if name in rates else ""
-
-    headings = [f"{getattr(p, 'variant', '')} {_factor_cell(p)}".strip() for p in points]
-    rows = [
-        [name, *(cell(point, own, name) for point, own in zip(points, rates, strict=True))]
-        for name in names
-    ]
-    return [["drop by layer", *headings], ["(cost)", *(f"{p.cost:.3f}" for p in points)], *rows]
-
-
-def telling_points(frontier: Findings) -> list[Point]:
-    """The best point, and those nearest to the gate's cost."""
+def layer_cells(frontier: "Frontier") -> list[list[str]]:
+    """A row for each layer, with its drop rate at the best point and those near the cost limit."""
     limited, best = [point for point in frontier.points if not point.is_dropless], frontier.best
     ranked = sorted(limited, key=lambda p: (p is not best, abs(p.cost - frontier.max_cost)))
     shown = {id(point) for point in ranked[:POINTS_BY_LAYER]}
-    return [point for point in limited if id(point) in shown]
+    columns = [(point, point.layer_drop_rates) for point in limited if id(point) in shown]
+    names = dict.fromkeys(name for _, rates in columns for name in rates)
+    if len(names) < 2:
+        return []
+
+    def cell(name: str, point: Point, rates: dict[str, float]) -> str:
+        factor = f" at {point.layer_factors[name]}" if point.layer_factors else ""
+        return f"{rates[name]:.2%}{factor}" if name in rates else ""
+
+    return [
+        ["drop by layer", *(f"{p.variant or ''} {_factor_cell(p)}".strip() for p, _ in columns)],
+        ["(cost)", *(f"{point.cost:.3f}" for point, _ in columns)],
+        *([name, *(cell(name, *column) for column in columns)] for name in names),
+    ]
 
 
-def layer_text_table(frontier: Findings) -> str:
-    return aligned(layer_cells(telling_points(frontier)))
+def text_tables(frontier: "Frontier") -> list[str]:
+    """The table of the points and that of the layers, for a terminal."""
+    is_sweep = any(point.seeds for point in frontier.points)
+    columns = [column for column in COLUMNS if column.in_sweep_terminal or not is_sweep]
+    return [aligned(cells(frontier, columns)), aligned(layer_cells(frontier))]
 
 
 def aligned(table: list[list[str]]) -> str:
@@ -122,16 +115,16 @@ def aligned(table: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def csv_table(frontier: Findings) -> str:
+def csv_table(frontier: "Frontier") -> str:
     return _csv([_values(frontier, point) for point in frontier.points])
 
 
-def layer_csv_table(frontier: Findings) -> str:
-    """A row for each layer of each point, which `setting` numbers as the rows of the other CSV."""
+def layer_csv_table(frontier: "Frontier") -> str:
+    """A row for each layer of each point, with the point's row number in `setting`."""
     return _csv(
         {
             "setting": number,
-            "variant": getattr(point, "variant", None),
+            "variant": point.variant,
             "layer": name,
             "capacity_factor": factor_text(
                 (point.layer_factors or {}).get(name, point.capacity_factor)
@@ -143,17 +136,17 @@ def layer_csv_table(frontier: Findings) -> str:
     )
 
 
-def _csv(rows: Iterable[dict[str, Any]]) -> str:
+def _csv(rows: Iterable[dict[str, object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for number, row in enumerate(rows):
         if number == 0:
             writer.writerow(row)
-        writer.writerow(map(_inert, row.values()))
+        writer.writerow(map(_escape_formula, row.values()))
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if formula else value

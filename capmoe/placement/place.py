@@ -11,22 +11,23 @@ from torch import Tensor, nn
 
 from capmoe.core import ranks
 from capmoe.core.checks import check_int
-from capmoe.core.state import forked_rng, kept_buffers
 from capmoe.frontiers.measure import (
     Forward,
     check_batches,
     check_forward,
-    factor_to_report,
-    measure,
-    over_ranks,
+    evaluate,
+    evaluating,
+    reported_factor,
     run_batch,
+    sum_over_ranks,
 )
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.table import aligned
-from capmoe.frontiers.trial import trial, with_pools
 from capmoe.layers.balancing import sum_by_layer
+from capmoe.layers.collection import collect
 from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.records import CallRecord
 from capmoe.placement.moves import ROUTERS, block_of, renumber
 from capmoe.placement.rehearsal import problems_with
 from capmoe.placement.solver import best_order
@@ -110,9 +111,8 @@ def place(
             raise ValueError(problems[0])
 
     def measured() -> Point:
-        factors = {name: factor_to_report(layer) for name, layer in layers.items()}
-        with with_pools(model, pools):
-            return over_ranks(gather(measure(model, held_out, factors, forward)[0]))
+        factors = {name: reported_factor(layer) for name, layer in layers.items()}
+        return sum_over_ranks(gather(evaluate(model, held_out, forward, factors, {"pools": pools})))
 
     before = measured()
     renumber(model, orders, optimizers)
@@ -150,29 +150,21 @@ def _loads(
         name: torch.zeros(2 * [layer.num_experts], dtype=torch.float64, device=layer.compute_device)
         for name, layer in layers.items()
     }
-
-    def note(name: str, _: torch.Size, slots: Tensor) -> None:
-        together[name] += _together(layers[name], slots)
-
-    with (
-        kept_buffers(model),
-        forked_rng(),
-        torch.no_grad(),
-        trial(model, None, observe=note) as calls,
-    ):
+    with evaluating(model):
         for number, batch in enumerate(batches):
             if number % 4 == 1 and len(held_out) < MOST_HELD_OUT:
                 held_out.append(batch)
-            else:
+                continue
+            with collect(model) as collection:
                 run_batch(model, batch, forward)
-                calls.clear()
+            for name, layer, record in collection.calls():
+                together[name] += _together(record, layer.num_experts)
     return together, held_out
 
 
-def _together(layer: MoE, slots: Tensor) -> Tensor:
-    assert layer.state.latest is not None
-    experts, count = layer.state.latest.routed.experts, layer.num_experts
-    pieces = torch.arange(len(slots), device=slots.device)[:, None] // PIECE
-    cells = (pieces * count + experts)[slots >= 0]
-    loads = cells.bincount(minlength=-(-len(slots) // PIECE) * count).view(-1, count).double()
+def _together(record: CallRecord, count: int) -> Tensor:
+    experts = record.routed.experts
+    pieces = torch.arange(len(experts), device=experts.device)[:, None] // PIECE
+    cells = (pieces * count + experts)[record.has_slot]
+    loads = cells.bincount(minlength=-(-len(experts) // PIECE) * count).view(-1, count).double()
     return loads.T @ loads

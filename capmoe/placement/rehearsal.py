@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from capmoe.core.ranks import full_tensor
-from capmoe.core.state import forked_rng, kept_buffers
-from capmoe.frontiers.measure import Forward, run_batch
-from capmoe.frontiers.trial import trial
+from capmoe.core.state import forked_rng
+from capmoe.frontiers.measure import Forward, evaluating, run_batch
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import Router
@@ -41,9 +40,7 @@ def problems_with(
             block = block_of(model, name)
             found[name] = _problem(layers[name], block, router, orders[name], args, kwargs)
 
-    with contextlib.ExitStack() as stack:
-        for manager in (kept_buffers(model), forked_rng(), torch.no_grad(), trial(model, None)):
-            stack.enter_context(manager)
+    with evaluating(model), contextlib.ExitStack() as stack:
         for name, layer in layers.items():
             router, hook = _router(layer, block_of(model, name)), functools.partial(rehearse, name)
             stack.enter_context(router.register_forward_pre_hook(hook, with_kwargs=True))

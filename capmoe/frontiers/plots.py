@@ -1,23 +1,29 @@
 """The report's figures. They use no pyplot, so they need no display and leave no global state."""
 
+import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from html import escape
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.style
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 
-from capmoe.frontiers.gate import Findings, diverged
-from capmoe.frontiers.points import Point, Setting, label, seeds_of
+from capmoe.frontiers.points import Point, diverged, label, seeds_of
+
+if TYPE_CHECKING:
+    from capmoe.frontiers.result import Frontier
 
 WIDTH = 10.0  # inches
-LEGEND_CHARACTERS = 120  # across a figure
+LEGEND_CHARACTERS = 120  # this many fit across a figure
 PANELS_IN_ROW = 4
 INK, GATE, DROPPED = "#1f2937", "#15803d", "#dc2626"
 VARIANT_COLOURS = ("#2563eb", "#ea7317", "#9333ea", "#0d9488", "#be185d", "#6b7280")
@@ -46,7 +52,7 @@ STYLE = {
 
 @contextmanager
 def plot_style() -> Iterator[None]:
-    """Figures must be both made and rendered inside it."""
+    """Figures must be both made and rendered inside this block."""
     with matplotlib.style.context(["default", STYLE]):
         yield
 
@@ -58,17 +64,26 @@ def render(figure: Figure, file_format: str) -> bytes:
     return image.getvalue()
 
 
-def series(frontier: Findings) -> dict[str, list[Point]]:
-    """The points that each line joins."""
-    found: dict[str, list[Point]] = {}
+def image(figure: Figure, description: str) -> str:
+    data = base64.b64encode(render(figure, "svg")).decode()
+    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'
+
+
+def load_image(point: Point, title: str) -> str:
+    return f"<h3>{escape(title)}</h3>{image(load_plot(point), f'Load: {title}')}"
+
+
+def series(frontier: "Frontier") -> dict[str, list[Point]]:
+    """The points that each line of a plot joins, by the line's name."""
+    lines: dict[str, list[Point]] = {}
     for point in frontier.points:
         kind = "one factor" if point.layer_factors is None else label(point)
-        found.setdefault(point.variant if isinstance(point, Setting) else kind, []).append(point)
-    return found
+        lines.setdefault(point.variant or kind, []).append(point)
+    return lines
 
 
-def frontier_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> Figure:
-    """The drop rate, and beside it any loss."""
+def frontier_plot(frontier: "Frontier", by_variant: Mapping[str, list[Point]]) -> Figure:
+    """The drop rate against cost, and the loss beside it if there is one."""
     has_loss = any(point.loss is not None for point in frontier.points)
     figure, (axes, *beside) = panels(1 + has_loss, height=3.9)
     legend = _against_cost(axes, by_variant, "drop_rate", frontier.max_cost)
@@ -84,23 +99,23 @@ def frontier_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> 
     axes.set_xlabel(COST_LABEL)
 
     size = frontier.max_cost, frontier.max_drop_rate
-    gate = Rectangle((0, 0), *size, facecolor=f"{GATE}22", edgecolor=GATE, zorder=0.8)
-    axes.add_artist(gate)
-    legend.append((gate, f"gate: ≤ {100 * size[1]:g}% at cost ≤ {size[0]:g}"))
+    box = Rectangle((0, 0), *size, facecolor=f"{GATE}22", edgecolor=GATE, zorder=0.8)
+    axes.add_artist(box)
+    legend.append((box, f"gate: ≤ {100 * size[1]:g}% at cost ≤ {size[0]:g}"))
     if (best := frontier.best) is not None:
         (ring,) = axes.plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=GATE, mew=2)
         legend.append((ring, "cheapest that meets it"))
     for axes in beside:
         quantity = "perplexity" if frontier.perplexity else "loss"
         names = {name for _, name in legend}
-        found = _against_cost(axes, by_variant, quantity, frontier.max_cost)
-        legend += [(handle, name) for handle, name in found if name not in names]
+        entries = _against_cost(axes, by_variant, quantity, frontier.max_cost)
+        legend += [(handle, name) for handle, name in entries if name not in names]
         axes.set(xlabel=COST_LABEL, ylabel=f"held-out {quantity}")
     add_legend(figure, legend)
     return figure
 
 
-def loss_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> Figure:
+def loss_plot(frontier: "Frontier", by_variant: Mapping[str, list[Point]]) -> Figure:
     figure, row = panels(len(LOSS_TITLES), height=3.6, share_y=True)
     for axes, (quantity, title) in zip(row, LOSS_TITLES.items(), strict=True):
         legend = _against_cost(axes, by_variant, quantity, frontier.max_cost)
@@ -108,7 +123,7 @@ def loss_plot(frontier: Findings, by_variant: Mapping[str, list[Point]]) -> Figu
         axes.set_title(title)
     row[0].set_ylabel("held-out loss")
     row[len(row) // 2].set_xlabel(COST_LABEL)
-    add_legend(figure, [*legend, (limit, "the gate's cost limit")])
+    add_legend(figure, [*legend, (limit, "the cost limit")])
     return figure
 
 
@@ -137,15 +152,15 @@ def load_plot(point: Point) -> Figure:
 
 def _against_cost(
     axes: Axes, by_variant: Mapping[str, list[Point]], quantity: str, max_cost: float
-) -> list[tuple[Any, str]]:
+) -> list[tuple[Artist, str]]:
     """A line for each variant, with a dot for each seed and a band from lowest to highest."""
-    legend: list[tuple[Any, str]] = []
+    legend: list[tuple[Artist, str]] = []
     costs = [max_cost, 1.0]
     for index, (variant, settings) in enumerate(by_variant.items()):
         style = variant_style(index)
         colour = style["color"]
-        sound = [s for s in settings if not diverged(s) and getattr(s, quantity) is not None]
-        limited = [s for s in sound if not s.is_dropless]
+        finite = [s for s in settings if not diverged(s) and getattr(s, quantity) is not None]
+        limited = [s for s in finite if not s.is_dropless]
         cost = [s.cost for s in limited]
         seeds = [[getattr(seed, quantity) for seed in seeds_of(s)] for s in limited]
         low, high = list(map(min, seeds)), list(map(max, seeds))
@@ -155,15 +170,15 @@ def _against_cost(
         (line,) = axes.plot(cost, values, markersize=6, **style)
         legend.append((line, variant))
         costs += cost
-        # Dropless costs E / k, far off the axis, so it is a level to compare with.
-        for dropless in sound[len(limited) :] if quantity != "drop_rate" else ():
+        # Dropless costs E / k, far off the axis, so it is drawn as a horizontal line.
+        for dropless in finite[len(limited) :] if quantity != "drop_rate" else ():
             level = axes.axhline(getattr(dropless, quantity), color=colour, linestyle=":")
             legend.append((level, label(dropless)))
     margin = 0.05 * (max(costs) - min(costs)) + 0.01
     axes.set_xlim(min(costs) - margin, max(costs) + margin)
     axes.grid()
     dot = Line2D([], [], color=INK, alpha=0.55, marker=".", linestyle="")
-    if any(isinstance(points[0], Setting) for points in by_variant.values()):
+    if any(points[0].seeds for points in by_variant.values()):
         legend.append((dot, "one seed"))
     return legend
 
@@ -176,7 +191,7 @@ def variant_style(index: int) -> dict[str, Any]:
 
 
 def rate_axis(axes: Axes, rates: Sequence[float]) -> None:
-    # A linear axis would squeeze the gate into its lowest pixels, and a log axis has no zero.
+    # A linear axis would squeeze the drop limit into its lowest pixels, and a log axis has no zero.
     axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
     top = 1.15 * np.nanmax([*rates, 0.01])
     axes.set_yticks([tick for tick in RATE_TICKS if tick <= top])
@@ -194,12 +209,13 @@ def panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, li
     return figure, [first, *rest]
 
 
-def add_legend(figure: Figure, entries: list[tuple[Any, str]]) -> None:
+def add_legend(figure: Figure, entries: Sequence[tuple[object, str]]) -> None:
+    """Each entry is something that was drawn, and its name."""
     handles, names = zip(*entries, strict=True)
     fitting = max(LEGEND_CHARACTERS // (max(map(len, names)) + 6), 1)  # 6 for the handle
     columns = len(entries) if len(entries) <= 5 and sum(map(len, names)) < 80 else min(fitting, 4)
     figure.legend(handles, names, loc="outside upper center", ncols=columns)
 
 
-def _signed_root(values: Any) -> Any:
+def _signed_root(values: ArrayLike) -> np.ndarray:
     return np.sign(values) * np.sqrt(np.abs(values))
