@@ -15,7 +15,7 @@ from capmoe.cli.parser import Parser
 from capmoe.core.files import write_atomically
 from capmoe.core.state import one_thread
 from capmoe.data.sources import read_tokens
-from capmoe.frontiers.points import Setting
+from capmoe.frontiers.points import Point
 from capmoe.sweep import Run, store
 from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
@@ -127,7 +127,7 @@ def report(folder: Path, seeds: int, plots_folder: Path) -> str:
     """The tables of a finished study."""
     records = store.load(folder).records
     settings = [
-        Setting.pool(runs[0].variant, [records[run].point for run in runs])
+        Point.pool(runs[0].variant, [records[run].point for run in runs])
         for runs in zip(*map(_runs, range(seeds)), strict=True)
     ]
     rows = json.loads((folder / BATCH_SIZES_FILE).read_bytes())

@@ -11,9 +11,9 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from capmoe.core.files import write_atomically
-from capmoe.frontiers.gate import MAX_DROP_RATE
-from capmoe.frontiers.points import Setting, factor_text, label, worst_drop_rate
-from capmoe.frontiers.report import plots
+from capmoe.frontiers import plots
+from capmoe.frontiers.points import Point, factor_text, label, worst_drop_rate
+from capmoe.frontiers.result import MAX_DROP_RATE
 from capmoe.sweep import Run
 from capmoe.sweep.store import Record
 
@@ -35,7 +35,7 @@ class BatchSizeRow(TypedDict):
 Resized = dict[tuple[str, int, float], list[BatchSizeRow]]
 
 
-def summarise(settings: Sequence[Setting], rows: Iterable[BatchSizeRow], folder: Path) -> str:
+def summarise(settings: Sequence[Point], rows: Iterable[BatchSizeRow], folder: Path) -> str:
     """Write the plots, and return the tables. The first setting is the control."""
     resized: Resized = defaultdict(list)
     for row in rows:
@@ -47,7 +47,7 @@ def summarise(settings: Sequence[Setting], rows: Iterable[BatchSizeRow], folder:
     return "\n\n".join([_rate_table(settings), _loss_table(settings), _size_table(resized)])
 
 
-def excess_loss(setting: Setting, control: Setting, loss_name: str) -> list[float]:
+def excess_loss(setting: Point, control: Point, loss_name: str) -> list[float]:
     """Each seed's loss minus that of its control, which had the same initial weights and data."""
     pairs = zip(setting.seeds, control.seeds, strict=True)
     return [getattr(seed, loss_name) - base.loss for seed, base in pairs]
@@ -63,7 +63,7 @@ def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def _rate_table(settings: Sequence[Setting]) -> str:
+def _rate_table(settings: Sequence[Point]) -> str:
     rows = [
         [
             label(s),
@@ -73,10 +73,10 @@ def _rate_table(settings: Sequence[Setting]) -> str:
         ]
         for s in settings
     ]
-    return _markdown(["Setting", "Cost", "Drop", "Reroute", "Worst drop", "Loss ± std"], rows)
+    return _markdown(["Point", "Cost", "Drop", "Reroute", "Worst drop", "Loss ± std"], rows)
 
 
-def _loss_table(settings: Sequence[Setting]) -> str:
+def _loss_table(settings: Sequence[Point]) -> str:
     control, *others = settings
     rows = []
     for setting in others:
@@ -84,7 +84,7 @@ def _loss_table(settings: Sequence[Setting]) -> str:
         rows.append(
             [label(setting), *(f"{fmean(x):+.3f} ± {_standard_error(x):.3f}" for x in losses)]
         )
-    return _markdown(["Setting", *map(str.capitalize, plots.LOSS_TITLES.values())], rows)
+    return _markdown(["Point", *map(str.capitalize, plots.LOSS_TITLES.values())], rows)
 
 
 def seed_table(records: Mapping[Run, Record]) -> str:
@@ -100,9 +100,9 @@ def seed_table(records: Mapping[Run, Record]) -> str:
             f"{setting.loss:.3f}",
             ", ".join(f"{seed.loss_increase:+.4f}" for seed in setting.seeds),
         ]
-        for setting in (Setting.pool(variant, points) for (variant, _), points in seeds.items())
+        for setting in (Point.pool(variant, points) for (variant, _), points in seeds.items())
     ]
-    return _markdown(["Setting", "Drop", "Reroute", "Loss", "Loss over its dropless"], rows)
+    return _markdown(["Point", "Drop", "Reroute", "Loss", "Loss over its dropless"], rows)
 
 
 def _axes_of(resized: Resized) -> tuple[list[str], list[int], list[float]]:
@@ -125,7 +125,7 @@ def _size_table(resized: Resized) -> str:
     return _markdown(["Model", "Tokens", *map(factor_text, factors)], rows)
 
 
-def _loss_plot(settings: Sequence[Setting]) -> Figure:
+def _loss_plot(settings: Sequence[Point]) -> Figure:
     control, *others = settings
     figure, row = plots.panels(len(plots.LOSS_TITLES), height=2.8, share_y=True)
     for axes, (loss_name, title) in zip(row, plots.LOSS_TITLES.items(), strict=True):

@@ -8,7 +8,7 @@ import torch
 
 from capmoe.cli.parser import need_extra
 from capmoe.data.shards import TOKEN_DTYPES
-from capmoe.frontiers.gate import MAX_COST, MAX_DROP_RATE, Gate
+from capmoe.frontiers.result import MAX_COST, MAX_DROP_RATE, Limits
 
 
 def count(text: str) -> int:
@@ -45,8 +45,8 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         add(flag, type=float, default=default, metavar=metavar, help=summary)
 
 
-def gate_of(args: argparse.Namespace) -> Gate:
-    return Gate(
+def gate_of(args: argparse.Namespace) -> Limits:
+    return Limits(
         max_drop_rate=args.max_drop_rate,
         max_cost=args.max_cost,
         max_loss_increase=args.max_loss_increase,

@@ -16,9 +16,8 @@ from torch import Tensor
 import capmoe
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
-from capmoe.frontiers.gate import is_harmful
 from capmoe.frontiers.measure import check_factors
-from capmoe.frontiers.points import label
+from capmoe.frontiers.points import is_harmful, label
 from capmoe.frontiers.report import FILES, check_not_a_sweeps
 from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.search import as_it_is

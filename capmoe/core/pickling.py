@@ -27,6 +27,8 @@ CLASSES = {
     "Frontier": "capmoe.frontiers.result:Frontier",
     "Point": "capmoe.frontiers.points:Point",
     "LayerCounts": "capmoe.frontiers.points:LayerCounts",
+    "PoolCounts": "capmoe.frontiers.points:PoolCounts",
+    "PositionCounts": "capmoe.frontiers.points:PositionCounts",
     # The transformers integration.
     "ConvertedBlock": f"{_TRANSFORMERS}.blocks:ConvertedBlock",
     "OwnRouterLayer": f"{_TRANSFORMERS}.own_router:OwnRouterLayer",

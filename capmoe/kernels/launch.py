@@ -56,7 +56,7 @@ def run_cached_lazily(
     if triton.knobs.runtime.interpret or getattr(_thread, "recorder", None) is not None:
         return _split(stage(*inputs, **settings), num_eager)
     flat = [t for arg in inputs for t in (arg if isinstance(arg, tuple) else (arg,))]
-    tensors: list[Tensor] = [t for t in flat if t is not None]  # type: ignore[misc]
+    tensors: list[Tensor] = [t for t in flat if t is not None]
     addresses = [t.data_ptr() for t in tensors]
     # The key has all that the launches depend on, down to which inputs are the same tensor.
     cached = _cache_entry(

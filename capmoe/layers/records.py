@@ -64,6 +64,7 @@ class CallRecord:
     finished_by: int | None = None  # the number of that backward pass, if it is known
     loss_use: LossUse | None = None  # set when the record is watched
     global_load: Tensor | None = None  # the global batch's relative load, once it counts this call
+    _mask: Tensor | None = None  # kept only where padding has slots, and only until backward
     routed: Routed
 
     def __init__(
@@ -78,6 +79,9 @@ class CallRecord:
         self.pool_size, self.flops_per_row = options.pool_size, call.flops_per_row
         self.beam_search, self.sequence_loss = call.scope.beam_search, sequence_loss
         self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
+        self.dtype = call.dtype
+        if self.routed_padding and not self.compiled:
+            self._mask = call.mask
         # A reentrant checkpoint runs forward with gradients off, and still trains the call.
         self.reentrant = not (self.compiled or self.grad_enabled) and _compat.in_autograd_function()
         self.is_for_training = self.grad_enabled or self.reentrant
@@ -102,6 +106,12 @@ class CallRecord:
         routed = self.routed
         experts = routed.topk_experts if len(routed.topk_experts) else routed.experts
         return experts.view(*self.shape, experts.shape[1])
+
+    @property
+    def has_slot(self) -> Tensor:
+        """[T, k] bool: the real tokens' assignments that got a slot, for an eager call."""
+        has_slot = self.routed.slots >= 0
+        return has_slot if self._mask is None else has_slot & self._mask[:, None]
 
     def note_predecessor(self, previous: "CallRecord | None") -> None:
         if previous is not None:
@@ -142,7 +152,7 @@ class CallRecord:
         self.anchor, z_loss = self.routed.mean_probs.detach(), self.routed.z_loss.detach()
         self.routed = self.routed._replace(mean_probs=self.anchor, z_loss=z_loss)
         self.sequence_loss = None if self.sequence_loss is None else self.sequence_loss.detach()
-        self.finished, self.finished_by = True, backward
+        self.finished, self.finished_by, self._mask = True, backward, None
 
     def results(self) -> list[Tensor]:
         """Every tensor that a collection reads from the record, without gradients."""

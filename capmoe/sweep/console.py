@@ -7,15 +7,14 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from capmoe.frontiers.gate import Gate
-from capmoe.frontiers.result import Frontier
+from capmoe.frontiers.result import Frontier, Limits
 from capmoe.sweep.engine import Sweep, run_name
 from capmoe.sweep.report import write_report
 from capmoe.sweep.store import Record
 from capmoe.sweep.task import Run
 
 
-def run_sweep(sweep: Sweep, gate: Gate) -> None:
+def run_sweep(sweep: Sweep, gate: Limits) -> None:
     """Every rank calls this. Rank 0 opens the folder and writes the report."""
     sweep.check_ranks_agree()
     is_rank_0, opened = sweep.ranks.rank == 0, False

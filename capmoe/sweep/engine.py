@@ -18,10 +18,8 @@ from torch import nn
 
 from capmoe.core.provenance import environment
 from capmoe.core.state import forked_rng
-from capmoe.frontiers.assess import assess
-from capmoe.frontiers.measure import collect_batches
-from capmoe.frontiers.points import Setting, factor_text
-from capmoe.frontiers.trial import trial
+from capmoe.frontiers.measure import assess, collect_batches, evaluating
+from capmoe.frontiers.points import Point, factor_text
 from capmoe.layers.model import moe_layers
 from capmoe.sweep import store
 from capmoe.sweep.ranks import Ranks
@@ -128,7 +126,7 @@ class Sweep:
         folder = self.folder / store.CHECKPOINT_FOLDER
         return Checkpoints(folder, json.dumps(identity, sort_keys=True), self.ranks.per_run > 1)
 
-    def settings(self) -> tuple[Setting, ...]:
+    def settings(self) -> tuple[Point, ...]:
         """Return the finished grid, with the seeds of each variant and factor pooled.
 
         Running a model's own weights dropless does not show what training under the limit cost. So
@@ -145,7 +143,7 @@ class Sweep:
             return control.untouched_loss if control else None
 
         return tuple(
-            Setting.pool(variant, [replace(points[r], untouched_loss=baseline(r)) for r in runs])
+            Point.pool(variant, [replace(points[r], untouched_loss=baseline(r)) for r in runs])
             for (variant, _), runs in seeds.items()
         )
 
@@ -178,7 +176,7 @@ class Sweep:
         # The report draws only the first seed's map.
         if self.task.token_map is None or run.seed > 0:
             return None
-        with torch.no_grad(), trial(model, run.capacity_factor):
+        with evaluating(model, run.capacity_factor):
             positions, routing = self.task.token_map(model, self.held_out[0])
         if positions.shape != (len(routing.slots), 2):
             raise ValueError(

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from capmoe.frontiers.points import Setting, label
-from capmoe.frontiers.report import page, plots
-from capmoe.frontiers.report.page import image, section
-from capmoe.frontiers.report.plots import DROPPED, add_legend, panels, rate_axis, variant_style
+from capmoe.frontiers import plots, report
+from capmoe.frontiers.plots import DROPPED, add_legend, image, panels, rate_axis, variant_style
+from capmoe.frontiers.points import Point, label
+from capmoe.frontiers.report import section
 from capmoe.frontiers.result import Frontier
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.store import TokenMap
@@ -43,15 +43,15 @@ def write_report(sweep: Sweep, frontier: Frontier) -> list[Path]:
         f"Capacity sweep · runs: {len(sweep.grid)} · seeds: {sweep.task.seeds} · "
         f"held-out batches: {len(sweep.held_out)} · training: {training:.0f} s"
     )
-    return page.write_report(
+    return report.write_report(
         frontier, sweep.folder, sweep.task.name, summary, lambda: _sections(sweep, frontier)
     )
 
 
 def _sections(sweep: Sweep, frontier: Frontier) -> list[str]:
     by_variant = plots.series(frontier)
-    shown = [page.representative(frontier, points) for points in by_variant.values()]
-    settings = [point for point in shown if isinstance(point, Setting)]
+    shown = [report.representative(frontier, points) for points in by_variant.values()]
+    settings = [point for point in shown if point.seeds]
     loss = positions = ""
     if any(point.loss is not None for point in frontier.points):
         loss = image(plots.loss_plot(frontier, by_variant), "Held-out loss against cost")
@@ -61,18 +61,19 @@ def _sections(sweep: Sweep, frontier: Frontier) -> list[str]:
         section("Held-out loss", LOSS_NOTE, loss),
         section("Over training", TRAINING_NOTE, _training(sweep, settings)),
         section("Drop rate by position", POSITION_NOTE, positions),
-        section("Load on each expert", page.LOAD_NOTE, "".join(map(_loads, settings))),
+        section("Load on each expert", report.LOAD_NOTE, "".join(map(_loads, settings))),
         section("Where tokens are dropped", MAP_NOTE, "".join(_maps(sweep, v) for v in by_variant)),
-        section("Task settings", "", page.facts_list(sweep.results.settings)),
-        section("Versions and hardware", "", page.facts_list(_environment(sweep))),
+        section("Task settings", "", report.facts_list(sweep.results.settings)),
+        section("Versions and hardware", "", report.facts_list(_environment(sweep))),
     ]
 
 
-def _run(setting: Setting, seed: int) -> Run:
+def _run(setting: Point, seed: int) -> Run:
+    assert setting.variant is not None
     return Run(variant=setting.variant, capacity_factor=setting.capacity_factor, seed=seed)
 
 
-def _training(sweep: Sweep, settings: list[Setting]) -> str:
+def _training(sweep: Sweep, settings: list[Point]) -> str:
     records, seeds = sweep.results.records, range(sweep.task.seeds)
     histories = {label(s): [records[_run(s, seed)].history for seed in seeds] for s in settings}
     if not any(any(seed_histories) for seed_histories in histories.values()):
@@ -80,10 +81,10 @@ def _training(sweep: Sweep, settings: list[Setting]) -> str:
     return image(_training_plot(histories), "Drop rate and loss over training")
 
 
-def _loads(setting: Setting) -> str:
+def _loads(setting: Point) -> str:
     # The busy experts differ from seed to seed, so a mean over seeds would look falsely even.
     worst = max(setting.seeds, key=lambda seed: seed.drop_rate)
-    return page.load_image(worst, f"{label(setting)}, worst seed ({setting.seeds.index(worst)})")
+    return plots.load_image(worst, f"{label(setting)}, worst seed ({setting.seeds.index(worst)})")
 
 
 def _maps(sweep: Sweep, variant: str) -> str:
@@ -125,7 +126,7 @@ def _training_plot(histories: Mapping[str, Sequence[Sequence[LoggedStep]]]) -> F
     return figure
 
 
-def _position_plot(settings: Sequence[Setting]) -> Figure:
+def _position_plot(settings: Sequence[Point]) -> Figure:
     figure, row = panels(len(POSITION_TITLES), height=3.4, share_y=True)
     highest, lines = [], {}
     for axes, (quantity, title) in zip(row, POSITION_TITLES.items(), strict=True):
@@ -143,7 +144,7 @@ def _position_plot(settings: Sequence[Setting]) -> Figure:
     return figure
 
 
-def position_rates(setting: Setting, quantity: str) -> tuple[np.ndarray, np.ndarray]:
+def position_rates(setting: Point, quantity: str) -> tuple[np.ndarray, np.ndarray]:
     """Return positions and their drop rates over all seeds. Long sequences are binned."""
     counts = [seed.by_position for seed in setting.seeds if seed.by_position]
     positions = np.concatenate([np.arange(len(seed.assignments)) for seed in counts])
@@ -156,7 +157,7 @@ def position_rates(setting: Setting, quantity: str) -> tuple[np.ndarray, np.ndar
     return centres[used] / totals[used], np.bincount(bins, dropped)[used] / totals[used]
 
 
-def _map_plot(maps: Sequence[tuple[Setting, TokenMap]]) -> Figure:
+def _map_plot(maps: Sequence[tuple[Point, TokenMap]]) -> Figure:
     figure, grid = panels(len(maps), height=2.6)
     for axes, (setting, tokens) in zip(grid, maps, strict=True):
         x, y, dropped = np.array(tokens.x), np.array(tokens.y), np.array(tokens.dropped)

@@ -16,7 +16,7 @@ import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
 from capmoe.core.files import remove_drafts, write_atomically
-from capmoe.frontiers.points import Assessed, LayerCounts, PoolCounts, PositionCounts
+from capmoe.frontiers.points import LayerCounts, Point, PoolCounts, PositionCounts
 from capmoe.frontiers.report import FILES, RESULTS_FILE
 from capmoe.sweep.task import LoggedStep, Run
 
@@ -41,7 +41,7 @@ class TokenMap:
 class Record:
     """A finished run. It records its environment, since a sweep can resume on another machine."""
 
-    point: Assessed
+    point: Point
     train_seconds: float
     environment: dict[str, str]
     token_map: TokenMap | None
@@ -198,7 +198,7 @@ def code_fingerprint(source: str, function: str) -> str:
 def _encode(run: Run, record: Record) -> dict[str, object]:
     fields = asdict(record)
     point = fields.pop("point")
-    del point["layer_factors"]  # all layers of a run have the same factor
+    del point["layer_factors"], point["variant"], point["seeds"]  # a run has one factor and seed
     point |= {name: _finite_or_text(point[name]) for name in (*LOSSES, "untouched_loss")}
     fields["history"] = [list(map(_finite_or_text, logged)) for logged in record.history]
     return {"variant": run.variant, "seed": run.seed, **point, **fields}
@@ -222,7 +222,7 @@ def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
         name: None if run[name] is None else float(run[name]) for name in names
     }
     positions = {name: tuple(counts) for name, counts in dict(run["by_position"] or {}).items()}
-    point = Assessed(
+    point = Point(
         capacity_factor=run["capacity_factor"],
         layers=tuple(map(_decode_layer, run["layers"])),
         batches=run["batches"],

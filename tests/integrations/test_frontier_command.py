@@ -89,7 +89,7 @@ def test_nothing_is_saved_if_nothing_meets_the_gate(folder, tmp_path, capsys):
 
 
 def test_a_harmful_setting_is_saved_only_if_asked(folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("capmoe.frontiers.gate.LOUD_INCREASE", -math.inf)
+    monkeypatch.setattr("capmoe.frontiers.points.HARMFUL_INCREASE", -math.inf)
     rows_of(folder, tmp_path, "--factors", 2, "--max-cost", 2)
     printed = capsys.readouterr().out
     assert "harms the model: give" in printed and "--pools P --place" in printed

@@ -11,7 +11,7 @@ import torch
 
 from capmoe import Frontier
 from capmoe.cli import main
-from capmoe.frontiers.points import Setting
+from capmoe.frontiers.points import Point
 from capmoe.sweep import Run, store
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.store import code_fingerprint, data_fingerprint
@@ -192,7 +192,7 @@ def test_every_seed_must_meet_the_drop_limit(tmp_path):
 
     def setting(*drops):
         layers = [replace(point.layers[0], assignments=100, dropped=count) for count in drops]
-        return Setting.pool("a", [replace(point, layers=(layer,)) for layer in layers])
+        return Point.pool("a", [replace(point, layers=(layer,)) for layer in layers])
 
     lucky, steady = setting(0, 3), setting(2, 2)
     assert lucky.drop_rate < steady.drop_rate

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from capmoe import Frontier
-from capmoe.frontiers.points import PositionCounts, Setting
+from capmoe.frontiers.points import Point, PositionCounts
 from capmoe.sweep.report import position_rates, write_report
 from tests.sweep.line_task import finished, line_task, sequence_task
 
@@ -41,7 +41,7 @@ def report(task, folder):
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
+def markup_report(tmp_path_factory):
     task = line_task(
         name=MARKUP,
         variants=VARIANTS,
@@ -52,8 +52,8 @@ def awkward(tmp_path_factory):
     return report(task, tmp_path_factory.mktemp("report"))
 
 
-def test_the_csv_has_a_row_for_each_setting_at_full_precision(awkward):
-    sweep, rows, _ = awkward
+def test_the_csv_has_a_row_for_each_setting_at_full_precision(markup_report):
+    sweep, rows, _ = markup_report
     assert [(row["capacity_factor"], row["capacity"]) for row in rows[:2]] == [
         ("1.0", "8"),
         ("dropless", "32"),
@@ -82,8 +82,8 @@ def test_rerouting_three_losses_and_positions_are_reported(tmp_path):
     assert "position in the sequence" in positions and "rerouted, factor 1.0" in positions
 
 
-def test_positions_are_pooled_over_seeds_and_bins_as_ratios_of_sums(awkward):
-    seed = awkward[0].settings()[0].seeds[0]
+def test_positions_are_pooled_over_seeds_and_bins_as_ratios_of_sums(markup_report):
+    seed = markup_report[0].settings()[0].seeds[0]
 
     def counts(assignments, dropped):
         counts = PositionCounts(assignments=assignments, dropped=dropped, position_order_dropped=())
@@ -91,12 +91,12 @@ def test_positions_are_pooled_over_seeds_and_bins_as_ratios_of_sums(awkward):
 
     # 128 positions make bins of two, and only padding reaches beyond the third.
     long = counts((3, 1, 4) + (0,) * 125, (0, 1, 1) + (0,) * 125)
-    positions, rates = position_rates(Setting.pool("a", [long, counts((4,), (3,))]), "dropped")
+    positions, rates = position_rates(Point.pool("a", [long, counts((4,), (3,))]), "dropped")
     assert (positions.tolist(), rates.tolist()) == ([1 / 8, 2], [4 / 8, 1 / 4])
 
 
-def test_names_stay_text(awkward):
-    _, rows, page = awkward
+def test_markup_and_formulas_in_names_are_escaped(markup_report):
+    _, rows, page = markup_report
     assert [row["variant"] for row in rows[::2]] == ["'=1+1", *VARIANTS[1:]]
     assert "script" not in page.tags
     for variant in VARIANTS:
@@ -104,8 +104,8 @@ def test_names_stay_text(awkward):
         assert variant in page.figures[0]
 
 
-def test_the_page_holds_every_figure_itself(awkward):
-    sweep, _, page = awkward
+def test_the_page_embeds_every_figure(markup_report):
+    sweep, _, page = markup_report
     assert all(link.startswith("data:") for link in page.links)
     drops, loss, *rest = page.figures
     assert "gate: ≤ 2% at cost ≤ 1.2" in drops

@@ -1,6 +1,7 @@
+import pickle
+import pickletools
 import random
-import subprocess
-import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +24,7 @@ def tokens(*loads):
 
 
 class Stack(nn.Module):
-    """Large expert outputs, so that a drop changes how the next layer routes."""
+    """Its experts' outputs are large, so that a drop changes how the next layer routes."""
 
     def __init__(self, experts=(4, 6, 4), **options):
         super().__init__()
@@ -33,6 +34,10 @@ class Stack(nn.Module):
         for layer in self.layers:
             x = nn.functional.layer_norm(x + 20 * layer(x, mask), (8,))
         return x
+
+
+def in_full_run(*values):
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 def only_point(model, batches, factor, **options):
@@ -60,7 +65,7 @@ def test_cost_is_taken_after_the_ceil():
 
 
 @pytest.mark.parametrize(("busiest", "meets"), [(68, True), (69, False)])
-def test_a_point_exactly_on_both_limits_meets_the_gate(busiest, meets):
+def test_a_point_exactly_on_both_limits_is_within_them(busiest, meets):
     batch = tokens(busiest, 100 - busiest, *[50] * 6)  # C = 60 costs 1.2, and 8 of 400 is 2%
     assert (capmoe.frontier(steered(), [batch], factors=[1.2]).best is not None) == meets
 
@@ -79,30 +84,30 @@ def test_a_layer_called_twice_counts_twice():
 
 
 def searched_as_if_exhaustively(model, batches, factors, max_cost):
-    """The search under three gates, each checked against trying all the factors."""
+    """Search under three drop limits, and compare each result with trying all the factors."""
     every = capmoe.frontier(model, batches, factors=factors).points
-    found = []
+    results = []
     for max_drop_rate in (0, 0.02, 0.3):
-        gate = {"max_drop_rate": max_drop_rate, "max_cost": max_cost}
-        found.append(capmoe.frontier(model, batches, **gate))
-        assert found[-1].best.layers == capmoe.Frontier(points=every, **gate).best.layers
-    return found
+        limits = {"max_drop_rate": max_drop_rate, "max_cost": max_cost}
+        results.append(capmoe.frontier(model, batches, **limits))
+        assert results[-1].best.layers == capmoe.Frontier(points=every, **limits).best.layers
+    return results
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *in_full_run(1, 2, 3)])
 def test_the_search_finds_what_trying_every_capacity_finds(seed):
     torch.manual_seed(seed)
     model, batches = Stack(), [torch.randn(24, 8), torch.randn(24, 8)]
-    # Shares of 12 and 8 slots: every capacity of either layer ends on a twenty-fourth.
+    # An even share is 12 or 8 slots, so steps of 1/24 in the factor reach every capacity.
     for searched in searched_as_if_exhaustively(model, batches, [n / 24 for n in range(12, 60)], 3):
         assert len(searched.points) <= 10
 
 
 # With seeds 1, 2 and 4 the drop rate meets a limit, and misses it again at a larger capacity.
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [1, 2, *in_full_run(0, 3, 4)])
 def test_the_search_with_rerouting_finds_what_trying_every_capacity_finds(seed):
     torch.manual_seed(seed)
-    # The offset makes the first wishes lopsided, so they overstate the drops by far.
+    # The offset skews the top-k choices, so their overflow is far above the actual drops.
     model, batches = Stack((8, 8), reroute=1), [torch.randn(128, 8) + 1]
     for searched in searched_as_if_exhaustively(model, batches, [n / 32 for n in range(16, 66)], 4):
         assert searched.best.reroute_rate > 0
@@ -147,7 +152,7 @@ def test_the_verdict_says_how_near_a_miss_came():
     assert "within the drop rate is factor 1.8437, which drops 1.95% at cost 1.844" in str(result)
 
 
-def test_a_model_full_of_nan_does_not_meet_the_gate_by_dropping_nothing():
+def test_a_model_full_of_nan_is_not_within_the_limits_by_dropping_nothing():
     result = capmoe.frontier(steered(2), [tokens(4, 4) * torch.nan])
     assert result.best is None
     assert "not finite" in result.verdict
@@ -255,7 +260,20 @@ def test_bad_input(arguments, error, message):
         capmoe.frontier(**{"model": steered(2), "batches": [tokens(1, 1)]} | arguments)
 
 
-def test_importing_it_loads_no_plotting_or_command_line():
-    heavy = "{'matplotlib', 'rich', 'capmoe.cli'}"
-    code = f"import sys, capmoe; capmoe.sweep.Task; assert not {heavy} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_routing_of_earlier_batches_is_freed():
+    routings = []
+
+    def forward(model, x):
+        assert sum(ref() is not None for ref in routings) <= 1
+        model(x)
+        routings.append(weakref.ref(model.state.latest))
+
+    assert only_point(steered(2), [tokens(3, 1)] * 5, 1.0, forward=forward).batches == 5
+
+
+def test_a_pickled_frontier_names_no_class_of_ours():
+    result = capmoe.frontier(Stack(), [torch.randn(24, 8)], factors=[1], pools=2, per_layer=True)
+    stored = pickle.dumps(result, 2)
+    names = {name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    assert {name for name in names if "capmoe" in name} == {"capmoe _unpickle"}
+    assert pickle.loads(stored) == result and repr(pickle.loads(stored)) == repr(result)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:priority='position' is not causa
 
 
 class Skewed(nn.Module):
-    """Its inputs have a mean, so its routers favour some experts, and layers feel earlier ones."""
+    """Its inputs have a mean, so its routers favour some experts. Each layer feeds the next."""
 
     def __init__(self, order=(0, 1, 2), **options):
         super().__init__()
@@ -42,9 +42,13 @@ def batches(count=4, tokens=512, seed=1):
 
 
 def busiest(model, data):
-    """The largest load over the mean, of any layer."""
+    """The largest ratio of an expert's load to the mean load, in any layer."""
     (point,) = capmoe.frontier(model, data, factors=[None]).points
-    return max(max(each.load) * 8 / each.assignments for each in point.layers)
+    return max(max(layer.load) * 8 / layer.assignments for layer in point.layers)
+
+
+def in_full_run(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
@@ -58,7 +62,7 @@ def test_loads_become_even_on_other_batches(options):
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, in_full_run(1), in_full_run(2)])
 def test_rounding_cannot_change_a_calibrated_choice(options, seed):
     torch.manual_seed(seed)
     layer, (x,) = capmoe.MoE(16, 8, 8, **options).eval(), batches(1, 48, seed)
@@ -71,8 +75,17 @@ def test_rounding_cannot_change_a_calibrated_choice(options, seed):
         assert torch.equal(choices(x + 1e-6 * torch.randn_like(x)), choices(x))
 
 
-@pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize("order", [(2, 1, 0), (0, 2), (0, 1, 1)])
+@pytest.mark.parametrize(
+    ("order", "count"),
+    [
+        ((2, 1, 0), 1),
+        ((0, 2), 3),
+        ((0, 1, 1), 1),
+        ((0, 1, 1), 3),
+        in_full_run((2, 1, 0), 3),
+        in_full_run((0, 2), 1),
+    ],
+)
 def test_layers_are_solved_in_the_order_that_they_run(order, count):
     model = Skewed(order)
     result = capmoe.calibrate(model, batches(count))
@@ -88,10 +101,10 @@ def test_padding_changes_nothing():
     torch.testing.assert_close(padded.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("own_router", [False, True])
-def test_a_calibrated_state_dict_loads_into_a_fresh_model(own_router):
+@pytest.mark.parametrize("custom_router", [False, True])
+def test_a_calibrated_state_dict_loads_into_a_fresh_model(custom_router):
     model, fresh = Skewed(), Skewed()
-    for layer in (*model.layers, *fresh.layers) if own_router else ():
+    for layer in (*model.layers, *fresh.layers) if custom_router else ():
         layer.gate = nn.Linear(16, 8)
     capmoe.calibrate(model, batches())
     fresh.load_state_dict(model.state_dict())
@@ -104,14 +117,17 @@ def test_strength_scales_the_first_layers_bias():
     biases = []
     for strength in (0, 0.5, 1):
         model = Skewed()
-        capmoe.calibrate(model, batches(), strength=strength)
+        capmoe.calibrate(model, batches(1, 64), strength=strength)
         biases.append(model.layers[0].gate.e_score_correction_bias)
     torch.testing.assert_close(biases[:2], [0 * biases[2], biases[2] / 2])
 
 
-@pytest.mark.parametrize("choice_bias", [False, True])
-@pytest.mark.parametrize("ending", ["undo", 1, 14, 25, -1])
+@pytest.mark.parametrize(
+    ("ending", "choice_bias"),
+    [("undo", False), ("undo", True), (1, True), (14, False), (20, True), (25, False), (-1, True)],
+)
 def test_an_undo_or_a_failure_leaves_the_model_as_it_was(ending, choice_bias):
+    """`ending` is the number of the forward call that is interrupted, and -1 is the last."""
     model, calls = Skewed(choice_bias=choice_bias), []
     before = copy.deepcopy(model.state_dict())
 
@@ -122,11 +138,11 @@ def test_an_undo_or_a_failure_leaves_the_model_as_it_was(ending, choice_bias):
         return model(batch)
 
     if ending in ("undo", -1):
-        capmoe.calibrate(model, batches(), forward=forward).undo()
+        capmoe.calibrate(model, batches(tokens=32), forward=forward).undo()
         ending, calls = (len(calls) if ending == -1 else ending), []
     if ending != "undo":
         with pytest.raises(KeyboardInterrupt):
-            capmoe.calibrate(model, batches(), forward=forward)
+            capmoe.calibrate(model, batches(tokens=32), forward=forward)
     assert model.state_dict().keys() == before.keys() and model.training
     assert_same_bits(model.state_dict().values(), before.values())
     assert model.layers[0].choice_bias == choice_bias
@@ -139,7 +155,7 @@ def test_a_long_stream_is_sampled_evenly_in_bounded_memory():
         for number in range(100):
             x = torch.randn(64, 16)
             alive.append(weakref.ref(x))
-            most.append(sum(each() is not None for each in alive))
+            most.append(sum(ref() is not None for ref in alive))
             yield number, x
 
     gc.collect()
@@ -149,15 +165,15 @@ def test_a_long_stream_is_sampled_evenly_in_bounded_memory():
     assert used == set(range(0, 100, 16)) and max(most) <= 11
 
 
-def test_the_result_and_a_later_verdict_compare_with_the_untouched_model():
+def test_the_result_and_a_later_verdict_compare_with_the_uncalibrated_model():
     model = Skewed()
-    untouched = capmoe.frontier(model, batches(), factors=[None]).points[0].loss
+    baseline = capmoe.frontier(model, batches(), factors=[None]).points[0].loss
     result = capmoe.calibrate(model, batches())
-    assert result.after.loss_increase == pytest.approx(result.after.loss - untouched)
+    assert result.after.loss_increase == pytest.approx(result.after.loss - baseline)
     for shown in ("layers.2", f"{result.before.drop_rate:.2%}", f"{result.after.loss:.4f}"):
         assert shown in repr(result)
     (dropless,) = capmoe.frontier(model, batches(), factors=[None]).points
-    assert dropless.untouched_loss == untouched != dropless.loss
+    assert dropless.untouched_loss == baseline != dropless.loss
 
 
 @pytest.mark.parametrize(

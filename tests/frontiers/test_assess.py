@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import capmoe
-from capmoe.frontiers.assess import assess
+from capmoe.frontiers.measure import assess
 from capmoe.frontiers.points import PositionCounts
 
 
@@ -14,7 +14,7 @@ def two_experts(**options):
 
 
 def rising(length):
-    """One sequence whose tokens all want expert 0, each more than the last."""
+    """One sequence whose tokens all choose expert 0, each with a higher score than the last."""
     return torch.arange(1.0, length + 1)[None, :, None] * torch.tensor([1.0, 0.0])
 
 
@@ -25,21 +25,21 @@ def loss_of(model, x):
 @pytest.mark.parametrize("reroute", [0, 1])
 def test_each_loss_is_that_of_a_layer_built_that_way(reroute):
     layer, x = two_experts(reroute=reroute), rising(4)
-    found = assess(layer, [x], 1.0, loss_of)
+    point = assess(layer, [x], 1.0, loss_of)
     ways = (
         {"capacity_factor": 1.0, "reroute": reroute},
         {"capacity_factor": 1.0, "priority": "position"},
         {"capacity_factor": None},
     )
     expected = [loss_of(two_experts(**options), x).item() for options in ways]
-    assert [found.loss, found.position_order_loss, found.dropless_loss] == expected
+    assert [point.loss, point.position_order_loss, point.dropless_loss] == expected
     assert len(set(expected)) == 3
     assert (layer.priority, layer.reroute) == ("score", reroute)
 
 
-def test_score_order_drops_the_weak_and_position_order_the_late():
-    found = assess(two_experts(), [rising(4), rising(2)], 1.0, None)
-    assert found.by_position == PositionCounts(
+def test_score_order_drops_low_scores_and_position_order_drops_late_tokens():
+    point = assess(two_experts(), [rising(4), rising(2)], 1.0, None)
+    assert point.by_position == PositionCounts(
         assignments=(2, 2, 1, 1), dropped=(2, 1, 0, 0), position_order_dropped=(0, 1, 1, 1)
     )
 
@@ -49,10 +49,17 @@ def test_a_rerouted_assignment_is_not_a_drop_at_its_position():
     assert (counts.dropped, counts.position_order_dropped) == ((0, 0, 0, 0), (0, 0, 1, 1))
 
 
-def test_padding_is_not_a_drop_at_its_position():
-    mask = torch.tensor([[1, 1, 1, 0], [0, 1, 0, 0]])
-    found = assess(two_experts(), [(rising(4).expand(2, 4, 2), mask)], 1.0, None)
-    assert found.by_position == PositionCounts(
+@pytest.mark.parametrize("routes_padding", [False, True])
+def test_padding_is_not_a_drop_at_its_position(routes_padding):
+    layer = two_experts()
+    layer.routes_padding = routes_padding  # a converted model's dropless calls give padding slots
+
+    def forward(model, x):
+        with capmoe.padding_mask(model, torch.tensor([[1, 1, 1, 0], [0, 1, 0, 0]])):
+            model(x)
+
+    point = assess(layer, [rising(4).expand(2, 4, 2)], 1.0, forward)
+    assert point.by_position == PositionCounts(
         assignments=(1, 2, 1, 0), dropped=(1, 1, 0, 0), position_order_dropped=(0, 1, 1, 0)
     )
 
