@@ -1,9 +1,11 @@
-"""Kernels run on the GPU if there is one, and in the strict interpreter if not.
+"""The fixtures and hooks that all tests share.
 
-With --compiled, their PTX runs in the emulator instead, once for each architecture.
+Kernels run on the GPU if there is one, and in the strict interpreter if not. With --compiled, their
+PTX runs in the emulator instead, once for each architecture.
 """
 
 import contextlib
+import gc
 import importlib.util
 import os
 import re
@@ -20,8 +22,8 @@ from tests.support.threads import backward_in_a_worker
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-os.environ["CAPMOE_TILES"] = os.path.join(os.devnull, "none")  # not this machine's tuning
-torch.set_num_threads(1)  # the tensors are small, and on busy cores threads spin for each other
+os.environ["CAPMOE_TILES"] = os.path.join(os.devnull, "none")  # this hides any tuned tiles
+torch.set_num_threads(1)  # the tensors are small, and threads slow each other on busy cores
 if not HAS_TRITON:
     collect_ignore = ["kernels", "bench/test_tune.py"]
 
@@ -41,6 +43,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "exhaustive_if(**params): the cases with all these parameters are exhaustive"
+    )
     if config.option.outcomes and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Outcomes(config.option.outcomes))
     if config.option.compiled:
@@ -64,9 +69,22 @@ def pytest_generate_tests(metafunc):
         backends = ["triton"] if compiled else ["torch", "triton"]
         metafunc.parametrize("target", backends, indirect=True)
     marks = metafunc.definition.iter_markers("parametrize")
-    names_its_own = any("arch" in re.findall(r"\w+", str(mark.args[0])) for mark in marks)
-    if compiled and "arch" in metafunc.fixturenames and not names_its_own:
+    test_sets_arch = any("arch" in re.findall(r"\w+", str(mark.args[0])) for mark in marks)
+    if compiled and "arch" in metafunc.fixturenames and not test_sets_arch:
         metafunc.parametrize("arch", [80, 90], ids="sm_{}".format)
+
+
+@pytest.hookimpl(tryfirst=True)  # this must run before `-m` deselects anything
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = item.callspec.params.items() if hasattr(item, "callspec") else ()
+        conditions = [mark.kwargs.items() for mark in item.iter_markers("exhaustive_if")]
+        if any(all(param in params for param in condition) for condition in conditions):
+            item.add_marker(pytest.mark.exhaustive)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise each garbage collection would walk everything that was imported
 
 
 def pytest_runtest_setup(item):
@@ -83,7 +101,7 @@ class Target(NamedTuple):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_cache(tmp_path_factory):
+def temporary_cache(tmp_path_factory):
     os.environ["CAPMOE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -115,6 +133,7 @@ def gpu(request, arch, poisoned_memory):
 
 @pytest.fixture
 def kernels(request, arch, poisoned_memory):
+    """The Triton backend: on a GPU, in the interpreter or in the emulator."""
     if not HAS_TRITON:
         pytest.skip("needs Triton")
     if request.config.option.compiled:
@@ -125,16 +144,18 @@ def kernels(request, arch, poisoned_memory):
 
 @pytest.fixture
 def target(request, arch, poisoned_memory):
-    """Each backend in turn, with its device as the default one."""
-    found = (
-        Target("torch", "cpu") if request.param == "torch" else request.getfixturevalue("kernels")
-    )
-    with torch.device(found.device):
-        yield found
+    """Each backend in turn, with its device as the default device.
+
+    The interpreter is slow, so a test that is not about kernels is marked `triton_is_exhaustive`.
+    """
+    is_torch = request.param == "torch"
+    target = Target("torch", "cpu") if is_torch else request.getfixturevalue("kernels")
+    with torch.device(target.device):
+        yield target
 
 
-@pytest.fixture(params=["own thread", "worker thread"])
+@pytest.fixture(params=["calling thread", "worker thread"])
 def either_thread(request):
-    """Runs the test with backward in each."""
+    """Runs the test twice: with backward in the calling thread, and in a worker as on CUDA."""
     with backward_in_a_worker() if request.param == "worker thread" else contextlib.nullcontext():
         yield

@@ -1,29 +1,27 @@
-"""`collect` and `metrics`, and that reading a loss or a count changes nothing."""
+"""`collect`, which gathers the losses and counts of every call in its block."""
 
-import gc
 import itertools
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import capmoe
 from tests.support.blocks import Stack, gradients
 from tests.support.compare import assert_same_bits
+from tests.support.marks import calling_thread_is_exhaustive, pairwise
 
 pytestmark = pytest.mark.usefixtures("either_thread")
 
 
-def loss_of(layer, x, mask=None):
+def expected_loss(layer, x, mask=None):
     routing = layer(x, mask, return_routing=True)[1]
     return layer.balance_weight * routing.balance_loss + layer.z_weight * routing.z_loss
 
 
-def test_reading_changes_nothing_in_any_order():
+def test_reading_losses_and_counts_in_any_order_changes_nothing():
     model = Stack()
     model(torch.randn(12, 8))
     parts = [model, *model.blocks]
@@ -36,7 +34,7 @@ def test_reading_changes_nothing_in_any_order():
 def test_a_layer_that_is_called_twice_counts_twice():
     layer, (a, b) = capmoe.MoE(8, 8, 4, z_weight=0.1), torch.randn(2, 12, 8)
     with capmoe.collect(layer) as step:
-        expected = loss_of(layer, a) + loss_of(layer, b)
+        expected = expected_loss(layer, a) + expected_loss(layer, b)
     layer(a)
     torch.testing.assert_close(step.aux_loss, expected)
     assert step.stats.tokens == 24
@@ -54,7 +52,7 @@ def test_an_abandoned_batch_does_not_reach_the_next_step():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_the_micro_batches_of_a_pipeline_keep_their_own(checkpointed):
+def test_micro_batches_in_flight_keep_separate_losses_and_counts(checkpointed):
     model, batches, masks = Stack(), torch.randn(3, 12, 8), torch.rand(3, 12) > 0.3
 
     def forward(x, mask):
@@ -115,11 +113,11 @@ def test_an_interrupted_block_leaves_no_mask():
     assert torch.equal(model(x), expected)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize("where", ["around", "inside"])
-def test_under_compile(where, checkpointed):
+@calling_thread_is_exhaustive
+@pairwise(where=["inside", "around"], checkpointed=[True, False])
+def test_collect_works_inside_and_around_compiled_code(where, checkpointed):
     torch.compiler.reset()
-    model, x, mask = Stack(), torch.randn(12, 8), torch.arange(12) > 2
+    model, x, mask = Stack(depth=1), torch.randn(12, 8), torch.arange(12) > 2
     model.reentrant = False if checkpointed else None
 
     def loss(forward):
@@ -135,78 +133,31 @@ def test_under_compile(where, checkpointed):
         else:
             value, tokens = torch.compile(loss, **options)(model)
         torch.testing.assert_close(gradients(model, value), expected)
-        assert tokens == 4 * 9
-
-
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_mask_is_freed_by_its_backward(checkpointed):
-    def masks():
-        gc.collect()
-        found = [each for each in gc.get_objects() if type(each) is torch.Tensor]
-        return [weakref.ref(t) for t in found if t.dtype == torch.bool and t.shape == (37,)]
-
-    model = Stack()
-    model.reentrant = False if checkpointed else None
-    with capmoe.padding_mask(model, torch.arange(37) > 2):
-        loss = model(torch.randn(37, 8)).sum()
-    kept = masks()
-    loss.backward()
-    del loss
-    assert kept and not masks()
-
-
-def test_metrics_overall_and_for_each_layer():
-    model = nn.ModuleDict({"a": capmoe.MoE(8, 8, 4, 1, 1.0), "b": capmoe.MoE(8, 8, 2, 1, None)})
-    x = torch.eye(8)[[0] * 6 + [1] * 2]
-    for layer in model.values():
-        layer.gate.weight.data = torch.eye(layer.num_experts, 8)
-    with capmoe.collect(model) as step:
-        a, b = (layer(x, return_routing=True)[1] for layer in model.values())
-
-    def row(prefix, *values):
-        keys = [
-            "drop_rate",
-            "reroute_rate",
-            "max_load_ratio",
-            "busiest_pool",
-            "idle_experts",
-            "balance_loss",
-            "z_loss",
-        ]
-        values = [torch.as_tensor(value).item() for value in values]
-        return {prefix + key: value for key, value in zip(keys, values, strict=True)}
-
-    means = ((a.balance_loss + b.balance_loss) / 2, (a.z_loss + b.z_loss) / 2)
-    expected = row("moe/", 0.25, 0, 3, 3, 2, *means)
-    expected |= row("moe/a/", 0.5, 0, 3, 3, 2, a.balance_loss, a.z_loss)
-    expected |= row("moe/b/", 0, 0, 1.5, 1.5, 0, b.balance_loss, b.z_loss)
-    for found in (capmoe.metrics(model), step.metrics):
-        assert {key: value.item() for key, value in found.items()} == pytest.approx(expected)
-        assert not any(value.requires_grad or value.dim() for value in found.values())
-    assert step.stats.load.tolist() == [12, 4, 0, 0]
+        assert tokens == 2 * 9
 
 
 def overwriting_outputs(graph, _inputs):
     """A compiler backend that, like a CUDA graph, writes each run's outputs to the same memory."""
     buffers = []
 
-    def replay(inputs):
-        given = {x.untyped_storage().data_ptr() for x in inputs if torch.is_tensor(x)}
+    def run(inputs):
+        input_storages = {x.untyped_storage().data_ptr() for x in inputs if torch.is_tensor(x)}
         outputs = graph(*inputs)
         buffers[:] = buffers or [x.clone() if torch.is_tensor(x) else x for x in outputs]
         return [
             buffer.data.copy_(x)
-            if torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given
+            if torch.is_tensor(x) and x.untyped_storage().data_ptr() not in input_storages
             else x
             for buffer, x in zip(buffers, outputs, strict=True)
         ]
 
-    replay._boxed_call = True
-    return replay
+    run._boxed_call = True
+    return run
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_collected_calls_survive_the_replays_of_a_cuda_graph(training):
+@pytest.mark.exhaustive_if(either_thread="worker thread")
+def test_collected_calls_survive_later_runs_of_a_cuda_graph(training):
     torch.compiler.reset()
     model, batches = Stack(balance="sequence", reroute=1), torch.randn(4, 2, 6, 8)
 

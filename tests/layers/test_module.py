@@ -1,29 +1,29 @@
-"""The layer as an nn.Module: shapes, dtypes, copies, options, statistics and errors."""
+"""The layer as an nn.Module: shapes, dtypes, hooks, copies, pickles and bad input."""
 
 import copy
 import math
 import pickle
 import pickletools
-import warnings
 
 import pytest
 import torch
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
+from tests.support.marks import triton_is_exhaustive
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("shape", [(8,), (3, 8), (2, 3, 2, 8)])
-def test_any_leading_shape(target, shape):
+def test_the_input_can_have_any_leading_shape(target, shape):
     layer, x = capmoe.MoE(8, 8, 4, backend=target.backend), torch.randn(shape)
     mask = torch.ones(shape[:-1], dtype=torch.bool)
     assert torch.equal(layer(x, mask), layer(x.view(-1, 8)).view(shape))
 
 
-def test_strided_tensors(target):
+def test_strided_tensors_give_the_results_of_contiguous_ones(target):
     layer = capmoe.MoE(8, 8, 4, backend=target.backend)
     x, mask = torch.randn(16, 12)[::2].T, (torch.rand(24) > 0.3)[::2]
     expected, _ = step(layer, x.contiguous(), mask.contiguous(), torch.ones(12, 8))
@@ -31,12 +31,14 @@ def test_strided_tensors(target):
     assert_same_bits(step(layer, x, mask, torch.ones(()))[0], expected)
 
 
+@triton_is_exhaustive
 def test_the_output_can_be_changed_in_place(target):
     layer, x = capmoe.MoE(8, 8, 4, backend=target.backend), torch.randn(2, 3, 8)
     expected = torch.autograd.grad(layer(x).sum(), layer.gate.weight)
     assert_same_bits(torch.autograd.grad(layer(x).add_(x).sum(), layer.gate.weight), expected)
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_lowers_the_experts_but_not_the_router(target, dtype):
     layer, (x, d_out) = capmoe.MoE(32, 16, 4, backend=target.backend), torch.randn(2, 60, 32)
@@ -50,10 +52,10 @@ def test_autocast_lowers_the_experts_but_not_the_router(target, dtype):
 
 
 def products_and_adds_in_backward(loss, shape):
-    """The dtype of each matmul, and how many adds of tensors of this shape there are."""
+    """Run backward. Returns the dtype of each matmul, and the number of adds of this shape."""
     products, adds = [], []
 
-    class Watcher(TorchDispatchMode):
+    class OpRecorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if "mm" in op.name():
                 products.append(args[-1].dtype)
@@ -61,7 +63,7 @@ def products_and_adds_in_backward(loss, shape):
                 adds.append(op)
             return op(*args, **(kwargs or {}))
 
-    with Watcher():
+    with OpRecorder():
         loss.backward()
     return products, len(adds)
 
@@ -84,26 +86,7 @@ def test_a_hook_on_the_router_runs_and_changes_no_result(hook):
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize("weight_on_the_left", [False, True])
-def test_a_few_tokens_are_right_on_either_makers_cpu(weight_on_the_left, monkeypatch):
-    monkeypatch.setattr("capmoe.reference.experts.WEIGHT_ON_THE_LEFT", weight_on_the_left)
-    layer, x = capmoe.MoE(32, 16, 8, 2, 0.75, recompute=True), torch.randn(7, 32)
-    results = step(layer, x)[0]
-    assert_same_bits(step(layer, x)[0], results)
-    assert_near(results, step(layer.double(), x.double())[0], TOLERANCE[torch.float32])
-
-
-@pytest.mark.parametrize(
-    "options", [{}, EVERY_OPTION, {"top_k": 1, "dtype": torch.bfloat16}], ids=str
-)
-def test_decoding_on_a_cpu_gives_the_bits_and_counts_of_a_call_with_gradients(options):
-    layer = capmoe.MoE(32, 16, 8, **options).eval()
-    x = torch.randn(2, 3, 32, dtype=layer.gate.weight.dtype)
-    expected = [layer(x), *capmoe.metrics(layer).values()]
-    with torch.no_grad():
-        assert_same_bits([layer(x), *capmoe.metrics(layer).values()], expected)
-
-
+@triton_is_exhaustive
 def test_a_bf16_model_keeps_fp32_logits(target):
     layer = capmoe.MoE(2, 8, 2, 1, backend=target.backend, dtype=torch.bfloat16)
     layer.gate.weight.data = torch.tensor([[256, 0], [256, 0.5]]).bfloat16()  # 256.5 rounds to 256
@@ -112,7 +95,7 @@ def test_a_bf16_model_keeps_fp32_logits(target):
     assert routing.scores.item() == pytest.approx(1 / (1 + math.exp(-0.5)))
 
 
-def test_built_on_meta_then_initialised():
+def test_a_layer_built_on_meta_initialises_like_any_other():
     layer = capmoe.MoE(16, 64, 4, bias=True, device="meta")
     assert layer(torch.empty(5, 16, device="meta")).shape == (5, 16)
     layer.to_empty(device="cpu")
@@ -147,122 +130,14 @@ def test_the_state_dict_keeps_its_names_and_shapes(options, experts):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
 @pytest.mark.usefixtures("either_thread")
-def test_copies_in_the_middle_of_a_step(clone):
+def test_a_copy_made_during_a_step_has_no_mask_and_no_stats(clone):
     layer, x = capmoe.MoE(8, 8, 4, capacity_factor=0.5), torch.randn(12, 8)
     y = layer(x)
     with capmoe.padding_mask(layer, torch.zeros(12, dtype=torch.bool)):
-        twin = clone(layer)
-    assert twin.stats is None
-    assert torch.equal(twin(x), y)
+        copied = clone(layer)
+    assert copied.stats is None
+    assert torch.equal(copied(x), y)
     assert capmoe.aux_loss(layer).requires_grad
-
-
-def test_repr_shows_sizes_and_what_is_not_default():
-    text = repr(capmoe.MoE(8, 16, 4, priority="position"))
-    assert "d_model=8, d_hidden=16, num_experts=4, top_k=2, capacity_factor=1.25" in text
-    assert "priority='position'" in text
-    assert "min_capacity" not in text
-
-
-def test_factors_can_change_between_calls():
-    layer, x = capmoe.MoE(8, 8, 8, 1, 1.0), torch.randn(256, 8)
-
-    def capacity():
-        return layer(x, return_routing=True)[1].capacity
-
-    assert capacity() == 32
-    layer.capacity_factor = 0.5
-    assert capacity() == 16
-    layer.eval_capacity_factor = None
-    assert capacity() == 16
-    layer.eval()
-    assert capacity() == 256
-    layer.eval_capacity_factor, layer.min_capacity = "same", 20
-    assert capacity() == 20
-    with pytest.raises(ValueError, match="capacity_factor"):
-        layer.capacity_factor = -1
-    assert layer.capacity_factor == 0.5
-
-
-def test_decoding_warns_once():
-    layer = capmoe.MoE(8, 8, 8, eval_capacity_factor="same")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        layer(torch.randn(4, 8))
-        layer.eval()
-        layer(torch.randn(1, 8))
-        layer(torch.randn(512, 8))
-        assert not caught
-        layer(torch.randn(4, 8))
-        layer(torch.randn(4, 8))
-    assert ["eval_capacity_factor=None" in str(warning.message) for warning in caught] == [True]
-
-
-def test_stats_count_what_the_routing_shows(target):
-    layer, mask = capmoe.MoE(8, 4, 4, 2, 0.5, backend=target.backend), torch.arange(50) < 40
-    _, routing = layer(torch.randn(50, 8), mask, return_routing=True)
-    stats, lost = layer.stats, routing.slots[mask] < 0
-    assert (stats.tokens, stats.assignments, stats.capacity) == (40, 80, 10)
-    assert (stats.dropped, stats.dropped_tokens) == (lost.sum(), lost.all(1).sum())
-    assert 0 < stats.token_drop_rate == lost.all(1).sum().item() / 40 < stats.drop_rate
-    assert stats.drop_rate == lost.sum().item() / 80
-    assert torch.equal(stats.load, routing.load)
-    assert stats.cost == 0.5
-    assert stats.executed_flops == (~lost).sum() * 6 * 8 * 4
-
-
-def test_cost_is_counted_after_the_ceiling():
-    layer = capmoe.MoE(8, 8, 8, 1, 1.2)
-    layer(torch.randn(256, 8))
-    assert layer.stats.cost == 39 / 32
-    assert layer.stats.drop_rate == layer.stats.token_drop_rate
-
-
-def test_stats_add_as_ratios_of_sums():
-    model = nn.Sequential(capmoe.MoE(8, 8, 4, 1, 0.5), capmoe.MoE(8, 24, 2, 2, 1.0))
-    with pytest.raises(RuntimeError, match="forward pass"):
-        capmoe.stats(model)
-    model(torch.randn(64, 8))
-    total = capmoe.stats(model)
-    assert total.assignments == total.load.sum() == 64 + 128
-    assert total.drop_rate == model[0].stats.dropped.item() / 192
-    assert total.cost == (32 * 8 + 128 * 24) / (64 * 8 + 128 * 24)
-    assert sum([total, total]).dropped == 2 * total.dropped
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"d_model": 0}, "d_model must be at least 1, got 0"),
-        ({"d_hidden": 2.5}, "d_hidden must be an integer, got 2.5"),
-        ({"num_experts": 2000}, "num_experts must be between 1 and 1024, got 2000"),
-        ({"top_k": 5}, r"top_k must be at most num_experts \(4\), got 5"),
-        ({"capacity_factor": math.nan}, "capacity_factor must be positive.*got nan"),
-        ({"eval_capacity_factor": 0}, "eval_capacity_factor must be positive.*got 0"),
-        ({"eval_capacity_factor": "none"}, "'same', a number or None, got 'none'"),
-        ({"activation": "silu"}, "activation must be one of 'swiglu'.*got 'silu'"),
-        ({"priority": "first"}, "priority must be one of 'score', 'position', got 'first'"),
-        ({"backend": "cuda"}, "backend must be one of .* got 'cuda'"),
-        ({"min_capacity": -1}, "min_capacity must be between 0 and .* got -1"),
-        ({"normalize_gates": "yes"}, "normalize_gates must be one of None, True, False"),
-        ({"balance_weight": -1}, "balance_weight must be finite and at least 0, got -1"),
-        ({"reroute": True}, "reroute must be an integer, got True"),
-        ({"reroute": 33}, "reroute must be between 0 and 32, got 33"),
-        ({"score": "tanh"}, "score must be one of 'softmax', 'sigmoid', got 'tanh'"),
-        ({"gate_scale": 0}, "gate_scale must be finite and above 0, got 0"),
-        ({"num_groups": 3, "top_groups": 1}, r"num_groups must divide num_experts \(4\), got 3"),
-        ({"num_groups": 2}, "top_groups must be given with num_groups=2"),
-        ({"top_groups": 2}, "top_groups must be between 1 and 1, got 2"),
-        ({"num_groups": 4, "top_groups": 1}, r"at least top_k \(2\) experts, got 1 of 1"),
-        ({"shared_hidden": 0}, "shared_hidden must be at least 1, got 0"),
-        ({"shared_gate": True}, "shared_gate=True needs a shared expert"),
-        ({"choice_bias": 0.001}, "choice_bias must be one of True, False, got 0.001"),
-        ({"dtype": torch.int8}, "dtype must be one of .* got torch.int8"),
-    ],
-)
-def test_a_bad_option_is_named(options, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        capmoe.MoE(**{"d_model": 8, "d_hidden": 8, "num_experts": 4, **options})
 
 
 @pytest.mark.parametrize(
@@ -278,7 +153,7 @@ def test_a_bad_option_is_named(options, message):
         (torch.ones(2, 8), [1, 0], "mask must be a tensor, got list"),
     ],
 )
-def test_bad_input_is_named(x, mask, message):
+def test_the_error_for_bad_input_names_it(x, mask, message):
     with pytest.raises((ValueError, TypeError), match=message):
         capmoe.MoE(8, 8, 4)(x, mask)
 
@@ -296,7 +171,7 @@ def test_an_oversized_call_is_refused_before_anything_is_copied(call):
             capmoe.route(torch.zeros(4).expand(2**40, 4), 2, None, mask=mask.expand(2**40))
 
 
-def test_a_pickle_names_no_class_of_ours():
+def test_a_pickle_names_no_capmoe_class():
     layer, x = capmoe.MoE(8, 8, 4, shared_hidden=4), torch.randn(6, 8)
     layer.gate = torch.nn.Linear(8, 4)
     capmoe.calibrate(layer, [x])
@@ -313,3 +188,44 @@ def test_a_pickle_from_a_later_release_is_refused(monkeypatch):
         stored = pickle.dumps(capmoe.MoE(8, 8, 4))
     with pytest.raises(ValueError, match="upgrade capmoe"):
         pickle.loads(stored)
+
+
+@pytest.mark.parametrize("choice_bias", [False, True])
+def test_a_layer_still_trains_after_use_under_inference_mode(choice_bias):
+    layer, x = capmoe.MoE(8, 8, 4, choice_bias=choice_bias), torch.randn(64, 8)
+    with torch.inference_mode():
+        capmoe.calibrate(layer, [x]).undo()
+        capmoe.calibrate(layer, [x])
+        layer.load_state_dict(layer.state_dict())
+        layer.capacity_factor = 0.5
+        layer(x)
+        capmoe.update_choice_bias(layer)
+    (layer(x).sum() + capmoe.aux_loss(layer)).backward()
+    capmoe.update_choice_bias(layer)
+    assert layer.gate.weight.grad.any() and not any(t.is_inference() for t in layer.buffers())
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (2, 3, 8)])
+def test_the_output_is_not_a_view(shape):
+    layer, bias = capmoe.MoE(8, 8, 4), torch.ones(8, requires_grad=True)
+    with torch.no_grad():
+        y = layer(torch.randn(shape))
+    y.add_(bias).sum().backward()
+    assert (bias.grad == 6).all() and layer(torch.randn(shape)).detach_().grad_fn is None
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_every_option_can_be_built_on_meta(assign):
+    torch.manual_seed(0)
+    expected = capmoe.MoE(8, 8, 4, **EVERY_OPTION)
+    layer = capmoe.MoE(8, 8, 4, device="meta", **EVERY_OPTION)
+    if assign:
+        layer.load_state_dict(copy.deepcopy(expected.state_dict()), assign=True)
+    else:
+        torch.manual_seed(0)
+        layer.to_empty(device="cpu").reset_parameters()
+    x = torch.randn(9, 8)
+    for model in (layer, expected):
+        model(x)
+        capmoe.update_choice_bias(model)
+    assert_same_bits(layer.state_dict().values(), expected.state_dict().values())

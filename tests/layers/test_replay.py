@@ -1,4 +1,4 @@
-"""`collect`'s choices, and `replay`."""
+"""`replay`, which routes tokens to the experts that `collect` has recorded."""
 
 import functools
 
@@ -9,72 +9,79 @@ import capmoe
 from tests.support import oracle
 from tests.support.blocks import EVERY_OPTION, Stack, gradients
 from tests.support.compare import assert_near, assert_same_bits, step
+from tests.support.marks import pairwise, triton_is_exhaustive
 
-replay = functools.partial(capmoe.replay, allow_drops=True)
+replay_with_drops = functools.partial(capmoe.replay, allow_drops=True)
 
 
-def recorded(model, x, mask=None):
+def recorded_choices(model, x, mask=None):
     with torch.no_grad(), capmoe.collect(model, mask) as seen:
         model(x)
     return seen.choices
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("tokens", [10, 50])
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
-def test_with_unchanged_weights_it_gives_the_recorded_passes_bits(target, options, tokens):
+def test_replay_with_unchanged_weights_repeats_the_recorded_pass_exactly(target, options, tokens):
     layer, x = (
         capmoe.MoE(8, 8, 8, 2, 0.9, backend=target.backend, **options),
         torch.randn(2, tokens, 8),
     )
-    choices, expected, stats = recorded(layer, x), step(layer, x)[0], layer.stats
+    choices, expected, stats = recorded_choices(layer, x), step(layer, x)[0], layer.stats
     assert choices[""].shape == (2, tokens, 2)
-    with replay(layer, choices):
+    with replay_with_drops(layer, choices):
         assert_same_bits(step(layer, x)[0], expected)
     assert_same_bits(vars(layer.stats).values(), vars(stats).values())
 
 
-@pytest.mark.parametrize("tokens", [20, 100])
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_given_experts_get_gates_and_gradients_from_the_present_logits(target, tokens, score):
+@pairwise(tokens=[20, 100], score=["softmax", "sigmoid"])
+def test_forced_experts_get_routing_weights_and_gradients_from_the_current_logits(
+    target, tokens, score
+):
     layer = capmoe.MoE(8, 8, 7, 3, 0.8, score=score, z_weight=0.1, backend=target.backend)
-    x, given = torch.randn(tokens, 8, requires_grad=True), torch.rand(tokens, 7).topk(3).indices
-    given[::5] = -1
-    with replay(layer, given[:, None].to(torch.int16)):
+    x, forced = torch.randn(tokens, 8, requires_grad=True), torch.rand(tokens, 7).topk(3).indices
+    forced[::5] = -1
+    with replay_with_drops(layer, forced[:, None].to(torch.int16)):
         y, routing = layer(x, return_routing=True)
-    assert torch.equal(routing.experts, given.where(given >= 0, layer.gate(x).topk(3).indices))
+    assert torch.equal(routing.experts, forced.where(forced >= 0, layer.gate(x).topk(3).indices))
     assert torch.equal(layer.stats.load, routing.experts.flatten().bincount(minlength=7))
     aux, d_out = capmoe.aux_loss(layer), torch.randn_like(y)
     grads = torch.autograd.grad((y * d_out).sum() + aux, [x, *layer.parameters()])
     assert_near([y, aux, *grads], oracle.dense_layer(layer, x, None, routing, d_out), 1e-4)
-    with torch.no_grad(), capmoe.replay(layer, given[:, None]):  # no shortcut passes it by
+    with torch.no_grad(), capmoe.replay(layer, forced[:, None]):  # the fast path must not apply
         layer.eval()(x)
     assert torch.equal(layer.stats.load, routing.load)
 
 
 @pytest.mark.parametrize("how", ["checkpoint", "reentrant", "compiled"])
 @pytest.mark.parametrize("mask_is_inside", [False, True])
-def test_recomputation_replays_too_after_the_block_has_ended(how, mask_is_inside, either_thread):
+@pytest.mark.exhaustive_if(how="compiled", mask_is_inside=False)
+@pytest.mark.exhaustive_if(how="compiled", either_thread="calling thread")
+def test_recomputation_uses_the_forced_experts_after_their_block_has_ended(
+    how, mask_is_inside, either_thread
+):
     torch.manual_seed(0)
     model, x, mask = Stack(), torch.randn(2, 12, 8, requires_grad=True), torch.rand(2, 12) > 0.3
-    others = [recorded(model, torch.randn(2, 12, 8)) for _ in range(2)]
+    others = [recorded_choices(model, torch.randn(2, 12, 8)) for _ in range(2)]
 
     def loss_of(choices):
         if mask_is_inside:
-            with replay(model, choices), capmoe.padding_mask(model, mask):
+            with replay_with_drops(model, choices), capmoe.padding_mask(model, mask):
                 return model(x).square().sum()
-        with capmoe.padding_mask(model, mask), replay(model, choices):
+        with capmoe.padding_mask(model, mask), replay_with_drops(model, choices):
             return model(x).square().sum()
 
-    def of_two_passes(loss_of):
+    def two_pass_gradients(loss_of):
         return [grad.clone() for grad in gradients(model, loss_of(others[0]) + loss_of(others[1]))]
 
-    expected = of_two_passes(loss_of)
+    expected = two_pass_gradients(loss_of)
     if how == "compiled":
         torch.compiler.reset()
         loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
     else:
         model.reentrant = how == "reentrant"
-    assert_near(of_two_passes(loss_of), expected, 1e-5)
+    assert_near(two_pass_gradients(loss_of), expected, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +96,15 @@ def test_recomputation_replays_too_after_the_block_has_ended(how, mask_is_inside
         ({"other": torch.tensor([[0, 1]])}, "must name the model's MoE layers"),
     ],
 )
-def test_choices_that_do_not_fit(choices, message):
+def test_the_error_for_bad_choices_says_what_is_wrong(choices, message):
     layer = capmoe.MoE(8, 8, 4)
-    with pytest.raises((ValueError, TypeError), match=message), replay(layer, choices):
+    with pytest.raises((ValueError, TypeError), match=message), replay_with_drops(layer, choices):
         layer(torch.randn(1, 8))
 
 
-def test_a_rollout_is_not_replayed_under_a_capacity_unasked():
+def test_replay_under_a_capacity_is_refused_without_allow_drops():
     layer, x = capmoe.MoE(8, 8, 4), torch.randn(1, 8) + 0.1 * torch.randn(20, 8)
-    choices, expected = recorded(layer.eval(), x), layer(x)
+    choices, expected = recorded_choices(layer.eval(), x), layer(x)
     with capmoe.replay(layer, choices), pytest.raises(ValueError, match="capacity_factor=None"):
         layer.train()(x)
     layer.capacity_factor = None
@@ -107,7 +114,7 @@ def test_a_rollout_is_not_replayed_under_a_capacity_unasked():
 
 def test_nested_blocks_around_compiled_code_leave_nothing_behind(either_thread):
     layer, x = capmoe.MoE(8, 8, 4, 2, None), torch.randn(2, 12, 8)
-    choices, expected = recorded(layer, -x), layer(x).detach()
+    choices, expected = recorded_choices(layer, -x), layer(x).detach()
     torch.compiler.reset()
     with capmoe.replay(layer, choices), capmoe.padding_mask(layer, torch.rand(2, 12) > 0.5):
         y = torch.compile(layer, backend="aot_eager")(x)

@@ -14,14 +14,14 @@ def slots(routing):
     return routing.slots.flatten().tolist()
 
 
-def test_an_expert_sent_40_of_256_drops_8(route):
-    wishes = torch.cat([torch.zeros(40), 1 + torch.arange(216) % 7]).long()
-    routing = route(torch.eye(8)[wishes] * (1 + torch.rand(256, 1)))
+def test_an_expert_with_32_slots_and_40_tokens_drops_8(route):
+    experts = torch.cat([torch.zeros(40), 1 + torch.arange(216) % 7]).long()
+    routing = route(torch.eye(8)[experts] * (1 + torch.rand(256, 1)))
     assert (routing.capacity, routing.load[0]) == (32, 40)
     assert (routing.slots < 0).sum() == (routing.slots[:40] < 0).sum() == 8
 
 
-def test_uniform_routing_at_half_drops_128(route):
+def test_uniform_routing_at_factor_one_half_drops_half(route):
     routing = route(torch.eye(8)[torch.arange(256) % 8], factor=0.5)
     assert routing.capacity == 16
     assert (routing.slots < 0).sum() == 128
@@ -31,7 +31,7 @@ def test_uniform_routing_at_half_drops_128(route):
     ("tokens", "experts", "factor", "kept"),
     [(400, 8, 1.1, 55), (25, 2, 1.2, 15), (2400, 8, 5 / 3, 500)],
 )
-def test_the_ceiling_on_the_device_is_exact(route, tokens, experts, factor, kept):
+def test_the_capacity_computed_on_the_device_is_exact(route, tokens, experts, factor, kept):
     routing = route(torch.zeros(tokens, experts), factor=factor)
     assert routing.capacity == (routing.slots >= 0).sum() == kept
 
@@ -71,14 +71,14 @@ def test_padding_takes_no_slot(route, dtype):
 def test_padding_changes_nothing_for_real_tokens(route):
     logits = torch.tensor([[2.0, 0], [NAN, INF], [1, 0], [9, 0], [3, 0]], requires_grad=True)
     mask = torch.tensor([True, False, True, False, True])
-    padded, alone = route(logits, mask=mask), route(logits[mask])
-    assert (padded.capacity, alone.capacity) == (3, 2)
-    assert padded.slots[mask].tolist() == alone.slots.tolist() == [[1], [-1], [0]]
-    torch.testing.assert_close(padded.balance_loss, alone.balance_loss)
-    torch.testing.assert_close(padded.z_loss, alone.z_loss)
+    padded, unpadded = route(logits, mask=mask), route(logits[mask])
+    assert (padded.capacity, unpadded.capacity) == (3, 2)
+    assert padded.slots[mask].tolist() == unpadded.slots.tolist() == [[1], [-1], [0]]
+    torch.testing.assert_close(padded.balance_loss, unpadded.balance_loss)
+    torch.testing.assert_close(padded.z_loss, unpadded.z_loss)
     grads = [
         torch.autograd.grad(r.gates.sum() + r.balance_loss + r.z_loss, logits)[0]
-        for r in (padded, alone)
+        for r in (padded, unpadded)
     ]
     torch.testing.assert_close(*grads)
 
@@ -106,7 +106,7 @@ def test_a_top_1_router_can_learn(route):
 
 
 @pytest.mark.parametrize("row", [[NAN, 0], [0, NAN], [INF, 0], [-INF, -INF]])
-def test_an_unusable_token_evicts_nobody_and_shows(route, row):
+def test_a_token_with_unusable_logits_takes_no_slot_and_gives_nan(route, row):
     logits = torch.tensor([[2, 0], [1, 0], row, [0, 1]], dtype=torch.float32, requires_grad=True)
     routing = route(logits)
     assert slots(routing) == [0, 1, -1, 0]
@@ -117,11 +117,11 @@ def test_an_unusable_token_evicts_nobody_and_shows(route, row):
     assert logits.grad.isnan().any(1).tolist() == [False, False, True, False]
 
 
-def test_a_nan_row_has_distinct_ids(route):
+def test_a_token_with_nan_logits_still_has_distinct_experts(route):
     assert route([[NAN] * 3], 2).experts.tolist() == [[0, 1]]
 
 
-def test_a_forbidden_choice_asks_for_nothing(route):
+def test_a_choice_with_a_logit_of_minus_infinity_gets_no_slot_and_adds_no_load(route):
     routing = route([[-INF, 1, -INF]], 2)
     assert routing.experts.tolist() == [[1, 0]]
     assert (slots(routing), routing.load.tolist()) == ([0, -1], [0, 1, 0])
@@ -155,6 +155,6 @@ def test_half_precision_logits_are_routed_in_fp32(route):
         (torch.ones(1, 4).expand(2**30, 4), {"top_k": 2}, "tokens x top_k must be at most"),
     ],
 )
-def test_bad_input_is_named(logits, options, message):
+def test_the_error_for_bad_input_names_it(logits, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         capmoe.route(logits, **{"top_k": 1, "capacity_factor": 1.0, **options})

@@ -13,9 +13,10 @@ from capmoe.bench.agreement import without_near_ties
 from capmoe.core.config import route_options
 from capmoe.ops.routing import route_logits
 from tests.support import oracle
+from tests.support.marks import exhaustive, exhaustive_on_triton, pairwise, triton_is_exhaustive
 
-# A short list, since a GPU compiles kernels for each (E, k).
-SIZES = [(1, 1), (2, 2), (13, 3), (60, 7), (200, 1)]
+# The list is short, because a GPU compiles kernels for each (E, k).
+SIZES = [(1, 1), exhaustive_on_triton((2, 2)), (13, 3), exhaustive_on_triton((60, 7)), (200, 1)]
 
 
 def make_logits(kind, tokens, experts, seed):
@@ -45,11 +46,11 @@ def check_routing(
 ):
     (tokens, experts), rows = logits.shape, logits.tolist()
     if router.get("reroute"):
-        # A losing bid's score is not returned, so near-ties, which may go either way, are masked.
+        # Rounding decides near-ties, and the loser's score is not returned, so they are masked.
         sigmoid = router.get("score") == "sigmoid"
         exact = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
         clear = without_near_ties(exact, router.get("pools")).to(target.device)
-        assert clear.sum() >= tokens / 4  # saturated sigmoids crowd together
+        assert clear.sum() >= tokens / 4  # saturated sigmoids have many near-ties
         mask = clear if mask is None else mask & clear
     real = [True] * tokens if mask is None else mask.tolist()
     options = route_options(
@@ -66,15 +67,15 @@ def check_routing(
     ]
     if router.get("reroute"):
         scores = exact.tolist()
-    else:  # the backend's own scores, which settle its near-ties
+    else:  # the backend's own scores decide its near-ties
         pairs = zip(routed.experts.tolist(), routed.scores.tolist(), strict=True)
         scores = [dict(zip(*pair, strict=True)) for pair in pairs]
 
-    def strength(token, expert):
+    def priority_of(token, expert):
         return scores[token][expert] if priority == "score" else 0
 
     chosen, slots, load = oracle.assign(
-        rows, rankings, strength, top_k, limit, options.reroute, router.get("pools")
+        rows, rankings, priority_of, top_k, limit, options.reroute, router.get("pools")
     )
     assert routed.experts.tolist() == chosen
     assert routed.slots.tolist() == slots
@@ -88,8 +89,8 @@ def check_routing(
         if slots[token][choice] >= 0
     )
     assignments = [assignment for _, _, assignment in kept]
-    spare = len(routed.assignment_of_row) - len(kept)
-    assert routed.assignment_of_row.tolist() == assignments + [-1] * spare
+    unused = len(routed.assignment_of_row) - len(kept)
+    assert routed.assignment_of_row.tolist() == assignments + [-1] * unused
     row_of = {assignment: row for row, assignment in enumerate(assignments)}
     expected = [row_of.get(assignment, -1) for assignment in range(tokens * top_k)]
     assert routed.row_of_assignment.flatten().tolist() == expected
@@ -121,11 +122,11 @@ def test_slots_equal_brute_force(
 @pytest.mark.parametrize(
     ("experts", "top_k", "biased", "router"),
     [
-        (5, 1, False, {}),
+        exhaustive_on_triton(5, 1, False, {}),
         (13, 3, False, {}),
-        (13, 3, True, {}),
-        (12, 2, False, {"num_groups": 4, "top_groups": 2}),
-        (6, 2, True, {"num_groups": 6, "top_groups": 3, "score": "sigmoid"}),
+        exhaustive_on_triton(13, 3, True, {}),
+        exhaustive_on_triton(12, 2, False, {"num_groups": 4, "top_groups": 2}),
+        exhaustive_on_triton(6, 2, True, {"num_groups": 6, "top_groups": 3, "score": "sigmoid"}),
         (30, 4, True, {"num_groups": 5, "top_groups": 2, "score": "sigmoid"}),
     ],
     ids=str,
@@ -153,10 +154,10 @@ def test_rerouting_biases_and_groups_equal_brute_force(
 @pytest.mark.parametrize(
     ("experts", "top_k", "pools", "router"),
     [
-        (4, 1, 1, {}),
+        exhaustive_on_triton(4, 1, 1, {}),
         (15, 3, 3, {}),
-        (60, 7, 4, {}),
-        (12, 3, 4, {"reroute": 2}),
+        exhaustive_on_triton(60, 7, 4, {}),
+        exhaustive_on_triton(12, 3, 4, {"reroute": 2}),
         (12, 2, 2, {"reroute": 1, "num_groups": 4, "top_groups": 3, "score": "sigmoid"}),
     ],
     ids=str,
@@ -189,14 +190,13 @@ def test_ties_in_a_pool_go_to_the_earlier_token_and_then_its_earlier_choice(targ
     check_routing(target, torch.zeros(tokens, 12), 5, 0.7, pools=3)
 
 
-@pytest.mark.parametrize("tokens", [9, pytest.param(65, marks=pytest.mark.exhaustive)])
-def test_the_largest_sizes(target, tokens):
+@pytest.mark.parametrize("tokens", [exhaustive_on_triton(9), exhaustive(65)])
+def test_the_most_experts_and_choices_equal_brute_force(target, tokens):
     check_routing(target, make_logits("plain", tokens, 1024, 0), 32, 1.0)
 
 
-@pytest.mark.parametrize(
-    ("top_k", "experts", "router"),
-    [
+@pairwise(
+    case=[
         (1, 5, {}),
         (3, 13, {}),
         (7, 60, {}),
@@ -206,24 +206,25 @@ def test_the_largest_sizes(target, tokens):
         (2, 12, {"score": "sigmoid", "reroute": 1, "choice_bias": 0.5}),
         (2, 12, {"score": "sigmoid", "reroute": 1, "num_groups": 3, "top_groups": 2}),
     ],
-    ids=str,
+    kind=["plain", "forbidden"],
+    normalize=[False, True],
 )
-@pytest.mark.parametrize("kind", ["plain", "forbidden"])
-@pytest.mark.parametrize("normalize", [False, True])
-def test_values_and_gradients_equal_autograd(target, top_k, experts, router, kind, normalize):
+@pytest.mark.exhaustive_if(target="triton", kind="plain")
+def test_values_and_gradients_equal_autograd(target, case, kind, normalize):
+    top_k, experts, router = case
     logits = make_logits(kind, 150, experts, 0).to(target.device).requires_grad_()
     mask = torch.rand(150) > 0.2
     options = {"mask": mask, "normalize_gates": normalize, "backend": target.backend, **router}
     if "choice_bias" in router:
         options["choice_bias"] = router["choice_bias"] * torch.randn(experts)
-    ours = capmoe.route(logits, top_k, 0.9, **options)
-    wishes = capmoe.route(logits, top_k, None, **options).experts
-    assert (ours.experts != wishes).any() == ("reroute" in router)
+    routing = capmoe.route(logits, top_k, 0.9, **options)
+    topk_experts = capmoe.route(logits, top_k, None, **options).experts
+    assert (routing.experts != topk_experts).any() == ("reroute" in router)
     scoring = {key: router[key] for key in ("score", "gate_scale") if key in router}
     exact = oracle.gates_and_losses(
-        logits.double(), mask, ours.experts, ours.slots, normalize, wishes, **scoring
+        logits.double(), mask, routing.experts, routing.slots, normalize, topk_experts, **scoring
     )
-    outputs = (ours.scores, ours.gates, ours.balance_loss, ours.z_loss)
+    outputs = (routing.scores, routing.gates, routing.balance_loss, routing.z_loss)
     for output, expected in zip(outputs, exact, strict=True):
         torch.testing.assert_close(output.double(), expected, rtol=3e-6, atol=1e-9)
         # The losses are means, so their gradients are scaled up to the others' size.
@@ -239,19 +240,22 @@ def test_values_and_gradients_equal_autograd(target, top_k, experts, router, kin
 @pytest.mark.parametrize(
     ("experts", "top_k", "factor"), [(8, 1, 1.0), (8, 2, 0.5), (16, 4, 1.25), (60, 6, 0.75)]
 )
+@triton_is_exhaustive
 def test_kept_sets_and_losses_equal_megatron_core(target, experts, top_k, factor):
     with torch.device("cpu"):
         megatron = pytest.importorskip("megatron.core.transformer.moe.moe_utils")
     logits = torch.randn(240, experts) + torch.randn(experts)
-    ours = capmoe.route(logits, top_k, factor, normalize_gates=False, backend=target.backend)
+    routing = capmoe.route(logits, top_k, factor, normalize_gates=False, backend=target.backend)
 
-    probs, asked = megatron.topk_routing_with_score_function(logits, top_k, use_pre_softmax=True)
-    gates, kept = megatron.apply_router_token_dropping(probs, asked, top_k, factor)
-    assert kept.sum() < asked.sum()
-    assert torch.equal(torch.zeros_like(kept).scatter(1, ours.experts, ours.slots >= 0), kept)
-    torch.testing.assert_close(ours.gates, gates.gather(1, ours.experts))
-    balance = megatron.switch_load_balancing_loss_func(
-        logits.softmax(1), asked.sum(0), len(logits), top_k, experts, 1.0
+    probs, requested = megatron.topk_routing_with_score_function(
+        logits, top_k, use_pre_softmax=True
     )
-    torch.testing.assert_close(ours.balance_loss, balance)
-    torch.testing.assert_close(ours.z_loss, megatron.z_loss_func(logits, 1.0))
+    gates, kept = megatron.apply_router_token_dropping(probs, requested, top_k, factor)
+    assert kept.sum() < requested.sum()
+    assert torch.equal(torch.zeros_like(kept).scatter(1, routing.experts, routing.slots >= 0), kept)
+    torch.testing.assert_close(routing.gates, gates.gather(1, routing.experts))
+    balance = megatron.switch_load_balancing_loss_func(
+        logits.softmax(1), requested.sum(0), len(logits), top_k, experts, 1.0
+    )
+    torch.testing.assert_close(routing.balance_loss, balance)
+    torch.testing.assert_close(routing.z_loss, megatron.z_loss_func(logits, 1.0))

@@ -1,3 +1,5 @@
+"""Sets of layer options, and a small model of MoE blocks."""
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -15,7 +17,7 @@ EVERY_OPTION = {
     "shared_hidden": 6,
     "shared_gate": True,
 }
-# For each field of the routing config, options that give it a value other than its default.
+# For each field of the routing config, these options give it a value other than its default.
 OTHER_VALUES = {
     "top_k": {"top_k": 3},
     "capacity_factor": {"capacity_factor": 0.5},
@@ -38,7 +40,7 @@ OTHER_VALUES = {
 
 
 class Block(nn.Module):
-    """A parent that passes no mask."""
+    """A residual block that, like most, passes no mask to its MoE layer."""
 
     def __init__(self, **options):
         super().__init__()
@@ -49,10 +51,10 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, **options):
+    def __init__(self, depth=2, **options):
         super().__init__()
-        self.blocks = nn.ModuleList(Block(**options) for _ in range(2))
-        self.reentrant = None  # no checkpointing
+        self.blocks = nn.ModuleList(Block(**options) for _ in range(depth))
+        self.reentrant = None  # set this to True or False to checkpoint each block
 
     def forward(self, x, skip=()):
         for index, block in enumerate(self.blocks):

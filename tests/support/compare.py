@@ -1,8 +1,10 @@
+"""Running a training step, and comparing its results."""
+
 import torch
 
 import capmoe
 
-# Relative error in norm against fp64: about three roundings of the dtype.
+# Each tolerance is a relative error in norm against fp64, of about three roundings of the dtype.
 TOLERANCE = {
     torch.float64: 1e-12,
     torch.float32: 3e-6,
@@ -12,7 +14,7 @@ TOLERANCE = {
 
 
 def step(layer, x, mask=None, d_out=None):
-    """[y, auxiliary loss, the gradients of x and of each parameter], and the routing."""
+    """Returns [y, auxiliary loss, the gradients of x and of each parameter], and the routing."""
     x = x.detach().requires_grad_()
     y, routing = layer(x, mask, return_routing=True)
     aux = capmoe.aux_loss(layer)
@@ -21,21 +23,21 @@ def step(layer, x, mask=None, d_out=None):
 
 
 def assert_near(actual, expected, tolerance):
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert ours.shape == theirs.shape
-        error, size = (ours.double() - theirs.double()).norm(), theirs.double().norm()
+    for index, (tensor, reference) in enumerate(zip(actual, expected, strict=True)):
+        assert tensor.shape == reference.shape
+        error, size = (tensor.double() - reference.double()).norm(), reference.double().norm()
         assert error <= tolerance * size, f"tensor {index}: relative error {error / size:.3g}"
 
 
 def assert_same_bits(actual, expected):
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert torch.equal(ours, theirs), f"tensor {index} differs"
+    for index, (tensor, reference) in enumerate(zip(actual, expected, strict=True)):
+        assert torch.equal(tensor, reference), f"tensor {index} differs"
 
 
 def assert_equals_the_reference(layer, x):
     layer.backend = "triton"
-    ours, routing = step(layer, x)
+    actual, routing = step(layer, x)
     layer.backend = "torch"
-    theirs, expected = step(layer, x)
-    assert torch.equal(routing.slots >= 0, expected.slots >= 0)
-    assert_near(ours, theirs, TOLERANCE[x.dtype])
+    expected, expected_routing = step(layer, x)
+    assert torch.equal(routing.slots >= 0, expected_routing.slots >= 0)
+    assert_near(actual, expected, TOLERANCE[x.dtype])

@@ -34,7 +34,7 @@ ROUTERS = {
 def training_step(
     shape, dtype="bfloat16", activation="swiglu", bias="", router="", weight_dtype=""
 ):
-    """The layer's ops, less the router's matmul, which is cuBLAS's and would really run."""
+    """Launch the layer's ops. The router's matmul is left out, because it would really run."""
     tokens, d, h, experts, top_k = parse_shape(shape)
     width = spec_of(activation).halves * h
 
@@ -54,7 +54,7 @@ def training_step(
 
 
 def unfused_step():
-    """The experts of gpt-oss, with their weights transposed and an activation of their own."""
+    """Launch the experts of gpt-oss, which have transposed weights and an unfused activation."""
     tokens, d, experts, top_k = 1024, 2880, 8, 4
     shapes = ((tokens, d), (experts, d, 2 * d), (experts, 2 * d), (experts, d, d), (experts, d))
     x, *weights = (torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes)
@@ -95,7 +95,7 @@ def tf32_quantized_products():
 
 
 def pipelined_quantized_products():
-    """With the pipeline that ptxas gets wrong on Hopper."""
+    """Launch the quantized products with the pipelined tile that ptxas miscompiles on Hopper."""
     with mock.patch.object(tiles, "quantized_tile", lambda *_: Tile(128, 128, 64, 8, 3)):
         quantized_products(counts=[512])
 
@@ -109,14 +109,14 @@ def tuning_candidates():
 
 
 def programs_per_multiprocessor(kernel):
-    """On Hopper: 64K registers, given out by eights, and 228 kB less 1 kB for each program."""
+    """Hopper has 64K registers, allocated in eights, and 228 kB, less 1 kB for each program."""
     threads = int(re.search(r"\.reqntid (\d+)", kernel.ptx)[1])
     registers = threads * -(-kernel.registers // 8) * 8
     return min(65536 // registers, 228 * 1024 // (kernel.shared_bytes + 1024))
 
 
 def hopper_stalls(kernel):
-    """What the machine code of a Hopper matmul shows of the time that it wastes."""
+    """The signs of stalls in the machine code of a Hopper matmul."""
     sass = "\n".join(text for _, text in disassemble(kernel.cubin))
     waited_for_at_once = r"async_tma_copy_global_to_local[^\n]*\n\s*ttng\.wait_barrier"
     return {
@@ -127,7 +127,7 @@ def hopper_stalls(kernel):
 
 
 def describe(kernel):
-    # The main loop's rings of buffers; one that is a single tile deep does not count as a ring.
+    # These are the main loop's ring buffers, which are at least two tiles deep.
     buffers = re.findall(r"local_alloc.*memdesc<([2-9])(?:x\d+){2,}xbf16", kernel.ttgir)
     asynchronous = re.findall(r"cp\.async\.wait_group|fence\.proxy|tcgen05\.mma", kernel.ptx)
     return {

@@ -1,4 +1,4 @@
-"""The rules again, as slow and plain as possible, sharing no code with the package."""
+"""A brute-force version of the routing rules and the layer. It shares no code with capmoe."""
 
 import math
 from fractions import Fraction
@@ -19,24 +19,27 @@ def is_usable(row):
 
 
 def ranking(row, score="softmax", bias=None, num_groups=1, top_groups=1, **_):
-    """The experts that a token may use, best first."""
+    """The experts that a token may use, in order of selection score."""
     if score == "sigmoid":
-        merits = [math.exp(min(v, 0)) / (1 + math.exp(-abs(v))) for v in row]
+        scores = [math.exp(min(v, 0)) / (1 + math.exp(-abs(v))) for v in row]
     else:
         weights = [math.exp(v - max(row)) for v in row]
         total = sum(weights)
-        merits = [weight / total for weight in weights]
-    for expert, value in enumerate(row):
-        merits[expert] += -math.inf if value == -math.inf else 0 if bias is None else bias[expert]
+        scores = [weight / total for weight in weights]
+    for expert, logit in enumerate(row):
+        if logit == -math.inf:
+            scores[expert] = -math.inf
+        elif bias is not None:
+            scores[expert] += bias[expert]
     size = len(row) // num_groups
 
-    def group_merit(group):
-        members = merits[group * size : (group + 1) * size]
-        possible = sorted(merit for merit in members if merit > -math.inf)
+    def group_score(group):
+        members = scores[group * size : (group + 1) * size]
+        possible = sorted(value for value in members if value > -math.inf)
         return sum(possible[-2:]) if possible else -math.inf
 
-    groups = sorted(range(num_groups), key=lambda group: (-group_merit(group), group))[:top_groups]
-    values = row if bias is None else merits
+    groups = sorted(range(num_groups), key=lambda group: (-group_score(group), group))[:top_groups]
+    values = row if bias is None else scores
     allowed = [expert for expert in range(len(row)) if expert // size in groups]
     return sorted(allowed, key=lambda expert: (-values[expert], expert))
 
@@ -47,8 +50,8 @@ def has_room(filled, expert, limit, pools):
     return sum(filled[first : first + size]) < size * limit
 
 
-def assign(logits, rankings, strength, top_k, limit, reroute, pools=None):
-    """Experts, slots and load, from lists. A token that asks for nothing has no ranking."""
+def assign(logits, rankings, priority_of, top_k, limit, reroute, pools=None):
+    """Returns the experts, slots and load. Padding and unusable tokens have no ranking."""
     experts = [ranked[:top_k] if ranked else list(range(top_k)) for ranked in rankings]
     tried, slots = [set(row) for row in experts], [[-1] * top_k for _ in logits]
     filled, load = [0] * len(logits[0]), [0] * len(logits[0])
@@ -58,15 +61,17 @@ def assign(logits, rankings, strength, top_k, limit, reroute, pools=None):
         for choice, expert in enumerate(experts[token])
         if ranked and logits[token][expert] > -math.inf
     ]
-    bids = [(token, choice, experts[token][choice]) for token, choice in waiting]
-    for _, _, expert in bids:
+    requests = [(token, choice, experts[token][choice]) for token, choice in waiting]
+    for _, _, expert in requests:
         load[expert] += 1
     for rounds_left in range(reroute, -1, -1):
-        for token, choice, expert in sorted(bids, key=lambda b: (-strength(b[0], b[2]), b[0])):
+        for token, choice, expert in sorted(
+            requests, key=lambda r: (-priority_of(r[0], r[2]), r[0])
+        ):
             if has_room(filled, expert, limit, pools):
                 experts[token][choice], slots[token][choice] = expert, filled[expert]
                 filled[expert] += 1
-        bids = []
+        requests = []
         for token, choice in waiting if rounds_left else ():
             for expert in rankings[token] if slots[token][choice] < 0 else ():
                 possible = logits[token][expert] > -math.inf
@@ -76,47 +81,50 @@ def assign(logits, rankings, strength, top_k, limit, reroute, pools=None):
                     and has_room(filled, expert, limit, pools)
                 ):
                     tried[token].add(expert)
-                    bids.append((token, choice, expert))
+                    requests.append((token, choice, expert))
                     break
     return experts, slots, load
 
 
-def assign_given(experts, weights, real, num_experts, factor, priority="score", pools=None):
-    """Slots, load, and which tokens are broken, for choices made elsewhere."""
+def assign_choices(experts, weights, real, num_experts, factor, priority="score", pools=None):
+    """The slots, the load, and which tokens have a NaN or +inf weight, as in `assign_slots`."""
     top_k = len(experts[0])
     limit = math.inf if factor is None else capacity(sum(real), num_experts, top_k, factor)
-    slots, load, broken, bids = [[-1] * top_k for _ in experts], [0] * num_experts, [], []
-    for token, (ids, own) in enumerate(zip(experts, weights, strict=True)):
-        named = [c for c in range(top_k) if real[token] and 0 <= ids[c] < num_experts]
-        broken.append(any(math.isnan(own[c]) or own[c] == math.inf for c in named))
-        for choice in () if broken[-1] else named:
-            if own[choice] > -math.inf:
-                bids.append((-own[choice] if priority == "score" else 0, token, choice))
+    slots, load, unusable, requests = [[-1] * top_k for _ in experts], [0] * num_experts, [], []
+    for token, (ids, row) in enumerate(zip(experts, weights, strict=True)):
+        valid = [c for c in range(top_k) if real[token] and 0 <= ids[c] < num_experts]
+        unusable.append(any(math.isnan(row[c]) or row[c] == math.inf for c in valid))
+        for choice in () if unusable[-1] else valid:
+            if row[choice] > -math.inf:
+                requests.append((-row[choice] if priority == "score" else 0, token, choice))
     filled = [0] * num_experts
-    for _, token, choice in sorted(bids):
+    for _, token, choice in sorted(requests):
         expert = experts[token][choice]
         if has_room(filled, expert, limit, pools):
             slots[token][choice] = filled[expert]
             filled[expert] += 1
         load[expert] += 1
-    return slots, load, broken
+    return slots, load, unusable
 
 
 def gates_and_losses(
-    logits, real, experts, slots, normalize, wishes=None, score="softmax", gate_scale=1.0
+    logits, real, experts, slots, normalize, topk_experts=None, score="softmax", gate_scale=1.0
 ):
-    """Differentiable scores, gates, balance loss and z-loss, for given choices and slots."""
+    """Differentiable scores, routing weights, balance loss and z-loss, for fixed slots.
+
+    `topk_experts` are the experts before rerouting, if they differ from `experts`.
+    """
     num_experts, top_k = logits.shape[1], experts.shape[1]
-    wishes = experts if wishes is None else wishes
+    topk_experts = experts if topk_experts is None else topk_experts
     logits = logits.where(real[:, None], 0.0)
-    every = logits.softmax(1) if score == "softmax" else logits.sigmoid()
-    scores = every.gather(1, experts) * real[:, None]
-    wished = every.gather(1, wishes)
-    gates = wished.where(scores > wished, scores)
-    gates = gates / wished.sum(1, keepdim=True) if normalize else gates
-    asked = real[:, None] & (logits.gather(1, wishes) > -math.inf)
-    load = wishes[asked].bincount(minlength=num_experts).double()
-    mean_probs = (every / every.sum(1, keepdim=True))[real].mean(0)
+    all_scores = logits.softmax(1) if score == "softmax" else logits.sigmoid()
+    scores = all_scores.gather(1, experts) * real[:, None]
+    topk_scores = all_scores.gather(1, topk_experts)
+    gates = topk_scores.where(scores > topk_scores, scores)
+    gates = gates / topk_scores.sum(1, keepdim=True) if normalize else gates
+    requested = real[:, None] & (logits.gather(1, topk_experts) > -math.inf)
+    load = topk_experts[requested].bincount(minlength=num_experts).double()
+    mean_probs = (all_scores / all_scores.sum(1, keepdim=True))[real].mean(0)
     balance = num_experts * (load / (real.sum() * top_k) * mean_probs).sum()
     z_loss = logits[real].logsumexp(1).square().mean()
     return scores, gate_scale * gates * (slots >= 0), balance, z_loss
@@ -163,14 +171,14 @@ def dense_layer(layer, x, mask, routing, d_out):
     x = x.where(real[:, None], 0.0)
     normalize = layer.top_k > 1 if layer.normalize_gates is None else layer.normalize_gates
     logits = x @ router.T
-    wishes = logits.topk(layer.top_k).indices if layer.reroute else None
+    topk_experts = logits.topk(layer.top_k).indices if layer.reroute else None
     _, gates, balance, z = gates_and_losses(
         logits,
         real,
         routing.experts,
         routing.slots,
         normalize,
-        wishes,
+        topk_experts,
         layer.score,
         layer.gate_scale,
     )

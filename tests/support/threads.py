@@ -1,3 +1,5 @@
+"""Running backward in another thread, as autograd does on CUDA."""
+
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +10,11 @@ import torch
 
 @contextlib.contextmanager
 def backward_in_a_worker():
-    """As on CUDA, backward then has node numbers and Python state of its own."""
+    """Run backward in a thread that has its own autograd node numbers and thread-local state."""
     run, caller = torch.autograd._engine_run_backward, threading.get_ident()
 
     def run_in_worker(*args, **kwargs):
-        # A reentrant checkpoint's pass stays where it is, as does one that a compiler traces.
+        # A reentrant checkpoint's backward, or one that a compiler traces, stays in its thread.
         if threading.get_ident() != caller or torch._guards.TracingContext.try_get():
             return run(*args, **kwargs)
         return worker.submit(run, *args, **kwargs).result()

@@ -1,7 +1,6 @@
-"""A user's own router, choices and activation in the layer."""
+"""A user's own router, expert choices and activation in the layer."""
 
 import copy
-import inspect
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 import capmoe
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits, step
+from tests.support.marks import exhaustive_on_triton, triton_is_exhaustive
 
 
 class NoisyRouter(nn.Module):
@@ -22,7 +22,7 @@ class NoisyRouter(nn.Module):
         return logits + torch.randn_like(logits) if self.training else logits
 
 
-def use_every_model_function(model, layer):
+def check_model_level_functions(model, layer):
     x, before = torch.randn(40, 8), copy.deepcopy(layer.gate.state_dict())
     with capmoe.collect(model, torch.arange(40) > 3) as collected:
         model(x)
@@ -41,12 +41,13 @@ def use_every_model_function(model, layer):
 
 
 @pytest.mark.parametrize("router", ["linear", "noisy", "noisy with a bias"])
-def test_a_router_of_the_users_own(router):
+def test_a_custom_router_works_with_every_model_level_function(router):
     layer = capmoe.MoE(8, 8, 4, 2, 0.75, choice_bias="bias" in router)
     layer.gate = nn.Linear(8, 4) if router == "linear" else NoisyRouter(layer.gate)
-    use_every_model_function(nn.Sequential(layer), layer)
+    check_model_level_functions(nn.Sequential(layer), layer)
 
 
+@triton_is_exhaustive
 def test_a_linear_router_gives_the_results_of_the_built_in_one(target):
     layer, x = capmoe.MoE(8, 8, 4, 2, 0.75, backend=target.backend), torch.randn(20, 8)
     expected, weight = step(layer, x)[0], layer.gate.weight
@@ -57,16 +58,16 @@ def test_a_linear_router_gives_the_results_of_the_built_in_one(target):
 
 @pytest.mark.parametrize("choice_bias", [False, True])
 @pytest.mark.parametrize("how", ["target_parameters", "modules_to_save"])
-def test_a_router_that_peft_has_wrapped_or_copied(how, choice_bias):
+def test_a_router_that_peft_has_wrapped_or_copied_still_works(how, choice_bias):
     peft = pytest.importorskip("peft")
     layer = capmoe.MoE(8, 8, 4, 2, 0.75, choice_bias=choice_bias)
     names = ["gate.weight" if how == "target_parameters" else "gate"]
     config = peft.LoraConfig(r=2, target_modules=["0"], **{how: names})
     model = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8), layer), config)
-    use_every_model_function(model, layer)
+    check_model_level_functions(model, layer)
 
 
-def test_a_router_that_gives_something_else_is_named():
+def test_a_router_with_the_wrong_shape_or_without_the_bias_is_refused():
     layer = capmoe.MoE(8, 8, 4)
     layer.gate = nn.Linear(8, 5)
     with pytest.raises(ValueError, match=r"gate must give logits .*\(3, 4\), got \(3, 5\)"):
@@ -77,20 +78,20 @@ def test_a_router_that_gives_something_else_is_named():
         layer(torch.randn(3, 8))
 
 
-@pytest.mark.parametrize("priority", ["score", "position"])
-@pytest.mark.parametrize("factor", [0.6, None])
-def test_choices_made_elsewhere_equal_the_layers_own(target, factor, priority):
+@pytest.mark.parametrize("priority", ["score", exhaustive_on_triton("position")])
+@pytest.mark.parametrize("factor", [0.6, exhaustive_on_triton(None)])
+def test_assign_slots_and_run_experts_equal_the_forward_pass(target, factor, priority):
     options = {"normalize_gates": False, "priority": priority, "balance_weight": 0.0}
     layer = capmoe.MoE(8, 8, 5, 2, factor, backend=target.backend, **options)
     x, mask = torch.randn(30, 8, requires_grad=True), torch.rand(30) > 0.2
-    expected, own = step(layer, x, mask)
+    expected, built_in = step(layer, x, mask)
 
     weights, experts = layer.gate(x).softmax(1).topk(2)
     routing = capmoe.assign_slots(experts, weights, 5, factor, mask=mask, priority=priority)
     y = layer.run_experts(x, routing)
     grads = torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
-    assert_same_bits([routing.slots, routing.load], [own.slots, own.load])
-    assert routing.capacity == own.capacity
+    assert_same_bits([routing.slots, routing.load], [built_in.slots, built_in.load])
+    assert routing.capacity == built_in.capacity
     assert_near([y, *grads], [expected[0], *expected[2:]], TOLERANCE[torch.float32])
 
 
@@ -103,7 +104,7 @@ def test_slots_go_by_weight_then_by_token_and_an_unknown_expert_gets_none():
     assert routing.load.tolist() == [4, 0]
 
 
-def test_bad_choices_are_named():
+def test_bad_choices_and_mismatched_routings_are_refused():
     experts, weights = torch.zeros(3, 2, dtype=torch.int64), torch.ones(3, 2)
     with pytest.raises(TypeError, match="experts must be a tensor of integers"):
         capmoe.assign_slots(weights, weights, 4, 1.0)
@@ -115,33 +116,17 @@ def test_bad_choices_are_named():
 
 
 @pytest.mark.parametrize(
-    ("name", "function", "gated"), [("swiglu", F.silu, True), ("gelu", nn.GELU(), False)]
+    ("name", "function", "gated"),
+    [("swiglu", F.silu, True), exhaustive_on_triton("gelu", nn.GELU(), False)],
 )
-def test_any_function_as_the_activation(target, name, function, gated):
+def test_a_function_as_the_activation_equals_the_fused_one(target, name, function, gated):
     options = {"bias": True, "shared_hidden": 6, "backend": target.backend}
     fused, x = capmoe.MoE(8, 8, 4, 2, 0.75, activation=name, **options), torch.randn(20, 8)
-    own = capmoe.MoE(8, 8, 4, 2, 0.75, activation=function, gated=gated, **options)
-    own.load_state_dict(fused.state_dict())
-    assert_near(step(own, x)[0], step(fused, x)[0], TOLERANCE[torch.float32])
+    unfused = capmoe.MoE(8, 8, 4, 2, 0.75, activation=function, gated=gated, **options)
+    unfused.load_state_dict(fused.state_dict())
+    assert_near(step(unfused, x)[0], step(fused, x)[0], TOLERANCE[torch.float32])
 
 
-def test_a_function_must_say_whether_it_is_gated():
+def test_a_function_as_the_activation_needs_the_gated_argument():
     with pytest.raises(ValueError, match="gated must be True or False"):
         capmoe.MoE(8, 8, 4, activation=F.mish)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("capacity_factor", -1), ("priority", "best"), ("reroute", 99), ("z_weight", "1")],
-)
-def test_an_option_is_checked_as_it_is_set(name, value):
-    layer = capmoe.MoE(8, 8, 4)
-    before = getattr(layer, name)
-    with pytest.raises((TypeError, ValueError), match=name):
-        setattr(layer, name, value)
-    assert getattr(layer, name) == before
-
-
-def test_help_documents_every_argument():
-    for name in inspect.signature(capmoe.MoE).parameters:
-        assert f"    {name}: " in capmoe.MoE.__doc__

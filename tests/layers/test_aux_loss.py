@@ -1,22 +1,21 @@
-"""`aux_loss` and `padding_mask`, with and without checkpointing."""
+"""Which calls `aux_loss` counts, and the mistakes that it refuses."""
 
 import gc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import capmoe
-from capmoe.layers import recompute
-from tests.support.blocks import Stack, gradients
+from tests.support.blocks import Block, Stack, gradients
 from tests.support.compare import assert_same_bits
+from tests.support.marks import triton_is_exhaustive
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*for decoding"),
     pytest.mark.usefixtures("either_thread"),
+    triton_is_exhaustive,
 ]
 
 
@@ -30,7 +29,7 @@ def test_aux_loss_is_the_weighted_sum_over_layers():
 
 
 @pytest.mark.parametrize("function", [capmoe.aux_loss, capmoe.stats])
-def test_a_model_needs_a_layer(function):
+def test_a_model_without_an_moe_layer_is_refused(function):
     with pytest.raises(ValueError, match="Linear has no MoE layer"):
         function(nn.Linear(2, 2))
 
@@ -54,7 +53,7 @@ def test_a_skipped_layer_adds_nothing(earlier):
     assert capmoe.aux_loss(model) == 0
 
 
-def test_summing_a_part_first_loses_nothing():
+def test_reading_one_blocks_loss_does_not_remove_it_from_the_total():
     model, x = Stack(), torch.randn(12, 8)
     hidden = model.blocks[0](x)
     first = capmoe.aux_loss(model.blocks[0])
@@ -74,19 +73,19 @@ def test_a_retained_graph_keeps_the_loss():
 
 
 def test_checkpointing_changes_no_gradient(target):
-    model, x = Stack(backend=target.backend), torch.randn(1, 8).repeat(8, 1)  # all ties
+    model, x = Stack(backend=target.backend), torch.randn(1, 8).repeat(8, 1)  # all tokens tie
     expected = gradients(model, model(x).sum() + capmoe.aux_loss(model))
     model.reentrant = False
     assert_same_bits(gradients(model, model(x).sum() + capmoe.aux_loss(model)), expected)
 
 
-def test_recomputation_records_nothing():
+def test_recomputation_does_not_replace_the_latest_call():
     model = Stack()
     model.reentrant = False
     loss = model(torch.randn(12, 8)).sum() + capmoe.aux_loss(model)
-    recorded = [block.mlp.state.latest for block in model.blocks]
+    model(torch.randn(7, 8))
     loss.backward()
-    assert [block.mlp.state.latest for block in model.blocks] == recorded
+    assert [block.mlp.stats.tokens for block in model.blocks] == [7, 7]
 
 
 def test_backward_releases_the_graph():
@@ -100,7 +99,7 @@ def test_backward_releases_the_graph():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_reentrant_checkpointing_names_the_remedy(frozen):
+def test_reentrant_checkpointing_is_refused_with_a_remedy(frozen):
     model = Stack().requires_grad_(not frozen)
     model.reentrant = True
     model(torch.randn(12, 8, requires_grad=True))
@@ -137,7 +136,7 @@ def test_a_frozen_or_eval_layer_still_counts():
     assert capmoe.stats(model).tokens == 24
 
 
-def test_no_gradient_is_fine_where_none_is_wanted():
+def test_a_loss_without_a_gradient_is_allowed_under_no_grad_and_in_eval_mode():
     model, x = Stack(eval_capacity_factor="same"), torch.randn(12, 8)
     with torch.no_grad():
         model(x)
@@ -146,74 +145,73 @@ def test_no_gradient_is_fine_where_none_is_wanted():
     assert capmoe.aux_loss(model) == expected > 0
 
 
-def test_padding_mask_reaches_every_layer_and_ends():
-    model, x, mask = Stack(), torch.randn(2, 6, 8), torch.rand(2, 6) > 0.4
-    with pytest.raises(KeyError), capmoe.padding_mask(model, mask.long()):
-        y = model(x)
-        assert capmoe.stats(model).tokens == 2 * mask.sum()
-        with capmoe.padding_mask(model, None):
-            model(x)
-            assert capmoe.stats(model).tokens == 24
-        layer = model.blocks[0].mlp
-        layer(x, ~mask)
-        assert layer.stats.tokens == (~mask).sum()
-        raise KeyError
-    torch.testing.assert_close(y[mask], model(x[mask]))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_each_micro_batch_is_recomputed_with_its_own_mask(target, reentrant):
-    model = Stack(backend=target.backend)
-    batches = torch.randn(3, 8, 8, requires_grad=True)
-    masks = torch.rand(3, 8) > 0.4
-
-    def run():
-        reused = masks[0].clone()
-        with capmoe.padding_mask(model, reused):
-            loss = model(batches[0]).sum()
-        loss = loss + model(batches[1]).sum()
-        with capmoe.padding_mask(model, reused.copy_(masks[2])):
-            return gradients(model, loss + model(batches[2]).sum())
-
-    expected = run()
-    model.reentrant = reentrant
-    torch.testing.assert_close(run(), expected)
-
-
-def test_a_mask_given_inside_the_checkpoint():
-    model, x, mask = Stack(), torch.randn(12, 8), torch.rand(12) > 0.4
-
-    def masked(x):
-        with capmoe.padding_mask(model, mask):
-            return model(x)
-
-    expected = gradients(model, masked(x).sum())
-    assert_same_bits(gradients(model, checkpoint(masked, x, use_reentrant=False).sum()), expected)
-
-
-def test_a_forgotten_mask_is_an_error(monkeypatch):
-    monkeypatch.setattr(recompute, "REMEMBERED_BLOCKS", 2)
-    model, losses = Stack(), []
-    model.reentrant = False
-    for _ in range(3):
-        with capmoe.padding_mask(model, torch.rand(12) > 0.4):
-            losses.append(model(torch.randn(12, 8)).sum())
-    losses[1].backward()
-    with pytest.raises(RuntimeError, match="call backward sooner"):
-        losses[0].backward()
-
-
-def test_a_thread_without_a_mask_gets_none():
-    layer, x = capmoe.MoE(8, 8, 4, 2, None), torch.randn(8, 8)
-    expected = layer(x)
-    with capmoe.padding_mask(layer, torch.arange(8) < 3), ThreadPoolExecutor(1) as other:
-        assert torch.equal(other.submit(layer, x).result(), expected)
-
-
-def test_a_reference_pass_over_a_frozen_router_does_not_replace_the_loss_silently():
+def test_a_no_grad_pass_before_aux_loss_is_an_error_even_with_a_frozen_router():
     model, x = Stack().requires_grad_(False), torch.randn(12, 8, requires_grad=True)
     model(x)
     with torch.no_grad():
         model(x)
     with pytest.raises(RuntimeError, match="lost its gradient"):
         capmoe.aux_loss(model)
+
+
+def two_passes(model, x, how):
+    if how == "tied":
+        return model(model(x)).sum() + capmoe.aux_loss(model)
+    if how == "read between":
+        return model(x).sum() + capmoe.aux_loss(model) + model(-x).sum()
+    return (model(x) * model(-x)).sum() + capmoe.aux_loss(model)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("how", ["tied", "contrastive", "read between"])
+def test_training_on_a_pass_whose_loss_was_not_counted_is_an_error(how, checkpointed):
+    model, x = Stack(), torch.randn(12, 8)
+    model.reentrant = False if checkpointed else None
+    with pytest.raises(RuntimeError, match=r"capmoe\.collect"):
+        two_passes(model, x, how).backward()
+
+
+def test_two_passes_need_no_collect_if_the_loss_weights_are_zero():
+    layer, x = capmoe.MoE(8, 8, 4, balance_weight=0.0), torch.randn(12, 8)
+    assert all(grad.any() for grad in gradients(layer, two_passes(layer, x, "tied")))
+
+
+@pytest.mark.parametrize("compiled", ["each pass", "both passes", "the loss too"])
+@pytest.mark.exhaustive_if(either_thread="worker thread")
+def test_training_on_a_compiled_pass_whose_loss_was_not_counted_is_an_error(compiled):
+    torch.compiler.reset()
+    model, x = Block(), torch.randn(12, 8)
+    compile_whole = torch.compile(backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match=r"capmoe\.collect"):
+        if compiled == "the loss too":
+            loss = compile_whole(two_passes)(model, x, "tied")
+        elif compiled == "both passes":
+            loss = compile_whole(lambda x: model(model(x)))(x).sum() + capmoe.aux_loss(model)
+        else:
+            loss = compile_whole(model)(compile_whole(model)(x)).sum() + capmoe.aux_loss(model)
+        loss.backward()
+
+
+@pytest.mark.parametrize("compiled", [None, "the model", "the step"])
+@pytest.mark.exhaustive_if(compiled="the model", either_thread="calling thread")
+@pytest.mark.exhaustive_if(compiled="the step", either_thread="worker thread")
+def test_abandoned_batches_and_gradient_accumulation_raise_no_error(compiled):
+    torch.compiler.reset()
+    model, (a, b) = Block(), torch.randn(2, 12, 8)
+    with capmoe.collect(model) as both:
+        loss = model(a).sum() + model(b).sum()
+    capmoe.aux_loss(model).item()  # a user may read the loss only to log it
+    expected = gradients(model, loss + both.aux_loss)
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+
+    def loss_of(x):
+        return forward(x).sum() + capmoe.aux_loss(model)
+
+    if compiled == "the step":
+        loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
+    forward(a + b)  # this batch never reaches backward
+    torch.testing.assert_close(gradients(model, loss_of(a) + loss_of(b)), expected)
+    model.zero_grad()
+    for x in (a, b):
+        loss_of(x).backward()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)

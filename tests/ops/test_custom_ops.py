@@ -1,3 +1,5 @@
+"""The ops that capmoe registers with torch.library, and how tracers see them."""
+
 import inspect
 
 import pytest
@@ -11,6 +13,7 @@ from capmoe.core.records import Choices
 from capmoe.ops.backend import stages
 from capmoe.ops.routing import route_all, route_logits
 from tests.support.compare import assert_same_bits, step
+from tests.support.marks import exhaustive, exhaustive_on_triton, triton_is_exhaustive
 
 ops = torch.ops.capmoe
 
@@ -19,8 +22,9 @@ def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_router_logits(target, dtype):
+def test_router_logits_passes_opcheck(target, dtype):
     x, weight = (torch.randn(rows, 8, dtype=dtype) for rows in (6, 3))
     opcheck(ops.router_logits, (x, weight))
 
@@ -28,16 +32,17 @@ def test_router_logits(target, dtype):
 @pytest.mark.parametrize("stage", stages("torch").__all__)
 def test_both_backends_have_each_stage_with_the_same_signature(stage):
     pytest.importorskip("triton")
-    ours, theirs = (inspect.signature(getattr(stages(name), stage)) for name in ("torch", "triton"))
-    assert ours == theirs
+    reference, kernel = (getattr(stages(backend), stage) for backend in ("torch", "triton"))
+    assert inspect.signature(reference) == inspect.signature(kernel)
 
 
-def test_tally(target):
+@triton_is_exhaustive
+def test_tally_passes_opcheck(target):
     opcheck(ops.tally, (torch.arange(3), torch.arange(3)))
 
 
-@pytest.mark.parametrize("plain", [False, True])
-def test_route(target, plain):
+@pytest.mark.parametrize("plain", [False, exhaustive_on_triton(True)])
+def test_route_and_its_backward_pass_opcheck(target, plain):
     logits, options = leaf(9, 3), route_options(3, 2, 0.75, reroute=0 if plain else 1)
     mask, bias = (None, None) if plain else (torch.rand(9) > 0.3, torch.rand(3))
     forced = None if plain else torch.rand(9, 3).topk(2).indices.int()
@@ -50,9 +55,9 @@ def test_route(target, plain):
     opcheck(ops.route_backward, (logits.detach(), mask, *saved, *grads, *settings))
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_experts(target, bias):
-    # Every buffer is full, since opcheck would compare the unused rows of the second output too.
+@pytest.mark.parametrize("bias", [exhaustive(False), True])
+def test_experts_and_its_backward_pass_opcheck(target, bias):
+    # Every buffer must be full, because opcheck also compares the second output's unused rows.
     options = route_options(2, 2, 0.5)
     routed = route_logits(torch.randn(6, 2), None, options, target.backend)
     biases = (leaf(2, 10), leaf(2, 8)) if bias else (None, None)
@@ -69,7 +74,9 @@ def test_experts(target, bias):
 
 
 @pytest.mark.parametrize("inputs_first", [False, True])
-def test_separate_steps(target, inputs_first):
+@pytest.mark.exhaustive_if(target="triton", inputs_first=False)
+@pytest.mark.exhaustive_if(target="torch", inputs_first=True)
+def test_the_unfused_ops_pass_opcheck(target, inputs_first):
     choices, backend = Choices(torch.tensor([[0, 1], [1, 2], [2, 0]]), leaf(3, 2)), target.backend
     opcheck(ops.assign, (*choices, None, 2, list(route_options(2, 2, 0.5)), backend))
     plan = route_all(choices, 2, backend, "position").plan
@@ -91,13 +98,13 @@ def test_separate_steps(target, inputs_first):
 def test_a_dispatch_mode_sees_the_ops_and_gets_the_same_bits(target):
     seen = []
 
-    class Watcher(TorchDispatchMode):
+    class OpRecorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.extend([func.name()] * (func.namespace == "capmoe"))
             return func(*args, **(kwargs or {}))
 
     layer, x = capmoe.MoE(8, 8, 4, bias=True, backend=target.backend), torch.randn(9, 8)
-    with Watcher():
+    with OpRecorder():
         watched = step(layer, x)[0]
     assert_same_bits(watched, step(layer, x)[0])
     names = ["router_logits", "route", "experts", "experts_backward", "route_backward"]
@@ -112,8 +119,8 @@ def test_a_second_derivative_is_an_error_not_a_wrong_number():
 
 
 @pytest.mark.parametrize("activation", ["swiglu", torch.tanh])
-def test_a_compiler_is_told_which_ops_a_cuda_graph_cannot_hold(target, activation):
-    """Every op that syncs on stand-ins for CUDA is one that Inductor leaves out of its graphs."""
+def test_every_op_that_syncs_with_the_host_is_tagged_cudagraph_unsafe(target, activation):
+    """Inductor leaves an op with this tag out of its CUDA graphs."""
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
@@ -121,7 +128,7 @@ def test_a_compiler_is_told_which_ops_a_cuda_graph_cannot_hold(target, activatio
 
     syncs = {}
 
-    class Trial(torch.fx.Interpreter):
+    class SyncDetector(torch.fx.Interpreter):
         def call_function(self, op, args, kwargs):
             if getattr(op, "namespace", None) == "capmoe":
                 with stand_ins():
@@ -134,7 +141,7 @@ def test_a_compiler_is_told_which_ops_a_cuda_graph_cannot_hold(target, activatio
             return op(*args, **kwargs)
 
     def compiler(graph, _):
-        return make_boxed_func(Trial(graph).run)
+        return make_boxed_func(SyncDetector(graph).run)
 
     torch.compiler.reset()
     layer = capmoe.MoE(8, 8, 4, activation=activation, gated=True, backend=target.backend)
