@@ -1,6 +1,7 @@
 """Runs a test's body on every rank of a gloo group of real processes, which tests share."""
 
 import datetime
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -19,7 +20,7 @@ import torch.distributed as dist
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TIMEOUT = 180
-# Imported once, in the process that the ranks are forked from.
+# These modules are imported once, in the process that the ranks are forked from.
 PRELOADED = [
     "tests",
     "pytest",
@@ -31,9 +32,9 @@ PRELOADED = [
 
 
 def on_ranks(*sizes, exhaustive=()):
-    """The test runs once for each world size. Its arguments are pickled to the ranks.
+    """Run the test on every rank, once for each world size. Its arguments must be picklable.
 
-    The sizes in `exhaustive` are left to `make test-kernels`.
+    Only `make test-full` runs the sizes in `exhaustive`.
     """
 
     def decorate(body):
@@ -45,9 +46,8 @@ def on_ranks(*sizes, exhaustive=()):
             [first, *inspect.signature(body).parameters.values()]
         )
         test.body = body
-        worlds = [_world(n) for n in sizes] + [
-            _world(n, pytest.mark.exhaustive) for n in exhaustive
-        ]
+        worlds = [_world(size) for size in sizes]
+        worlds += [_world(size, pytest.mark.exhaustive) for size in exhaustive]
         return pytest.mark.parametrize("world", worlds, indirect=True)(test)
 
     return decorate
@@ -58,7 +58,7 @@ def _world(size, *marks):
 
 
 def torchrun(size, *arguments, status=0, **variables):
-    """What the ranks print. Where there are GPUs, the job takes one for each rank."""
+    """Run a job, and return what it prints. If there are GPUs, it needs one for each rank."""
     if 0 < torch.cuda.device_count() < size and "cpu" not in arguments:
         pytest.skip(f"needs {size} GPUs")
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
@@ -79,6 +79,8 @@ def torchrun(size, *arguments, status=0, **variables):
 
 
 class World:
+    """The processes of one gloo group. They start on first use, and again after a failure."""
+
     def __init__(self, size, folder):
         self.size, self.folder, self.starts = size, folder, 0
         self.processes, self.pipes = [], []
@@ -100,7 +102,7 @@ class World:
                     if failure := pipe.recv():
                         pytest.fail(f"rank {self.pipes.index(pipe)}: {failure}", pytrace=False)
         except BaseException:
-            self.stop()  # the others may be in a collective, so the next test gets new ranks
+            self.stop()  # other ranks may be stuck in a collective, so the next test gets new ones
             raise
 
     def _start(self):
@@ -109,14 +111,14 @@ class World:
         self.starts += 1
         store = self.folder / f"store-{self.starts}"
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
+            parent_end, child_end = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.size, store, theirs), daemon=True
+                target=_serve, args=(rank, self.size, store, child_end), daemon=True
             )
             process.start()
-            theirs.close()
+            child_end.close()
             self.processes.append(process)
-            self.pipes.append(ours)
+            self.pipes.append(parent_end)
 
     def stop(self):
         for process in self.processes:
@@ -127,8 +129,9 @@ class World:
 
 def _serve(rank, size, store, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, TORCHINDUCTOR_COMPILE_THREADS="1")
+    gc.freeze()  # a garbage collection would otherwise copy the pages shared with the parent
     torch.set_num_threads(1)
-    # Fills `torch.empty` with NaN, so that a read of unwritten memory shows.
+    # This fills `torch.empty` with NaN, so that a read of unwritten memory shows.
     torch.use_deterministic_algorithms(True, warn_only=True)
     dist.init_process_group(
         "gloo",
@@ -142,7 +145,7 @@ def _serve(rank, size, store, pipe):
         try:
             torch.manual_seed(0)
             getattr(importlib.import_module(module), name).body(**arguments)
-            dist.barrier()  # a rank that has left a collective unanswered fails here
+            dist.barrier()  # this fails if some rank has skipped a collective
         except BaseException:
             pipe.send(traceback.format_exc())
         else:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import capmoe
 from capmoe.core import ranks
 from tests.parallel.ranks import on_ranks
-from tests.parallel.twins import D, Net, gathered, moe
+from tests.parallel.reference import D, Net, gathered, moe
 from tests.support.cuda_stand_ins import stand_ins
 
 
@@ -29,8 +29,8 @@ JOBS = {
 }
 
 
-class ClaimedGpu(str):
-    """A device that says it is CUDA's, and that torch takes for the CPU."""
+class FakeGpu(str):
+    """A device whose `type` is "cuda", but which torch treats as the CPU."""
 
     type = "cuda"
 
@@ -38,7 +38,7 @@ class ClaimedGpu(str):
 @pytest.mark.parametrize("job", JOBS)
 @on_ranks(2)
 def test_objects_are_gathered_on_the_layers_gpu_and_not_the_current_one(job):
-    model, own_gpu = Net(choice_bias=True, balance="global"), ClaimedGpu("cpu")
+    model, layer_gpu = Net(choice_bias=True, balance="global"), FakeGpu("cpu")
     current, used, all_gather_object = ["cuda:0"], [], dist.all_gather_object
 
     @contextlib.contextmanager
@@ -52,12 +52,12 @@ def test_objects_are_gathered_on_the_layers_gpu_and_not_the_current_one(job):
         all_gather_object(*args)
 
     with (
-        mock.patch.object(capmoe.MoE, "compute_device", own_gpu),
+        mock.patch.object(capmoe.MoE, "compute_device", layer_gpu),
         mock.patch.object(torch.cuda, "device", select),
         mock.patch.object(dist, "all_gather_object", gather),
     ):
         JOBS[job](model)
-    assert used and all(device is own_gpu for device in used)
+    assert used and all(device is layer_gpu for device in used)
 
 
 @on_ranks(2)
@@ -73,13 +73,13 @@ def test_the_fourth_bias_update_can_be_captured_in_a_cuda_graph():
     first, second = gathered(layer.gate.e_score_correction_bias)
     assert first.any() and torch.equal(first, second)
 
-    layer.gate.weight.data += dist.get_rank()  # the check that was put off still runs
+    layer.gate.weight.data += dist.get_rank()  # the deferred consistency check must still run
     with pytest.raises(ValueError, match="hold different MoE layers"):
         capmoe.update_choice_bias(layer)
 
 
 def test_a_shard_that_fsdp_has_offloaded_computes_and_is_gathered_on_its_gpu(monkeypatch):
-    """`CPUOffloadPolicy` leaves DTensors on the CPU whose mesh is CUDA's."""
+    """`CPUOffloadPolicy` keeps DTensors on the CPU, though their mesh is a CUDA mesh."""
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     monkeypatch.setattr(torch.Tensor, "full_tensor", lambda shard: shard, raising=False)
     with FakeTensorMode():

@@ -1,11 +1,11 @@
-"""The other tests here can fail only if these hold."""
+"""The test runner in ranks.py reports a failure or a hang on any rank."""
 
 import time
 
 import pytest
 import torch.distributed as dist
 
-from tests.parallel.ranks import on_ranks
+from tests.parallel.ranks import World, on_ranks
 
 
 @on_ranks(2)
@@ -16,8 +16,8 @@ def misbehave(how):
 
 
 @pytest.mark.xdist_group("2-ranks")
-@pytest.mark.parametrize("world", [2], indirect=True)
-def test_a_failure_or_a_hang_on_one_rank_fails_the_test(world):
+def test_a_failure_or_a_hang_on_one_rank_fails_the_test(tmp_path):
+    world = World(2, tmp_path)  # a failure ends the ranks, and the shared ones are slow to warm up
     with pytest.raises(pytest.fail.Exception, match=r"(?s)rank 1.*on purpose"):
         world.run(__name__, "misbehave", {"how": "fail"})
     with pytest.raises(pytest.fail.Exception, match="hang"):

@@ -16,19 +16,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from capmoe.parallel import expert_parallel, expert_parameters
 from tests.parallel.ranks import on_ranks
-from tests.parallel.twins import (
+from tests.parallel.reference import (
     Net,
     assert_same_step,
     backward,
     batches,
-    line,
-    mine,
+    for_this_rank,
+    full_tensor,
+    mesh_1d,
+    mesh_2d,
     moe,
-    pair,
-    square,
-    whole,
+    with_reference,
 )
 from tests.support.compare import assert_same_bits
+from tests.support.marks import exhaustive
 
 
 def initialised(layer, seed=1):
@@ -38,62 +39,62 @@ def initialised(layer, seed=1):
     return layer
 
 
-@on_ranks(2, 4)
-def test_experts_initialised_after_sharding_differ_and_are_those_of_one_process():
-    layer = initialised(expert_parallel(moe(bias=True, device="meta"), line()))
-    twin = initialised(moe(bias=True, device="meta"))
+@on_ranks(2, exhaustive=[4])
+def test_experts_initialised_after_sharding_are_distinct_and_equal_one_process():
+    layer = initialised(expert_parallel(moe(bias=True, device="meta"), mesh_1d()))
+    reference = initialised(moe(bias=True, device="meta"))
     for weight in layer.experts.parameters():
-        assert len(whole(weight).unique(dim=0)) == 8
-    assert_same_bits(map(whole, layer.parameters()), twin.parameters())
-    assert_same_step(DistributedDataParallel(layer), twin, batches(), wrapped=True)
+        assert len(full_tensor(weight).unique(dim=0)) == 8
+    assert_same_bits(map(full_tensor, layer.parameters()), reference.parameters())
+    assert_same_step(DistributedDataParallel(layer), reference, batches(), wrapped=True)
 
 
 @pytest.mark.parametrize("how", ["replicas", "fsdp", "fsdp by rows", "both"])
 @on_ranks(4)
-def test_initialising_under_other_placements(how):
+def test_initialising_under_replication_or_fsdp_equals_one_process(how):
     layer = moe(4, device="meta")
     if how == "replicas":
-        expert_parallel(layer, square(), dim="ep")
+        expert_parallel(layer, mesh_2d(), dim="ep")
     elif how == "both":
-        fully_shard(expert_parallel(layer, square()["ep"]).experts, mesh=square()["dp"])
+        fully_shard(expert_parallel(layer, mesh_2d()["ep"]).experts, mesh=mesh_2d()["dp"])
     else:
         placement = Shard(0 if how == "fsdp" else 1)
-        fully_shard(layer.experts, mesh=square(), shard_placement_fn=lambda _: placement)
-    # Replicas follow the first, whatever their own seeds.
+        fully_shard(layer.experts, mesh=mesh_2d(), shard_placement_fn=lambda _: placement)
+    # Replicas copy the first replica's weights, whatever their own seeds.
     initialised(layer, 1 if how == "both" or dist.get_rank() < 2 else 2)
     expected = initialised(moe(4, device="meta"))
-    assert_same_bits(map(whole, layer.experts.parameters()), expected.experts.parameters())
+    assert_same_bits(map(full_tensor, layer.experts.parameters()), expected.experts.parameters())
 
 
 @on_ranks(2)
-def test_saved_on_two_ranks_and_loaded_on_one(tmp_path):
-    layer = expert_parallel(moe(4), line())
+def test_a_checkpoint_from_two_ranks_loads_in_one_process(tmp_path):
+    layer = expert_parallel(moe(4), mesh_1d())
     with torch.no_grad():
         for weight in layer.experts.parameters():
             for index, expert in enumerate(weight.to_local()):
                 expert.fill_(2 * dist.get_rank() + index)
     dcp.save(layer.state_dict(), checkpoint_id=tmp_path)
-    alone = moe(4)
-    dcp.load(alone.state_dict(), checkpoint_id=tmp_path, no_dist=True)
-    for weight in alone.experts.parameters():
+    unsharded = moe(4)
+    dcp.load(unsharded.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    for weight in unsharded.experts.parameters():
         assert [expert.unique().tolist() for expert in weight] == [[0], [1], [2], [3]]
 
 
-def trainer(seed):
+def model_and_optimizer(seed):
     torch.manual_seed(seed)
     model = Net(choice_bias=True)
     if dist.get_world_size() == 2:
-        wrapped = DistributedDataParallel(expert_parallel(model, line()))
+        wrapped = DistributedDataParallel(expert_parallel(model, mesh_1d()))
     else:
-        expert_parallel(model, line())
-        wrapped = fully_shard(model, mesh=line(), ignored_params=expert_parameters(model))
+        expert_parallel(model, mesh_1d())
+        wrapped = fully_shard(model, mesh=mesh_1d(), ignored_params=expert_parameters(model))
     experts = expert_parameters(model)
     others = [parameter for parameter in model.parameters() if parameter not in experts]
     return wrapped, torch.optim.AdamW([{"params": experts}, {"params": others}], foreach=True)
 
 
-def step_and_describe(model, optimizer):
-    """With one batch for all ranks, a step does not depend on their number."""
+def train_one_step(model, optimizer):
+    """Returns the new state. All ranks take the same batch, so their number does not matter."""
     optimizer.zero_grad()
     backward(model, torch.linspace(-2, 2, 60, dtype=torch.float64).view(10, 6).sin())
     optimizer.step()
@@ -103,29 +104,27 @@ def step_and_describe(model, optimizer):
 @on_ranks(2, 4)
 def resume_or_save(folder):
     if (folder / "next.pt").exists():
-        model, optimizer = trainer(seed=2)
+        model, optimizer = model_and_optimizer(seed=2)
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.load(state, checkpoint_id=folder)
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         expected = torch.load(folder / "next.pt")
-        torch.testing.assert_close(
-            step_and_describe(model, optimizer), expected, rtol=0, atol=1e-12
-        )
+        torch.testing.assert_close(train_one_step(model, optimizer), expected, rtol=0, atol=1e-12)
         return
-    model, optimizer = trainer(seed=1)
+    model, optimizer = model_and_optimizer(seed=1)
     for _ in range(2):
-        step_and_describe(model, optimizer)
+        train_one_step(model, optimizer)
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.save(state, checkpoint_id=folder)
-    expected = step_and_describe(model, optimizer)
+    expected = train_one_step(model, optimizer)
     if dist.get_rank() == 0:
         torch.save(expected, folder / "next.pt")
 
 
 @pytest.mark.xdist_group("4-ranks")
-@pytest.mark.parametrize("sizes", [(2, 4), (4, 2)])
+@pytest.mark.parametrize("sizes", [(2, 4), exhaustive((4, 2))])
 def test_training_resumes_at_another_world_size(sizes, world_of, tmp_path):
     for size in sizes:
         world_of(size).run(__name__, "resume_or_save", {"folder": tmp_path})
@@ -133,11 +132,11 @@ def test_training_resumes_at_another_world_size(sizes, world_of, tmp_path):
 
 
 @on_ranks(2)
-def test_a_whole_state_dict_is_not_taken_for_a_shard():
-    layer, twin = pair(moe())
-    expert_parallel(layer, line())
+def test_an_unsharded_state_dict_is_refused():
+    layer, reference = with_reference(moe())
+    expert_parallel(layer, mesh_1d())
     with pytest.raises(RuntimeError, match="DTensor"):
-        layer.load_state_dict(twin.state_dict())
-    layer.load_state_dict(twin.state_dict(), assign=True)
+        layer.load_state_dict(reference.state_dict())
+    layer.load_state_dict(reference.state_dict(), assign=True)
     with pytest.raises(TypeError, match="must stay a DTensor"):
-        layer(mine(batches()))
+        layer(for_this_rank(batches()))

@@ -1,4 +1,7 @@
-"""A model on many ranks, against its twin in one process that takes every rank's batch."""
+"""Small models and meshes, and the comparison of a step on many ranks with one process.
+
+The reference is an unsharded copy of the model, which takes every rank's batch in turn.
+"""
 
 import copy
 import functools
@@ -18,12 +21,12 @@ EXACT = TOLERANCE[torch.float64]
 
 
 @functools.cache
-def line():
+def mesh_1d():
     return init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("ep",))
 
 
 @functools.cache
-def square():
+def mesh_2d():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ep"))
 
 
@@ -54,25 +57,26 @@ class Net(nn.Module):
         return x
 
 
-def pair(model):
+def with_reference(model):
+    """The model, and a copy of it that stays unsharded."""
     return model, copy.deepcopy(model)
 
 
 def batches(sizes=(12, 8, 0, 5), dtype=torch.float64):
-    """One for each rank, and the same list on all of them."""
+    """One batch for each rank. All ranks have the same seed, and so get the same list."""
     return [torch.randn(size, D, dtype=dtype) for size in sizes[: dist.get_world_size()]]
 
 
-def mine(each):
-    return each[dist.get_rank()]
+def for_this_rank(per_rank):
+    return per_rank[dist.get_rank()]
 
 
-def whole(tensor):
+def full_tensor(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def backward(model, x, mask=None, scale=1.0):
-    """The output, and the input's gradient before scaling."""
+    """Run a step. Returns the output, and the input's gradient before scaling."""
     x = x.detach().requires_grad_()
     with capmoe.padding_mask(model, mask):
         y = model(x)
@@ -80,31 +84,34 @@ def backward(model, x, mask=None, scale=1.0):
     return [y, x.grad / scale]
 
 
-def backward_on_the_mean(twin, xs, masks=None):
+def backward_on_the_mean(reference, xs, masks=None):
+    """Run a step on the mean loss of all ranks' batches. Returns this rank's results."""
     masks = masks or [None] * len(xs)
-    return mine([backward(twin, x, mask, 1 / len(xs)) for x, mask in zip(xs, masks, strict=True)])
+    return for_this_rank(
+        [backward(reference, x, mask, 1 / len(xs)) for x, mask in zip(xs, masks, strict=True)]
+    )
 
 
 def gradients(model):
-    return [whole(p.grad) for p in model.parameters() if p.requires_grad]
+    return [full_tensor(p.grad) for p in model.parameters() if p.requires_grad]
 
 
 def average_plain_gradients(model):
-    """What DDP would do."""
+    """Average the gradients of the parameters that are not sharded, as DDP would."""
     for parameter in model.parameters():
         if parameter.grad is not None and not isinstance(parameter, DTensor):
             dist.all_reduce(parameter.grad)
             parameter.grad /= dist.get_world_size()
 
 
-def assert_same_step(model, twin, xs, masks=None, *, wrapped=False, tolerance=EXACT):
+def assert_same_step(model, reference, xs, masks=None, *, wrapped=False, tolerance=EXACT):
     model.zero_grad()
-    twin.zero_grad()
-    ours = backward(model, mine(xs), masks and mine(masks))
+    reference.zero_grad()
+    actual = backward(model, for_this_rank(xs), masks and for_this_rank(masks))
     if not wrapped:
         average_plain_gradients(model)
-    theirs = backward_on_the_mean(twin, xs, masks)
-    assert_near([*ours, *gradients(model)], [*theirs, *gradients(twin)], tolerance)
+    expected = backward_on_the_mean(reference, xs, masks)
+    assert_near([*actual, *gradients(model)], [*expected, *gradients(reference)], tolerance)
 
 
 def gathered(value):

@@ -32,7 +32,7 @@ def test_a_rank_is_sent_each_of_its_tokens_once(
     is_sent = torch.stack([(owners == rank).any(1) for rank in range(ranks)])
     row_map = send_buffer_rows(is_sent, rows)
     sent = permute(x, row_map, "torch", zero_unused=False)
-    for message, wanted in zip(sent.chunk(ranks), is_sent, strict=True):
-        assert torch.equal(message[: wanted.sum()], x[wanted])
+    for message, is_for_rank in zip(sent.chunk(ranks), is_sent, strict=True):
+        assert torch.equal(message[: is_for_rank.sum()], x[is_for_rank])
     summed = unpermute(sent, torch.zeros(tokens, 1, dtype=torch.bool), row_map, "torch")
     torch.testing.assert_close(summed, x * is_sent.sum(0)[:, None])

@@ -1,3 +1,5 @@
+"""Gradient clipping and statistics over all ranks."""
+
 import math
 from dataclasses import fields
 
@@ -9,21 +11,29 @@ from torch import nn
 import capmoe
 from capmoe.parallel import clip_grad_norm_, expert_parallel, sum_stats
 from tests.parallel.ranks import on_ranks
-from tests.parallel.twins import Net, batches, line, mine, moe, pair, square
+from tests.parallel.reference import (
+    Net,
+    batches,
+    for_this_rank,
+    mesh_1d,
+    mesh_2d,
+    moe,
+    with_reference,
+)
 
 
-def with_norms_3_4_and_12():
-    layer = expert_parallel(moe(), line())
+def layer_with_gradient_norms_3_4_and_12():
+    layer = expert_parallel(moe(), mesh_1d())
     for parameter in layer.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    layer.experts.down_proj.grad.to_local()[0, 0, 0] = mine([3, 4])
+    layer.experts.down_proj.grad.to_local()[0, 0, 0] = for_this_rank([3, 4])
     layer.gate.weight.grad[0, 0] = 12
     return layer
 
 
 @on_ranks(2)
-def test_the_norm_is_the_whole_models_on_every_rank():
-    layer = with_norms_3_4_and_12()
+def test_every_rank_clips_by_the_whole_models_norm():
+    layer = layer_with_gradient_norms_3_4_and_12()
     for norm_type, expected in [(2, 13), (1, 19), (math.inf, 12)]:
         norm = clip_grad_norm_(layer.parameters(), math.inf, norm_type)
         assert type(norm) is torch.Tensor and norm == expected
@@ -31,19 +41,19 @@ def test_the_norm_is_the_whole_models_on_every_rank():
     assert clip_grad_norm_(layer.experts.down_proj, 100) == 5
     assert clip_grad_norm_(layer.parameters(), 6.5) == 13
     assert layer.gate.weight.grad.sum() == pytest.approx(6)
-    assert layer.experts.down_proj.grad.to_local().sum() == pytest.approx(mine([1.5, 2]))
+    assert layer.experts.down_proj.grad.to_local().sum() == pytest.approx(for_this_rank([1.5, 2]))
 
 
 @on_ranks(2)
-def test_one_ranks_nan_is_seen_by_all():
-    layer = with_norms_3_4_and_12()
-    layer.experts.down_proj.grad.to_local()[0, 0, 0] = mine([3, math.nan])
+def test_a_nan_gradient_on_one_rank_is_seen_by_all():
+    layer = layer_with_gradient_norms_3_4_and_12()
+    layer.experts.down_proj.grad.to_local()[0, 0, 0] = for_this_rank([3, math.nan])
     with pytest.raises(RuntimeError, match="non-finite"):
         clip_grad_norm_(layer.parameters(), 1.0, error_if_nonfinite=True)
     assert clip_grad_norm_(layer.parameters(), 1.0).isnan()
 
 
-def test_clipping_without_a_process_group():
+def test_clipping_works_without_a_process_group():
     weight = nn.Parameter(torch.zeros(2))
     assert clip_grad_norm_([weight], 1.0) == 0
     weight.grad = torch.tensor([3.0, 4.0])
@@ -61,31 +71,34 @@ def stats_over(model, xs):
     return sum((model(x), capmoe.stats(model))[1] for x in xs)
 
 
-def assert_same_stats(ours, theirs):
-    for field in fields(ours):
-        mine, other = getattr(ours, field.name), getattr(theirs, field.name)
-        assert mine.dtype == other.dtype and torch.equal(mine, other), field.name
+def assert_same_stats(actual, expected):
+    for field in fields(actual):
+        value, other = getattr(actual, field.name), getattr(expected, field.name)
+        assert value.dtype == other.dtype and torch.equal(value, other), field.name
 
 
 @on_ranks(2, 4)
 def test_statistics_add_up_over_ranks():
-    model, twin = pair(Net(capacity_factor=0.75, reroute=1))
-    expert_parallel(model, line(), max_tokens=12)
+    model, reference = with_reference(Net(capacity_factor=0.75, reroute=1))
+    expert_parallel(model, mesh_1d(), max_tokens=12)
     xs = batches()
-    own = stats_over(model, [mine(xs)])
-    total = sum_stats(own)
+    rank_stats = stats_over(model, [for_this_rank(xs)])
+    total = sum_stats(rank_stats)
     assert total.dropped > 0 and total.rerouted > 0
-    assert_same_stats(total, stats_over(twin, xs))
-    assert_same_stats(own, stats_over(twin, [mine(xs)]))
+    assert_same_stats(total, stats_over(reference, xs))
+    assert_same_stats(rank_stats, stats_over(reference, [for_this_rank(xs)]))
     if dist.get_world_size() == 4:
         half = xs[:2] if dist.get_rank() < 2 else xs[2:]
-        assert_same_stats(sum_stats(own, group=square().get_group("ep")), stats_over(twin, half))
+        assert_same_stats(
+            sum_stats(rank_stats, group=mesh_2d().get_group("ep")), stats_over(reference, half)
+        )
 
 
 @on_ranks(2)
-def test_frontier_at_given_factors():
-    model, twin = pair(Net())
-    expert_parallel(model, line(), max_tokens=12)
-    held_out = [mine(batches()) for _ in range(2)]
-    ours, theirs = (capmoe.frontier(m, held_out, factors=[1.0, 1.5, None]) for m in (model, twin))
-    assert [p.layers for p in ours.points] == [p.layers for p in theirs.points]
+def test_frontier_at_fixed_factors_equals_one_process():
+    model, reference = with_reference(Net())
+    expert_parallel(model, mesh_1d(), max_tokens=12)
+    held_out = [for_this_rank(batches()) for _ in range(2)]
+    actual = capmoe.frontier(model, held_out, factors=[1.0, 1.5, None])
+    expected = capmoe.frontier(reference, held_out, factors=[1.0, 1.5, None])
+    assert [p.layers for p in actual.points] == [p.layers for p in expected.points]
