@@ -22,7 +22,7 @@ test: setup
 	$(PYTEST) -m 'not exhaustive' $(ARGS)
 
 # The kernels' PTX in the emulator, for sm_80 and sm_90, and checks of their machine code.
-COMPILED := --compiled tests/compiled tests/kernels/test_tiles.py tests/ops/test_placed_padding.py
+COMPILED := --compiled tests/compiled tests/kernels/test_tiles.py tests/ops/test_routed_padding.py
 
 test-kernels: setup
 	$(PYTEST) -m 'not exhaustive' $(COMPILED)

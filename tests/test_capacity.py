@@ -1,3 +1,5 @@
+"""`expert_capacity`, and the drop rate of a uniformly random router."""
+
 import math
 from fractions import Fraction
 
@@ -28,7 +30,7 @@ from tests.support import oracle
         (0, 8, 1.0, 2, 0),
     ],
 )
-def test_capacity(tokens, experts, factor, top_k, expected):
+def test_capacity_has_the_expected_value_and_is_an_int(tokens, experts, factor, top_k, expected):
     capacity = expert_capacity(tokens, experts, factor, top_k)
     assert capacity == expected
     assert type(capacity) is int
@@ -42,7 +44,7 @@ def test_capacity_is_exact_for_four_decimals(tokens, experts, top_k, ten_thousan
 
 
 @pytest.mark.parametrize("factor", [0, -1.0, math.nan, math.inf, 1e-9, "1.25", True])
-def test_bad_factor_is_named(factor):
+def test_the_error_for_a_bad_factor_names_it(factor):
     with pytest.raises((ValueError, TypeError), match=f"capacity_factor.*None.*{factor}"):
         expert_capacity(256, 8, factor)
 
@@ -56,12 +58,12 @@ def test_bad_factor_is_named(factor):
         ((8, 4, 1.0, 5), r"top_k must be at most num_experts \(4\), got 5"),
     ],
 )
-def test_bad_size_is_named(args, message):
+def test_the_error_for_a_bad_size_names_it(args, message):
     with pytest.raises((ValueError, TypeError), match=message):
         expert_capacity(*args)
 
 
-def test_a_fair_router_still_drops():
+def test_a_uniformly_random_router_still_drops_tokens():
     assert fair_drop_rate(256, 8, 1, 32) == pytest.approx(0.066, abs=5e-4)
     assert fair_drop_rate(256, 8, 1, 38) == pytest.approx(0.011, abs=5e-4)
     assert fair_drop_rate(2, 2, 1, 1) == pytest.approx(0.25)

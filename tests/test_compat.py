@@ -1,4 +1,4 @@
-"""A canary for each private name of torch that capmoe uses."""
+"""Each wrapper in `capmoe._compat` still works, though it uses a private name of torch."""
 
 import gc
 import re
@@ -118,11 +118,11 @@ def test_constant_when_compiled():
 def test_call_with_side_effects():
     seen = []
 
-    def note(value):
+    def append(value):
         seen.append(value)
 
     def block(x):
-        _compat.call_with_side_effects(note, 1)
+        _compat.call_with_side_effects(append, 1)
         return x.sin()
 
     def forward(x):
@@ -161,8 +161,8 @@ def test_replaced():
     def changed(x):
         return x + 1, _compat.replaced(options, top_k=1)
 
-    found = torch.compile(changed, backend="eager", fullgraph=True)(leaf())[1]
-    assert found == options._replace(top_k=1) and found.top_k == 1
+    result = torch.compile(changed, backend="eager", fullgraph=True)(leaf())[1]
+    assert result == options._replace(top_k=1) and result.top_k == 1
 
 
 def test_compiler_is_loaded():
@@ -205,6 +205,14 @@ def test_hide_from_ddp(world):
     model = nn.Linear(2, 2)
     _compat.hide_from_ddp(model, ["bias"])
     assert "bias" in nn.parallel.DistributedDataParallel(model).parameters_to_ignore
+
+
+def test_has_hooks():
+    module = nn.Identity()
+    for register in (module.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda *_: None):
+            assert _compat.has_hooks(module)
+        assert not _compat.has_hooks(module)
 
 
 def test_no_other_module_names_a_private_part_of_torch():

@@ -1,44 +1,60 @@
+"""What importing capmoe loads, what it does without Triton, and the README's example."""
+
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
+SCRIPT = """
+import json, os, sys
+
+os.environ.pop("TRITON_INTERPRET", None)
+import capmoe, torch
+
+def triton_error():
+    try:
+        capmoe.route(torch.ones(3, 4), 1, 1.0, backend="triton")
+    except RuntimeError as error:
+        return str(error)
+
+report = {"modules": list(sys.modules)}
+sys.modules["triton"] = None
+capmoe.MoE(4, 4, 2)(torch.ones(3, 4)).sum().backward()
+report["error without triton"] = triton_error()
+del sys.modules["triton"]
+report["error on a cpu"] = triton_error()
+print(json.dumps(report))
+"""
+
+pytestmark = pytest.mark.xdist_group("package")
 
 
-def run(code):
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def report():
+    """What the script observes in a new Python process."""
+    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return json.loads(done.stdout)
 
 
-def test_import_loads_nothing_heavy():
-    loaded = run("import sys, capmoe; print(*sys.modules)").split()
+def test_import_loads_nothing_heavy(report):
     heavy = {"triton", "matplotlib", "rich", "transformers", "capmoe.cli", "torch._dynamo"}
-    assert not heavy.intersection(loaded)
+    assert not heavy.intersection(report["modules"])
 
 
-def test_works_without_triton_and_never_falls_back():
-    output = run(
-        "import sys; sys.modules['triton'] = None\n"
-        "import torch, capmoe\n"
-        "capmoe.MoE(4, 4, 2)(torch.ones(3, 4)).sum().backward()\n"
-        "try: capmoe.route(torch.ones(3, 4), 1, 1.0, backend='triton')\n"
-        "except RuntimeError as error: print(error)"
-    )
-    assert "needs the triton package" in output
+def test_without_triton_the_default_backend_works_and_the_triton_backend_raises(report):
+    assert "needs the triton package" in report["error without triton"]
 
 
-def test_triton_on_a_cpu_says_what_it_needs():
-    output = run(
-        "import os; os.environ.pop('TRITON_INTERPRET', None)\n"
-        "import torch, capmoe\n"
-        "try: capmoe.route(torch.ones(3, 4), 1, 1.0, backend='triton')\n"
-        "except RuntimeError as error: print(error)"
-    )
-    assert "backend='torch'" in output
+def test_the_triton_backend_on_a_cpu_suggests_the_torch_backend(report):
+    assert "backend='torch'" in report["error on a cpu"]
 
 
-def test_the_readme_example_runs():
+def test_the_readme_example_runs(capsys):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "dropped" in run(example)
+    exec(example, {})
+    assert "dropped" in capsys.readouterr().out

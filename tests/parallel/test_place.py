@@ -7,16 +7,16 @@ from torch.distributed.fsdp import fully_shard
 import capmoe
 from capmoe.parallel import expert_parallel, expert_parameters, sum_stats
 from tests.parallel.ranks import on_ranks
-from tests.parallel.twins import (
+from tests.parallel.reference import (
     Net,
     assert_same_step,
     average_plain_gradients,
     batches,
+    for_this_rank,
     gathered,
-    line,
-    mine,
+    mesh_1d,
     moe,
-    pair,
+    with_reference,
 )
 from tests.support.compare import assert_near
 
@@ -25,8 +25,8 @@ from tests.support.compare import assert_near
 @pytest.mark.parametrize("options", [{"pools": 2}, {"pools": 4, "reroute": 1}], ids=str)
 @on_ranks(2)
 def test_pools_give_one_processs_step(options, max_tokens):
-    layer, twin = pair(moe(capacity_factor=0.75, **options))
-    expert_parallel(layer, line(), max_tokens=max_tokens)
+    layer, twin = with_reference(moe(capacity_factor=0.75, **options))
+    expert_parallel(layer, mesh_1d(), max_tokens=max_tokens)
     assert_same_step(layer, twin, batches())
     assert sum_stats(layer.stats).busiest_pool == max(gathered(layer.stats.busiest_pool))
 
@@ -34,8 +34,8 @@ def test_pools_give_one_processs_step(options, max_tokens):
 @on_ranks(2)
 def test_a_pool_that_spans_ranks_is_refused():
     with pytest.raises(ValueError, match="each rank must hold whole pools"):
-        expert_parallel(moe(pools=1), line())
-    layer, x = expert_parallel(moe(), line(), max_tokens=12), mine(batches())
+        expert_parallel(moe(pools=1), mesh_1d())
+    layer, x = expert_parallel(moe(), mesh_1d(), max_tokens=12), for_this_rank(batches())
     with pytest.raises(ValueError, match="each rank must hold whole pools"):
         layer.run_experts(x, capmoe.route(layer.gate(x), 2, 1.0, pools=1))
     layer.pools = 1
@@ -48,12 +48,12 @@ def test_a_pool_that_spans_ranks_is_refused():
 def test_experts_and_their_optimizer_state_move_between_ranks(fsdp):
     def losses(placed):
         torch.manual_seed(0)
-        model, found = expert_parallel(Net(capacity_factor=None), line()), []
+        model, found = expert_parallel(Net(capacity_factor=None), mesh_1d()), []
         if fsdp:
             for part in (*model.blocks, model):
-                fully_shard(part, mesh=line(), ignored_params=set(expert_parameters(model)))
+                fully_shard(part, mesh=mesh_1d(), ignored_params=set(expert_parameters(model)))
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
-        data = [mine(batches((40, 30))) for _ in range(6)]
+        data = [for_this_rank(batches((40, 30))) for _ in range(6)]
         for step, x in enumerate(data):
             found.append(loss := model(x).square().mean())
             (loss + capmoe.aux_loss(model)).backward()

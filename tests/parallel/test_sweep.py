@@ -18,7 +18,7 @@ from capmoe.sweep import Run
 from capmoe.sweep.tasks.language.presets import PRESETS
 from capmoe.sweep.tasks.language.task import language_task
 from tests.parallel.ranks import on_ranks, torchrun
-from tests.parallel.twins import gathered, mine
+from tests.parallel.reference import for_this_rank, gathered
 from tests.support.compare import assert_near
 from tests.support.texts import default_text
 from train.sweep import main
@@ -84,7 +84,7 @@ def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
     (status, printed), other = sweep(tmp_path, "--expert-parallel", "2")
     assert (status, other) == (2, (0, "")) and "expert_parallel was 1, now 2" in printed
 
-    for status, printed in sweep(tmp_path, "--steps", mine(["5", "6"])):
+    for status, printed in sweep(tmp_path, "--steps", for_this_rank(["5", "6"])):
         assert status == 2 and "steps must be the same on all ranks, got 5 on rank 0" in printed
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import capmoe
 from capmoe.parallel import expert_parallel, sum_stats
 from tests.parallel.ranks import on_ranks, torchrun
-from tests.parallel.twins import line
+from tests.parallel.reference import mesh_1d
 from tests.support.compare import assert_near, assert_same_bits
 from tests.support.tiny_models import tiny_model, transformers
 from tests.support.trainers import trainer_of
@@ -32,7 +32,7 @@ def train_on_this_rank(folder):
     def trainer(name, sharded=True):
         model = convert(tiny_model("DeepseekV3"), 1.25)
         if sharded:
-            expert_parallel(model, line())
+            expert_parallel(model, mesh_1d())
         return trainer_of(model, f"{folder}/{name}", 8, ddp_backend="gloo", adam_epsilon=1e-3)
 
     replicated = prepare_trainer(trainer("replicated", sharded=False))
@@ -78,7 +78,7 @@ def test_the_trainer_writes_whole_checkpoints_and_resumes(tmp_path):
 
 @on_ranks(2)
 def test_save_pretrained_writes_every_expert(tmp_path):
-    expert_parallel(convert(tiny_model("Mixtral")), line()).save_pretrained(tmp_path)
+    expert_parallel(convert(tiny_model("Mixtral")), mesh_1d()).save_pretrained(tmp_path)
     assert_same_bits(saved(tmp_path), tiny_model("Mixtral").state_dict().values())
 
 
@@ -91,9 +91,9 @@ def test_lora_on_sharded_experts_is_refused_in_both_orders():
         return peft.get_peft_model(model, config)
 
     with pytest.raises((ValueError, TypeError), match="adapter"):
-        adapted(expert_parallel(convert(tiny_model("Qwen3Moe")), line()))
+        adapted(expert_parallel(convert(tiny_model("Qwen3Moe")), mesh_1d()))
     with pytest.raises((ValueError, TypeError), match="adapter"):
-        expert_parallel(adapted(convert(tiny_model("Qwen3Moe"))), line())
+        expert_parallel(adapted(convert(tiny_model("Qwen3Moe"))), mesh_1d())
 
 
 if __name__ == "__main__":

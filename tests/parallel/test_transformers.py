@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import capmoe
 from capmoe.parallel import expert_parallel
 from tests.parallel.ranks import TIMEOUT, on_ranks
-from tests.parallel.twins import gradients, line, mine
+from tests.parallel.reference import for_this_rank, gradients, mesh_1d
 from tests.support.compare import assert_near
 from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
 
@@ -35,10 +35,10 @@ def rows():
 @on_ranks(2)
 def test_gradients_equal_the_original_models(family):
     original = tiny_model(family)
-    model = expert_parallel(convert(copy.deepcopy(original)), line(), max_tokens=12)
+    model = expert_parallel(convert(copy.deepcopy(original)), mesh_1d(), max_tokens=12)
     model.gradient_checkpointing_enable()
     wrapped = DistributedDataParallel(model)
-    wrapped(**mine(rows()), use_cache=False).loss.backward()
+    wrapped(**for_this_rank(rows()), use_cache=False).loss.backward()
     for row in rows():
         (original(**row).loss / 2).backward()
     assert_near(gradients(model), gradients(original), TOLERANCE)
@@ -47,8 +47,11 @@ def test_gradients_equal_the_original_models(family):
 @on_ranks(2)
 def test_ranks_generate_texts_of_different_lengths():
     original = tiny_model("Qwen3Moe").eval()
-    model = convert(expert_parallel(convert(copy.deepcopy(original), 1.0), line()), 0.5)
-    prompt, options = mine(rows())["input_ids"], {"max_new_tokens": 2 + 3 * dist.get_rank()}
+    model = convert(expert_parallel(convert(copy.deepcopy(original), 1.0), mesh_1d()), 0.5)
+    prompt, options = (
+        for_this_rank(rows())["input_ids"],
+        {"max_new_tokens": 2 + 3 * dist.get_rank()},
+    )
     expected = original.generate(prompt, **options)
     assert torch.equal(model.generate(prompt, synced_gpus=True, **options), expected)
 
@@ -58,7 +61,7 @@ def test_one_rank_saves_what_all_have_gathered_of_a_placed_model():
     model = convert(tiny_model("Mixtral")).eval()
     capmoe.place(model, rows(), 2)
     expected = model(**rows()[0]).logits
-    state = fully_shard(model, mesh=line()).state_dict()
+    state = fully_shard(model, mesh=mesh_1d()).state_dict()
     state = {key: tensor.full_tensor() for key, tensor in state.items()}
     if dist.get_rank() == 0:
         with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +72,7 @@ def test_one_rank_saves_what_all_have_gathered_of_a_placed_model():
 
 @on_ranks(2)
 def test_a_sharded_save_may_take_longer_than_a_collective_may():
-    model = expert_parallel(convert(tiny_model("Mixtral")), line())
+    model = expert_parallel(convert(tiny_model("Mixtral")), mesh_1d())
     set_timeout = dist.group.WORLD.set_timeout
 
     def slow_save(_, save_directory, state_dict=None):
@@ -87,7 +90,7 @@ def test_a_sharded_save_may_take_longer_than_a_collective_may():
 
 @on_ranks(2)
 def test_a_sharded_save_that_fails_raises_on_every_rank():
-    model = expert_parallel(convert(tiny_model("Mixtral")), line())
+    model = expert_parallel(convert(tiny_model("Mixtral")), mesh_1d())
 
     def full_disk(_, save_directory, state_dict=None):
         raise OSError("No space left on device")
