@@ -30,8 +30,18 @@ CLASSES = {
     "PoolCounts": "capmoe.frontiers.points:PoolCounts",
     "PositionCounts": "capmoe.frontiers.points:PositionCounts",
     # The transformers integration.
-    "ConvertedBlock": f"{_TRANSFORMERS}.blocks:ConvertedBlock",
-    "OwnRouterLayer": f"{_TRANSFORMERS}.own_router:OwnRouterLayer",
+    "Origin": f"{_TRANSFORMERS}.modules:Origin",
+    "ConvertedBlock": f"{_TRANSFORMERS}.modules:ConvertedBlock",
+    "GptOssBlock": f"{_TRANSFORMERS}.modules:GptOssBlock",
+    "OwnRouterLayer": f"{_TRANSFORMERS}.modules:OwnRouterLayer",
+    "Upcycled": f"{_TRANSFORMERS}.modules:Upcycled",
+    "AdoptedRouter": f"{_TRANSFORMERS}.modules:AdoptedRouter",
+    "AdoptedExperts": f"{_TRANSFORMERS}.modules:AdoptedExperts",
+    "LimitedExperts": f"{_TRANSFORMERS}.modules:LimitedExperts",
+    "DecoderForward": f"{_TRANSFORMERS}.hooks:DecoderForward",
+    "Generate": f"{_TRANSFORMERS}.hooks:Generate",
+    "SavePretrained": f"{_TRANSFORMERS}.hooks:SavePretrained",
+    "LoadHook": f"{_TRANSFORMERS}.hooks:LoadHook",
 }
 _ATTRIBUTES_ONLY = "types:SimpleNamespace"
 # Up to 0.3.0, pickles named modules and classes. These are the ones that are gone, each with the
@@ -51,15 +61,24 @@ RELEASED_NAMES = {
     "capmoe.sweep.gate:Frontier": CLASSES["Frontier"],
     "capmoe.sweep.points:Point": CLASSES["Point"],
     "capmoe.sweep.points:LayerCounts": CLASSES["LayerCounts"],
-    # The transformers integration.
+    # The transformers integration. `Upcycled` is still found in upcycling.py, which imports it.
+    f"{_TRANSFORMERS}.blocks:_blank": f"{__name__}:_empty_with_mixin",
+    f"{_TRANSFORMERS}.blocks:AdoptedExperts": CLASSES["AdoptedExperts"],
+    f"{_TRANSFORMERS}.blocks:AdoptedRouter": CLASSES["AdoptedRouter"],
     f"{_TRANSFORMERS}.blocks:BiasedBlock": CLASSES["ConvertedBlock"],
+    f"{_TRANSFORMERS}.blocks:ConvertedBlock": CLASSES["ConvertedBlock"],
     f"{_TRANSFORMERS}.blocks:DeepseekBlock": CLASSES["ConvertedBlock"],
+    f"{_TRANSFORMERS}.blocks:GptOssBlock": CLASSES["GptOssBlock"],
     f"{_TRANSFORMERS}.blocks:MixtralBlock": CLASSES["ConvertedBlock"],
+    f"{_TRANSFORMERS}.checkpoints:accept_saved_keys": f"{_TRANSFORMERS}.hooks:LOAD_HOOK",
+    f"{_TRANSFORMERS}.checkpoints:Save": CLASSES["SavePretrained"],
     f"{_TRANSFORMERS}.own_router:Capacity": CLASSES["OwnRouterLayer"],
-    f"{_TRANSFORMERS}.wiring:_Padding": f"{_TRANSFORMERS}.wiring:PaddingHooks",
+    f"{_TRANSFORMERS}.own_router:LimitedExperts": CLASSES["LimitedExperts"],
+    f"{_TRANSFORMERS}.own_router:OwnRouterLayer": CLASSES["OwnRouterLayer"],
+    f"{_TRANSFORMERS}.wiring:_Generate": CLASSES["Generate"],
+    f"{_TRANSFORMERS}.wiring:_MaskedForward": CLASSES["DecoderForward"],
+    f"{_TRANSFORMERS}.wiring:_Padding": f"{_TRANSFORMERS}.hooks:ReleasedPaddingHooks",
 }
-# These modules still exist, but `import capmoe` does not import them.
-_IMPORTED_LATER = {f"{_TRANSFORMERS}.{name}" for name in ("blocks", "own_router", "wiring")}
 _KEYS = {path: key for key, path in CLASSES.items()}
 
 
@@ -67,28 +86,39 @@ class Pickled:
     """A base for classes in `CLASSES`. A user's subclass is pickled in the usual way."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        key = _KEYS.get(f"{type(self).__module__}:{type(self).__qualname__}")
+        kind, *base = vars(type(self)).get("_mixin_and_base", [type(self)])
+        key = _KEYS.get(f"{kind.__module__}:{kind.__qualname__}")
         if key is None:
             return super().__reduce_ex__(protocol)
-        return _unpickle, (key, VERSION), self.__getstate__()
+        return _unpickle, (key, VERSION, *base), self.__getstate__()
 
 
-def _unpickle(key: str, version: int) -> object:
+@functools.cache
+def with_mixin(mixin: type, base: type) -> type:
+    """A subclass of another library's `base`, which can be pickled if `mixin` is in `CLASSES`."""
+    return type(f"Capmoe{base.__name__}", (mixin, base), {"_mixin_and_base": (mixin, base)})
+
+
+def _empty_with_mixin(mixin: type, base: type) -> object:
+    return object.__new__(with_mixin(mixin, base))
+
+
+def _unpickle(key: str, version: int, base: type | None = None) -> object:
     """An empty instance, to which pickle then gives its state."""
     if version > VERSION or key not in CLASSES:
         raise ValueError(f"this {key} was pickled by a later capmoe: upgrade capmoe to open it")
-    return object.__new__(pkgutil.resolve_name(CLASSES[key]))
+    kind = pkgutil.resolve_name(CLASSES[key])
+    return object.__new__(kind) if base is None else _empty_with_mixin(kind, base)
 
 
 _unpickle.__module__ = "capmoe"
 
 
 def provide_released_names() -> None:
-    """Let pickle find each of `RELEASED_NAMES`. Call it again after importing more modules."""
+    """Let pickle find each of `RELEASED_NAMES`. Import their surviving modules first."""
     for module in {name.partition(":")[0] for name in RELEASED_NAMES}:
-        if module in sys.modules or module not in _IMPORTED_LATER:
-            namespace = vars(sys.modules.setdefault(module, types.ModuleType(module)))
-            namespace["__getattr__"] = functools.partial(_released_class, module)
+        namespace = vars(sys.modules.setdefault(module, types.ModuleType(module)))
+        namespace["__getattr__"] = functools.partial(_released_class, module)
 
 
 def _released_class(module: str, name: str) -> object:

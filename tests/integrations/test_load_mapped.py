@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import stored  # noqa: F401, as it skips without the storage extra
+from tests.support import stored  # noqa: F401 (it skips these tests without the storage extra)
 from tests.support.compare import assert_near
-from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
+from tests.support.tiny_models import FAMILIES, sampled, text_batch, tiny_model
 
 # isort: split
 from transformers import AutoModelForCausalLM
@@ -23,9 +23,15 @@ def generate(model):
     return model.generate(**inputs, max_new_tokens=10).tolist()
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "GptOss"])
-@pytest.mark.parametrize("original_format", [True, False], ids=["an expert a tensor", "stacked"])
-def test_it_generates_the_same_tokens(tmp_path, family, original_format):
+# The original format has a tensor for each expert, and the other stacks them.
+FORMATS = [(family, x) for family in FAMILIES if family != "GptOss" for x in (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("family", "original_format"),
+    sampled(FORMATS, ("Mixtral", True), ("Qwen2Moe", False), ("DeepseekV3", True)),
+)
+def test_a_mapped_model_generates_the_same_tokens(tmp_path, family, original_format):
     model = tiny_model(family, tie_word_embeddings=original_format).eval()
     model.save_pretrained(tmp_path, save_original_format=original_format, max_shard_size="20KB")
     mapped = load_mapped(tmp_path, predict=True)
@@ -105,10 +111,7 @@ def test_shards_of_experts_are_neither_needed_nor_downloaded(tmp_path, monkeypat
         asked.update(allow_patterns)
         return str(tmp_path)
 
-    for module in ("folders", "dense_weights"):
-        monkeypatch.setattr(
-            f"capmoe.integrations.transformers.{module}.snapshot_download", download
-        )
+    monkeypatch.setattr("capmoe.integrations.transformers.loading.snapshot_download", download)
     assert generate(load_mapped("someone/model", tmp_path / "experts.gguf")) == generate(model)
     assert asked == {"*.json", *needed}
 

@@ -19,7 +19,7 @@ from tests.support.tiny_models import tiny_model, transformers
 from tests.support.trainers import trainer_of
 
 # isort: split
-from capmoe.integrations.transformers import checkpoints, convert, prepare_trainer
+from capmoe.integrations.transformers import convert, prepare_trainer, saving
 
 
 def saved(folder):
@@ -54,7 +54,7 @@ def train_on_this_rank(folder):
     unprepared = trainer("unprepared")
     if dist.get_rank() == 0:
         with (
-            mock.patch.object(checkpoints, "PATIENCE", timedelta(seconds=1)),
+            mock.patch.object(saving, "RANK_TIMEOUT", timedelta(seconds=1)),
             pytest.raises(RuntimeError, match=r"prepare_trainer\(trainer\)"),
         ):
             unprepared.save_model()
@@ -62,7 +62,7 @@ def train_on_this_rank(folder):
     else:
         while not Path(folder, "refused").exists():
             time.sleep(0.1)
-        dist.barrier()  # the one that rank 0 gave up on
+        dist.barrier()  # this completes the barrier at which rank 0 timed out
     dist.destroy_process_group()
 
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.support.marks import exhaustive
+
 transformers = pytest.importorskip("transformers")
 
 COMMON = {
@@ -24,11 +26,20 @@ FAMILIES = {
     },
     "GptOss": {"num_local_experts": 6, "head_dim": 8, "initializer_range": 1.0},
 }  # fmt: skip
-# These keep a router of their own.
+# capmoe lacks the routing of these families, so their blocks keep their own routers.
 OWN_ROUTERS = {
     "Phimoe": {"num_local_experts": 6},
     "HunYuanMoEV1": {"num_experts": 6, "moe_topk": 2, "head_dim": 8},
 }
+
+
+def sampled(cases, *quick):
+    """The parameters of a test. `make test` runs the `quick` ones, and the rest are exhaustive."""
+    assert all(case in cases for case in quick)
+    return [
+        case if case in quick else exhaustive(*(case if type(case) is tuple else [case]))
+        for case in cases
+    ]
 
 
 def tiny_model(family, experts="eager", **settings):

@@ -2,17 +2,15 @@
 
 from transformers.integrations.moe import ExpertsInterface
 
-from capmoe.core.pickling import provide_released_names
-from capmoe.integrations.transformers.adapters import save_adapter
 from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.experts import experts_forward as _experts_forward
 from capmoe.integrations.transformers.loading import apply_settings, load_pretrained
 from capmoe.integrations.transformers.mapped import load_mapped
+from capmoe.integrations.transformers.saving import save_adapter
 from capmoe.integrations.transformers.trainer import prepare_trainer
 from capmoe.integrations.transformers.upcycling import upcycle
 
 ExpertsInterface.register("capmoe", _experts_forward)
-provide_released_names()
 
 __all__ = [
     "apply_settings",

@@ -4,6 +4,7 @@ transformers' own converters split Granite's digits in another way, and in 5.17 
 first token with the last.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,44 +19,40 @@ from transformers.tokenization_utils_base import generate_merges
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 DIGITS = "digits, then as GPT-2"
-# How the text of a byte-level vocabulary is split, by the name that llama.cpp gives it.
+# The pre-tokenizer of a byte-level vocabulary, by llama.cpp's name for it. None is GPT-2's.
 SPLITS = {
     "gpt-2": None, "olmo": None, "mpt": None, "refact": DIGITS, "starcoder": DIGITS,
     "smollm": DIGITS, "qwen2": QWEN2, "deepseek-r1-qwen": QWEN2, "llama-bpe": LLAMA3,
 }  # fmt: skip
-ENDS = (
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "</s>",
-)
+# llama.cpp ends a turn at these tokens, even if the file does not mark them.
+END_TEXTS = (
+    "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>",
+)  # fmt: skip
 SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
-def tokenizer_of(path: Path, metadata: dict[str, Any]) -> Any:
-    """None if the file has none."""
+def tokenizer_of(path: Path, metadata: Mapping[str, object]) -> PreTrainedTokenizerFast | None:
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     if keys.get("model", "none") in ("none", "no_vocab"):
         return None
     try:
         return _build(keys)
-    except Exception as error:  # which is what tokenizers raises
+    except Exception as error:  # the tokenizers library raises a plain Exception
         problem = f"it lacks tokenizer.ggml.{error.args[0]}" if type(error) is KeyError else error
         raise ValueError(f"cannot use the tokenizer in {path}: {problem}") from None
 
 
-def end_tokens(metadata: dict[str, Any]) -> list[int]:
-    """Those that end a turn. llama.cpp also knows some by their text."""
-    stated = (metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
+def end_tokens(metadata: Mapping[str, object]) -> list[int]:
+    """The ids of the tokens that end a turn."""
+    marked = (metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
     tokens = metadata.get("tokenizer.ggml.tokens")
-    named = (at for at, text in enumerate(tokens if type(tokens) is list else ()) if text in ENDS)
-    return list(dict.fromkeys([*(end for end in stated if isinstance(end, int)), *named]))
+    known = (
+        i for i, text in enumerate(tokens if type(tokens) is list else ()) if text in END_TEXTS
+    )
+    return list(dict.fromkeys([*(end for end in marked if isinstance(end, int)), *known]))
 
 
-def _build(keys: dict[str, Any]) -> Any:
+def _build(keys: dict[str, Any]) -> PreTrainedTokenizerFast:
     tokens = keys["tokens"]
     vocabulary = {token: number for number, token in enumerate(tokens)}
     named = {
@@ -70,16 +67,16 @@ def _build(keys: dict[str, Any]) -> Any:
     is_sentencepiece = keys["model"] == "llama"
     tokenizer = (_sentencepiece if is_sentencepiece else _byte_level)(keys, vocabulary)
     kinds = list(zip(tokens, keys.get("token_type", ()), strict=False))
-    whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    never_split = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
         [
             AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
             for token, kind in kinds
-            if kind in whole
+            if kind in never_split
         ]
     )
-    usually_starts = is_sentencepiece or keys.get("pre") == "llama-bpe"
-    first = ["bos"] if keys.get("add_bos_token", usually_starts) else []
+    adds_bos_by_default = is_sentencepiece or keys.get("pre") == "llama-bpe"
+    first = ["bos"] if keys.get("add_bos_token", adds_bos_by_default) else []
     last = ["eos"] if keys.get("add_eos_token") else []
     ends = [
         {"id": end, "ids": [keys[f"{end}_token_id"]], "tokens": [named[end]]}
@@ -90,7 +87,7 @@ def _build(keys: dict[str, Any]) -> Any:
         tokenizer_object=tokenizer,
         chat_template=keys.get("tokenizer.chat_template"),
         clean_up_tokenization_spaces=False,
-        padding_side="left",  # generation goes on from each row's last token
+        padding_side="left",  # generation continues from each row's last token
         **{f"{name}_token": token for name, token in named.items()},
     )
 
@@ -110,17 +107,12 @@ def _sentencepiece(keys: dict[str, Any], vocabulary: dict[str, int]) -> Tokenize
 def _byte_level(keys: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
     if keys["pre"] not in SPLITS:
         raise ValueError(f"it splits text as {keys['pre']}, and capmoe knows {', '.join(SPLITS)}")
-    split, merges = SPLITS[keys["pre"]], [tuple(each.split(" ")) for each in keys["merges"]]
+    split, merges = SPLITS[keys["pre"]], [tuple(pair.split(" ")) for pair in keys["merges"]]
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=split == LLAMA3))
-    steps: list[Any] = [
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split in (None, DIGITS))
-    ]
-    if split is not None:
-        steps.insert(
-            0, pre_tokenizers.Split(Regex(r"\p{N}" if split == DIGITS else split), "isolated")
-        )
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(steps),
-        decoders.ByteLevel(),
-    )
+    use_regex = split in (None, DIGITS)
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)]
+    pattern = r"\p{N}" if split == DIGITS else split
+    first = [] if pattern is None else [pre_tokenizers.Split(Regex(pattern), "isolated")]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*first, *steps])
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

@@ -1,28 +1,48 @@
-"""A model as it was saved: the one way from a folder to a model with its settings."""
+"""Loading a saved model. `load_checkpoint` is the one way from a folder to a model."""
 
 import contextlib
 import json
 import os
+import posixpath
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 import transformers
+from huggingface_hub import snapshot_download
 from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from capmoe.core.config import OPTIONS
-from capmoe.integrations.transformers import adapters, folders, settings, twins
-from capmoe.integrations.transformers.blocks import ConvertedBlock
+from capmoe.core.config import OPTIONS, Options
 from capmoe.integrations.transformers.conversion import Model, convert, install, plan_conversion
+from capmoe.integrations.transformers.modules import PART_MARKER, ConvertedBlock
+from capmoe.integrations.transformers.saving import ADAPTER_WEIGHTS, UPCYCLED_TYPE, base_of
+from capmoe.integrations.transformers.settings import (
+    BIAS_FIELDS,
+    FILE,
+    KEY,
+    ModelSettings,
+    is_same_sample,
+    named_layers,
+    parse,
+    plan_changes,
+    restore_order_and_bias,
+    sample_expert,
+)
 from capmoe.integrations.transformers.upcycling import upcycle_named
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS
 from capmoe.placement.moves import renumber
 
-PLACE_OPTIONS = (
-    "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download",
-)  # fmt: skip
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+ADAPTER_CONFIG, WEIGHTS = "adapter_config.json", "model*.safetensors"
+HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
 def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -31,133 +51,231 @@ def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
     `path` is a capmoe.json, or the folder of one, of a checkpoint or of an adapter. If the settings
     do not fit, the model is left as it was.
     """
-    if not (records := folders.records_of(Path(path))):
+    if not (saved := read_settings(Path(path))):
         raise ValueError(f"{path} holds no settings of capmoe's")
-    apply_record(adapters.base_of(model), records[-1])
+    _apply(base_of(model), saved[-1])
     return model
 
 
-def apply_record(model: Any, record: settings.Record) -> None:
+def _apply(model: PreTrainedModel, settings: ModelSettings) -> None:
     replacements = plan_conversion(model)
-    layers = settings.named_layers(model) if layers_in(model) else {}
-    blocks = {}
+    layers, blocks = named_layers(model) if layers_in(model) else {}, {}
     for name, block, new in replacements:
-        name = name if isinstance(new, ConvertedBlock) else f"{name}.experts.capacity"
+        name = name if new.has_logits else f"{name}.experts.capacity"
         layers[name], blocks[name] = new, block
-    configs, moves = settings.configs_for(model, layers, blocks, record)
+    changes = plan_changes(model, settings, layers, blocks)
     install(model, replacements)
-    move_experts(model, layers, moves)
+    move_experts(model, changes.moves)
     for name, layer in layers.items():
-        layer.routing = configs[name]
-        if record.get("is_twin") and isinstance(layer, ConvertedBlock):
-            twins.as_upcycled(layer)
-    settings.set_state(model, record)
+        layer.routing = changes.configs[name]
+        if settings.is_native and isinstance(layer, ConvertedBlock):
+            layer.mark_as_upcycled()
+    restore_order_and_bias(model, settings)
 
 
-def move_experts(model: Any, layers: dict[str, MoE], moves: dict[str, Any]) -> None:
+def move_experts(model: nn.Module, moves: dict[str, Tensor]) -> None:
     if moves:
-        names = {layer: name for name, layer in moe_layers(model).items()}
-        renumber(model, {names[layers[name]]: order for name, order in moves.items()})
+        names = dict(zip(named_layers(model), moe_layers(model), strict=True))
+        renumber(model, {names[name]: order for name, order in moves.items()})
 
 
-def load_pretrained(
-    name_or_path: str | os.PathLike[str], *, model_class: Any = None, **options: Any
-) -> Any:
-    """A checkpoint or an adapter, on capmoe, with the settings that it was saved with.
+def find_folder(
+    name_or_path: str | os.PathLike[str], *patterns: str, subfolder: str = "", **hub: object
+) -> Path:
+    """A local folder, or else a download of the JSON files and `patterns` from the hub."""
+    folder = Path(name_or_path)
+    if not folder.exists():
+        wanted = [posixpath.join(subfolder, pattern) for pattern in ("*.json", *patterns)]
+        folder = Path(snapshot_download(str(name_or_path), allow_patterns=wanted, **hub))
+    return folder / subfolder
 
-    `model_class` is needed if the class is not transformers'. `options` are `from_pretrained`'s,
-    and any of `convert`'s, which replace the saved ones.
+
+def read_settings(path: Path) -> list[ModelSettings]:
+    """The settings in a capmoe.json or a folder, in the order in which they apply.
+
+    Those that were saved with the weights come first, and then any capmoe.json beside them.
     """
-    place = {key: options.pop(key) for key in PLACE_OPTIONS if key in options}
-    # `top_k` is also a setting for generation, and the layers' is stated in the model's config.
-    asked = {key: options.pop(key) for key in OPTIONS if key in options and key != "top_k"}
-    folder = folders.find_folder(name_or_path, "model*.safetensors", adapters.WEIGHTS, **place)
-    if (folder / adapters.CONFIG).is_file() and not folders.weight_files(folder):
-        access = {key: place[key] for key in place.keys() - {"subfolder", "revision"}}
-        model = _adapted(folder, model_class, options, access)
-    else:
-        model = _from_folder(folder, model_class, options)
-        # Adapters and TRL find the model again by this name alone.
-        is_inside = place.get("subfolder") and Path(name_or_path).exists()
-        model.name_or_path = model.config.name_or_path = str(folder if is_inside else name_or_path)
-        if not layers_in(model):
-            convert(model)
-    for layer in layers_in(model):
-        layer.routing = layer.configured(**asked)
+    if not path.is_dir():
+        return [parse(path.read_bytes(), path)]
+    config_path, saved = path / "config.json", []
+    config = json.loads(config_path.read_bytes()) if config_path.is_file() else {}
+    if (of_adapter := adapter_settings(path)) is not None:
+        if _weight_files(path):
+            raise ValueError(f"{path} holds a checkpoint and an adapter: give each its own folder")
+        saved.append(of_adapter)
+    elif KEY in config:
+        saved.append(parse(json.dumps(config[KEY]), config_path))
+    if (path / FILE).is_file():
+        beside = parse((path / FILE).read_bytes(), path / FILE)
+        if beside.format_version != 1 or not saved:  # otherwise it is older than the weights
+            saved.append(beside)
+    return [replace(settings, checkpoint_type=config.get("model_type")) for settings in saved]
+
+
+def adapter_settings(folder: Path) -> ModelSettings | None:
+    if not (path := folder / ADAPTER_WEIGHTS).is_file():
+        return None
+    with safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get(KEY)
+    return None if text is None else parse(text, path)
+
+
+def _weight_files(folder: Path, variant: str | None = None) -> dict[str, Path]:
+    """The file of each tensor that `from_pretrained` reads, if those files are safetensors."""
+    infix = f".{variant}" if variant else ""
+    if (single := folder / f"model{infix}.safetensors").exists():
+        with safe_open(single, "pt") as file:
+            return dict.fromkeys(file.keys(), single)
+    if not (index := folder / f"model.safetensors.index{infix}.json").exists():
+        return {}
+    weight_map = json.loads(index.read_bytes())["weight_map"]
+    return {key: folder / name for key, name in weight_map.items()}
+
+
+class Checkpoint:
+    """A checkpoint's folder, with a config that transformers can build, and checked settings."""
+
+    def __init__(self, folder: Path, variant: str | None = None) -> None:
+        self.folder, self.config_path = folder, folder / "config.json"
+        self.settings = read_settings(folder)
+        if not self.config_path.is_file():
+            raise ValueError(f"{folder} must be a checkpoint's folder, but it has no config.json")
+        self.config = json.loads(self.config_path.read_bytes())
+        self.config.pop(KEY, None)
+        # If this is true, the config describes a dense model, which must then be upcycled.
+        self.is_upcycled = self.config.get("model_type") == UPCYCLED_TYPE
+        if self.is_upcycled:
+            if not (self.settings and (first := self.settings[0]).upcycled):
+                raise ValueError(
+                    f"{folder} holds an upcycled model, but not the settings that describe it"
+                )
+            self.config |= {"model_type": first.model_type, "architectures": [first.class_name]}
+        self.files = _weight_files(folder, variant)
+        if any(key.endswith(PART_MARKER) for key in self.files):
+            raise ValueError(
+                f"only a part of the model in {folder} was given to upcycle, so its config is a "
+                "dense one: upcycle the dense model again, with `within`, load_state_dict these "
+                "tensors, and save it anew"
+            )
+        if self.files and self.settings and self.settings[0].source == self.config_path:
+            self.settings[0] = self._without_stale_biases(self.settings[0])
+
+    def tensor(self, key: str) -> Tensor:
+        with safe_open(self.files[key], "pt") as file:
+            return file.get_tensor(key)
+
+    def _without_stale_biases(self, settings: ModelSettings) -> ModelSettings:
+        """Plain transformers saves the settings again unchanged, even if the bias has changed."""
+        biases = {name: x.choice_bias for name, x in settings.layers.items() if x.choice_bias}
+        keys = [key for key in self.files if biases and key.endswith(BIAS)]
+        if biases and not keys:
+            raise ValueError(
+                f"the settings in {self.config_path} have a choice bias that the weights lack, "
+                f"so plain transformers has saved the model since: delete its key {KEY!r}"
+            )
+        tensors = [self.tensor(key) for key in keys if self.files[key].is_file()]
+        layers, unbiased = dict(settings.layers), settings.without(*BIAS_FIELDS).layers
+        for name, bias in biases.items() if tensors else ():
+            if not any(torch.equal(tensor.new_tensor(bias), tensor) for tensor in tensors):
+                layers[name] = unbiased[name]
+        return replace(settings, layers=layers)
+
+
+class WeightSource(Protocol):
+    """Where a checkpoint's weights are kept: in memory, or in mapped files."""
+
+    may_use_other_experts: bool  # whether they may come from a file that is not the checkpoint's
+
+    def build(self, checkpoint: Checkpoint) -> PreTrainedModel:
+        """The model that the config describes, with or without its weights."""
+
+    def fill(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        """Give the model the weights that it still lacks."""
+
+
+def load_checkpoint(checkpoint: Checkpoint, source: WeightSource) -> PreTrainedModel:
+    model, saved = source.build(checkpoint), checkpoint.settings
+    vars(model.config).pop(KEY, None)  # from here on, the layers hold the settings
+    if checkpoint.is_upcycled:
+        _upcycle(model, saved[0])
+    if saved:  # the fields that depend on the weights wait until those are there
+        _apply(model, saved[0].without("router", "order", *BIAS_FIELDS))
+    source.fill(model, checkpoint)
+    for settings in saved:
+        if settings.source == checkpoint.config_path and not source.may_use_other_experts:
+            restore_order_and_bias(model, settings)  # the weights were saved in that order
+        else:
+            _apply(model, settings)
     return model
 
 
-def config_in(folder: Path, records: list[settings.Record]) -> tuple[dict[str, Any], bool]:
-    """A config that transformers can build, and whether that model must then be upcycled."""
-    config = folders.read_config(folder)
-    config.pop(settings.KEY, None)  # from here on the layers hold the settings
-    if config.get("model_type") != folders.UPCYCLED_TYPE:
-        return config, False
-    if not records or "upcycled" not in records[0]:
-        raise ValueError(f"{folder} holds an upcycled model, but not the settings that describe it")
-    return config | {
-        "model_type": records[0]["type"],
-        "architectures": [records[0]["class"]],
-    }, True
-
-
-def upcycle_as(model: Any, record: settings.Record) -> None:
-    """Upcycle the MLPs that the record names, unless they already are."""
+def _upcycle(model: nn.Module, settings: ModelSettings) -> None:
+    """Upcycle the MLPs that the settings name, unless they are MoE layers already."""
     modules = dict(model.named_modules())
-    if absent := sorted(record.get("upcycled", {}).keys() - modules.keys()):
-        raise ValueError(f"{record['source']} is for another model: this one has no {absent[0]}")
-    upcycled = record.get("upcycled", {})
-    wanted = {  # with any top_k, until the record is applied
-        name: {"num_experts": own["num_experts"], "seed": own.get("seed", 0), "top_k": 1}
-        for name, own in upcycled.items()
+    if absent := sorted(settings.upcycled.keys() - modules.keys()):
+        raise ValueError(f"{settings.source} is for another model: this one has no {absent[0]}")
+    options = {  # applying the settings will replace this top_k
+        name: {"num_experts": saved.num_experts, "seed": saved.seed, "top_k": 1}
+        for name, saved in settings.upcycled.items()
         if not isinstance(modules[name], MoE)
     }
-    upcycle_named(model, wanted, was_checked=True)
-    for name, own in upcycled.items():
-        if "activation" in own:
-            model.get_submodule(name).activation = own["activation"]
+    upcycle_named(model, options, probe=False)
+    for name, saved in settings.upcycled.items():
+        if saved.activation is not None:
+            model.get_submodule(name).activation = saved.activation  # type: ignore[assignment]
 
 
-def _class_named(name: str, model_class: Any, folder: Path) -> Any:
-    if (kind := model_class or getattr(transformers, name, None)) is None:
+@dataclass
+class _InMemory:
+    model_class: type[PreTrainedModel] | None
+    options: Options  # for `from_pretrained`
+    may_use_other_experts: bool = False
+
+    def build(self, checkpoint: Checkpoint) -> PreTrainedModel:
+        folder, config, options = checkpoint.folder, checkpoint.config, dict(self.options)
+        kind = self.model_class or _class_named(config["architectures"][0], folder)
+        if not checkpoint.settings:
+            return kind.from_pretrained(folder, **options)
+        if checkpoint.is_upcycled:
+            dtype = options.pop("dtype", "auto")
+            dense, options = kind.config_class.from_dict(
+                config, return_unused_kwargs=True, **options
+            )
+            options |= {"config": dense, "dtype": dtype, "ignore_mismatched_sizes": True}
+        with _without_loading_report():
+            model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+        if checkpoint.is_upcycled or self.model_class is None:  # another class may add a new head
+            missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+            upcycled = _upcycled_prefixes(checkpoint)
+            _refuse_missing(folder, [key for key in missing if not key.startswith(upcycled)])
+        return model
+
+    def fill(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        if upcycled := _upcycled_prefixes(checkpoint):
+            keys = [key for key in model.state_dict() if key.startswith(upcycled)]
+            _refuse_missing(checkpoint.folder, [key for key in keys if key not in checkpoint.files])
+            model.load_state_dict({key: checkpoint.tensor(key) for key in keys}, strict=False)
+
+
+def _upcycled_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
+    names = checkpoint.settings[0].upcycled if checkpoint.is_upcycled else ()
+    return tuple(f"{name}." for name in names)
+
+
+def _refuse_missing(folder: Path, keys: list[str]) -> None:
+    if keys:
+        raise ValueError(f"{folder}: {min(keys)} is missing, or has another shape")
+
+
+def _class_named(name: str, folder: Path) -> type[PreTrainedModel]:
+    if (kind := getattr(transformers, name, None)) is None:
         raise ValueError(f"{folder} holds a {name}, which transformers lacks: pass model_class")
     return kind
 
 
-def _from_folder(folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
-    records = folders.records_of(folder)
-    config, is_dense = config_in(folder, records)
-    folders.fit_to_tensors(folder, records, options.get("variant"))
-    kind = _class_named(config["architectures"][0], model_class, folder)
-    if not records:
-        return kind.from_pretrained(folder, **options)
-    if is_dense:
-        dtype = options.pop("dtype", "auto")
-        built, options = kind.config_class.from_dict(config, return_unused_kwargs=True, **options)
-        options |= {"config": built, "dtype": dtype, "ignore_mismatched_sizes": True}
-    with _without_its_report():
-        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
-    vars(model.config).pop(settings.KEY, None)
-    replaced = tuple(f"{name}." for name in records[0]["upcycled"]) if is_dense else ()
-    lacking = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    lacking = [key for key in lacking if not key.startswith(replaced)]
-    if is_dense:
-        upcycle_as(model, records[0])
-        lacking += _load_upcycled(model, folder, replaced, options.get("variant"))
-    if lacking and (is_dense or model_class is None):  # another class may bring a new head
-        raise ValueError(f"{folder}: {min(lacking)} is missing, or has another shape")
-    for record in records:
-        if record["source"] == folder / "config.json":  # these weights are its own, in its order
-            apply_record(model, settings.without(record, "router", "order"))
-            settings.set_state(model, record)
-        else:
-            apply_record(model, record)
-    return model
-
-
 @contextlib.contextmanager
-def _without_its_report() -> Iterator[None]:
-    """It would list as unexpected the tensors that capmoe goes on to load."""
+def _without_loading_report() -> Iterator[None]:
+    """transformers would report as unexpected the tensors that capmoe goes on to load."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -166,48 +284,68 @@ def _without_its_report() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _load_upcycled(
-    model: Any, folder: Path, prefixes: tuple[str, ...], variant: str | None
-) -> list[str]:
-    """Returns the names that the folder lacks."""
-    state = {}
-    for key, path in folders.weight_files(folder, variant).items():
-        if key.startswith(prefixes) and not key.endswith(BIAS):
-            with safe_open(path, "pt") as file:
-                state[key] = file.get_tensor(key)
-    model.load_state_dict(state, strict=False)
-    return [key for key in model.state_dict() if key.startswith(prefixes) and key not in state]
+def load_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    model_class: type[PreTrainedModel] | None = None,
+    **options: Any,
+) -> "PreTrainedModel | PeftModel":
+    """A checkpoint or an adapter, on capmoe, with the settings that it was saved with.
+
+    `model_class` is needed if the class is not transformers'. `options` are `from_pretrained`'s,
+    and any of `convert`'s, which replace the saved ones.
+    """
+    hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    # `top_k` is left to transformers, for which it is a setting of generation.
+    overrides = {key: options.pop(key) for key in OPTIONS if key in options and key != "top_k"}
+    folder = find_folder(name_or_path, WEIGHTS, ADAPTER_WEIGHTS, **hub)
+    source = _InMemory(model_class, options)
+    if (folder / ADAPTER_CONFIG).is_file() and not _weight_files(folder):
+        model = _load_adapter(folder, source, hub)
+    else:
+        model = load_checkpoint(Checkpoint(folder, options.get("variant")), source)
+        # Adapters and TRL find the model again by this name alone.
+        is_inside = hub.get("subfolder") and Path(name_or_path).exists()
+        model.name_or_path = model.config.name_or_path = str(folder if is_inside else name_or_path)
+        if not layers_in(model):
+            convert(model)
+    for layer in layers_in(model):
+        layer.routing = layer.configured(**overrides)
+    return model
 
 
-def _adapted(
-    folder: Path, model_class: Any, options: dict[str, Any], access: dict[str, Any]
-) -> Any:
+def _load_adapter(folder: Path, source: _InMemory, hub: Options) -> "PeftModel":
     import peft
 
-    if not (records := folders.records_of(folder)):
+    if not (saved := read_settings(folder)):
         raise ValueError(
             f"the adapter in {folder} does not say what capmoe did to the model beneath it: save "
             "it with save_adapter or a prepared trainer, or convert or upcycle that model as "
             "before, and give it to PeftModel.from_pretrained"
         )
-    record, config = records[0], json.loads((folder / adapters.CONFIG).read_bytes())
-    if not (name := config.get("base_model_name_or_path")):
+    settings, config = saved[0], json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    if not (base_name := config.get("base_model_name_or_path")):
         raise ValueError(
             f"the adapter in {folder} names no base model: build that as before, call "
             "apply_settings on it with this folder, and give it to PeftModel.from_pretrained"
         )
-    if "class" in record:
-        model_class = _class_named(record["class"], model_class, folder)
-    is_trainable = options.pop("is_trainable", False)
-    home = folders.find_folder(
-        name, "model*.safetensors", revision=config.get("revision"), **access
-    )
-    base = _from_folder(home, model_class, options)
-    base.name_or_path = base.config.name_or_path = name
-    upcycle_as(base, record)
-    apply_record(base, record)
-    adapters.check_base(base, record)
+    if source.model_class is None and settings.class_name:
+        source.model_class = _class_named(settings.class_name, folder)
+    is_trainable = source.options.pop("is_trainable", False)
+    hub = hub | {"subfolder": "", "revision": config.get("revision")}
+    checkpoint = Checkpoint(find_folder(base_name, WEIGHTS, **hub), source.options.get("variant"))
+    base = load_checkpoint(checkpoint, source)
+    base.name_or_path = base.config.name_or_path = base_name
+    _upcycle(base, settings)
+    _apply(base, settings)
+    for name, layer in named_layers(base).items():
+        actual, expected = sample_expert(layer), settings.layers[name].expert
+        if actual and expected and not is_same_sample(actual, expected):
+            raise ValueError(
+                f"{settings.source} was trained on other experts than {base_name} has: set "
+                f"base_model_name_or_path in its {ADAPTER_CONFIG} to a checkpoint of that model"
+            )
     model = peft.PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)
-    for later in records[1:]:  # a command wrote it for the model with its adapter
-        apply_record(base, later)
+    for later in saved[1:]:  # this capmoe.json was written for the model with its adapter
+        _apply(base, later)
     return model

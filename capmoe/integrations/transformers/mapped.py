@@ -1,26 +1,48 @@
-"""`load_mapped`: a pretrained model whose experts stay in their file."""
+"""`load_mapped`, which loads a pretrained model and leaves its experts in their file.
+
+Whatever needs the `storage` extra is imported only when it is called.
+"""
 
 import os
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from torch import Tensor
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.core_model_loading import revert_weight_conversion
 
 from capmoe.core.checks import FLOAT_DTYPES, check_option
-from capmoe.core.config import OPTIONS
 from capmoe.core.state import forked_rng
-from capmoe.integrations.transformers import folders, loading, settings
 from capmoe.integrations.transformers.conversion import convert
+from capmoe.integrations.transformers.loading import (
+    WEIGHTS,
+    Checkpoint,
+    find_folder,
+    load_checkpoint,
+)
+from capmoe.integrations.transformers.modules import origin_of
+from capmoe.integrations.transformers.saving import convert_saved_tensors
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.router import BIAS
 
-if TYPE_CHECKING:  # what needs the storage extra is imported when it is called
-    from capmoe.storage import ExpertFile
+if TYPE_CHECKING:
+    from capmoe.storage.formats.tensors import Stored
 
 Dtype = torch.dtype | Literal["auto"]
+FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # despite the first name, both multiply an fp8 weight
+FINAL_NORM = "model.norm.weight"
 
 
 def load_mapped(
@@ -32,13 +54,14 @@ def load_mapped(
     hints: bool = True,
     predict: bool = False,
     exact: bool = True,
-) -> Any:
+) -> PreTrainedModel:
     """A causal language model for inference, with all but its experts loaded on `device`.
 
     `name_or_path` is a checkpoint, or one of llama.cpp's GGUF files, whose tokenizer is then
     `model.tokenizer`. The experts are mapped from it, or from the GGUF file `experts`.
     `model.expert_file` is the `capmoe.storage.ExpertFile`, which takes the last three options.
     """
+    from capmoe.integrations.transformers import gguf_model
     from capmoe.storage import ExpertFile
 
     check_option("dtype", dtype, ("auto", *FLOAT_DTYPES))
@@ -48,27 +71,34 @@ def load_mapped(
             raise ValueError(
                 f"experts goes with a checkpoint's folder, and {name_or_path} is a file"
             )
-        model = _from_gguf(ExpertFile(name_or_path, **options), dtype, device)
+        if dtype == "auto":
+            dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        file = ExpertFile(name_or_path, **options)
+        model = convert(_empty_model(gguf_model.config_of(file.path, file.catalog), dtype, device))
+        gguf_model.fill(model, file, device)
     else:
-        folder = folders.find_folder(name_or_path, *([] if experts else ["model*.safetensors"]))
-        hub_name = str(name_or_path) if experts and not Path(name_or_path).exists() else None
-        model = _from_checkpoint(folder, hub_name, experts, options, dtype, device)
+        folder = find_folder(name_or_path, *([] if experts else [WEIGHTS]))
+        source = _Mapped(name_or_path, experts, options, dtype, device)
+        model = load_checkpoint(Checkpoint(folder), source)
         model.name_or_path = model.config.name_or_path = str(name_or_path)
+        if (folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.requires_grad_(False).eval()
 
 
-def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
-    if not _is_one_file(name_or_path):
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # which is what it makes up
-            raise ValueError(f"{name_or_path} holds no tokenizer")
-        return tokenizer
-    from capmoe.integrations.transformers.gguf_tokenizer import tokenizer_of
-    from capmoe.storage.formats.catalog import read_catalog
+def load_tokenizer(name_or_path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
+    if _is_one_file(name_or_path):
+        from capmoe.integrations.transformers.gguf_tokenizer import tokenizer_of
+        from capmoe.storage.formats.catalog import read_catalog
 
-    path = Path(name_or_path)
-    if (tokenizer := tokenizer_of(path, read_catalog(path).metadata or {})) is None:
-        raise ValueError(f"{path} holds no tokenizer")
+        path = Path(name_or_path)
+        tokenizer = tokenizer_of(path, read_catalog(path).metadata or {})
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path)
+        # For a folder without a tokenizer, transformers makes one that has only special tokens.
+        tokenizer = tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) else None
+    if tokenizer is None:
+        raise ValueError(f"{name_or_path} holds no tokenizer")
     return tokenizer
 
 
@@ -77,8 +107,10 @@ def _is_one_file(name_or_path: str | os.PathLike[str]) -> bool:
     return path.is_file() or (path.suffix == ".gguf" and not path.is_dir())
 
 
-def _empty(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """On the meta device, but for buffers that are computed and not saved, as rotary ones are."""
+def _empty_model(
+    config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """A model on the meta device, except for buffers that are not saved, such as rotary ones."""
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
         build = AutoModelForCausalLM.from_config if kind is None else kind._from_config
@@ -99,93 +131,107 @@ def _empty(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return model
 
 
-def _attach(file: "ExpertFile", model: Any, device: torch.device) -> None:
-    file.attach(model, device=device)
-    model.expert_file = file
+@dataclass
+class _Mapped:
+    name_or_path: str | os.PathLike[str]
+    experts: str | os.PathLike[str] | None
+    options: dict[str, bool]  # for `ExpertFile`
+    dtype: Dtype
+    device: torch.device
+    may_use_other_experts: bool = True
+
+    def build(self, checkpoint: Checkpoint) -> PreTrainedModel:
+        if checkpoint.is_upcycled:
+            config = AutoConfig.for_model(**checkpoint.config)
+        else:
+            config = AutoConfig.from_pretrained(checkpoint.folder)
+        quantization = vars(config).pop("quantization_config", None)
+        method = quantization.get("quant_method", "that it is quantized") if quantization else None
+        if method is not None and not (method == "fp8" and self.experts is not None):
+            raise ValueError(
+                f"{checkpoint.folder} must be an unquantized checkpoint, or an fp8 one beside a "
+                f"GGUF file of experts, but its config says {method}"
+            )
+        dtype = config.dtype if self.dtype == "auto" else self.dtype
+        if dtype is None:
+            norm = self._open(checkpoint, {FINAL_NORM}).get(FINAL_NORM)
+            dtype = norm.checked(*norm.shape).load().dtype if norm else torch.float32
+        return _empty_model(config, dtype, self.device)
+
+    def fill(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        from capmoe.storage import ExpertFile
+        from capmoe.storage.parts import storable_layers
+
+        # This check comes first, or the file's reader would blame a valid checkpoint.
+        storable_layers(model if layers_in(model) else convert(model))
+        file = model.expert_file = ExpertFile(self.experts or checkpoint.folder, **self.options)
+        stored = file.catalog.layers.values()
+        has_biases = any(f"gate.{BIAS}" in layer.small for layer in stored)
+        for name, layer in moe_layers(model).items() if checkpoint.settings else ():
+            # The file may hold a bias that the settings add, or lack a shared expert of zeros.
+            bias = checkpoint.settings[0].layers[name].choice_bias
+            if has_biases and bias and not layer.choice_bias:
+                layer.expert_bias.set(torch.tensor(bias))
+            if origin_of(layer).was_upcycled and not any(x.shared for x in stored):
+                layer.shared_expert = layer.shared_expert_gate = None
+        file.attach(model, device=self.device)
+        self._load_other_weights(model, checkpoint)
+
+    def _open(self, checkpoint: Checkpoint, wanted: set[str]) -> dict[str, "Stored"]:
+        """Open only the shards that hold a wanted tensor, and download them if need be."""
+        from capmoe.storage.formats.checkpoint import INDEX, WHOLE, read_checkpoint, read_index
+
+        folder = checkpoint.folder
+        if self.experts:  # otherwise every shard is here already
+            shards = read_index(folder, wanted).values() if (folder / INDEX).exists() else [WHOLE]
+            find_folder(self.name_or_path, *sorted(set(shards)))
+        return read_checkpoint(folder, wanted)
+
+    def _load_other_weights(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        empty = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_meta}
+        # Some families store a tensor under another name, or in pieces.
+        as_stored = revert_weight_conversion(model, dict(empty))
+        shapes = {name: tuple(tensor.shape) for name, tensor in (as_stored | empty).items()}
+        tensors = self._open(checkpoint, {n + end for n in shapes for end in ("", *SCALE_SUFFIXES)})
+
+        def read(name: str) -> Tensor:
+            if tensors[name].type_name in FP8:
+                return _dequantize_fp8(tensors, name, shapes[name], checkpoint)
+            return tensors[name].checked(*shapes[name]).load()
+
+        state = {n: read(n).to(self.device, empty[n].dtype) for n in empty if n in tensors}
+        others = {name: read(name) for name in as_stored if name in tensors and name not in empty}
+        for name, values in convert_saved_tensors(model, empty, others).items():
+            if name in empty and values.shape == empty[name].shape:
+                state[name] = values.to(self.device, empty[name].dtype)
+        tied = model.all_tied_weights_keys
+        if missing := [name for name in empty if name not in state and name not in tied]:
+            raise ValueError(f"{checkpoint.folder}: {missing[0]} is missing")
+        model.load_state_dict(state, strict=False, assign=True)
+        for target, source in tied.items():
+            if target not in state:
+                owner, _, attribute = target.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
 
 
-def _check_quantization(config: Any, folder: Path, has_other_experts: bool) -> None:
-    stated = vars(config).pop("quantization_config", None)
-    method = stated.get("quant_method", "that it is quantized") if stated else None
-    if method is not None and not (method == "fp8" and has_other_experts):
-        raise ValueError(
-            f"{folder} must be an unquantized checkpoint, or an fp8 one beside a GGUF file of "
-            f"experts, but its config says {method}"
+def _dequantize_fp8(
+    tensors: dict[str, "Stored"], name: str, shape: tuple[int, ...], checkpoint: Checkpoint
+) -> Tensor:
+    """An fp8 matrix has one scale in all, one for each row, or one for each block."""
+    matrix = tensors[name]
+    scales = next((tensors[name + end] for end in SCALE_SUFFIXES if name + end in tensors), None)
+    if scales is None or len(shape) != 2 or matrix.shape != shape:
+        raise matrix.refuse(
+            f"is fp8, so it must be a {list(shape)} matrix with a {name}{SCALE_SUFFIXES[0]}"
         )
-
-
-def _from_checkpoint(
-    folder: Path,
-    hub_name: str | None,
-    experts: str | os.PathLike[str] | None,
-    options: dict[str, bool],
-    dtype: Dtype,
-    device: torch.device,
-) -> Any:
-    from capmoe.integrations.transformers import dense_weights
-    from capmoe.storage import ExpertFile
-    from capmoe.storage.parts import storable_layers
-
-    records = folders.records_of(folder)
-    stored, is_dense = loading.config_in(folder, records)
-    config = AutoConfig.for_model(**stored) if is_dense else AutoConfig.from_pretrained(folder)
-    vars(config).pop(settings.KEY, None)
-    _check_quantization(config, folder, experts is not None)
-    folders.fit_to_tensors(folder, records)
-    if dtype == "auto":
-        dtype = config.dtype or dense_weights.dtype_of(folder, hub_name)
-    model = _empty(config, dtype, device)
-    if is_dense:
-        loading.upcycle_as(model, records[0])
-    storable_layers(convert(model))  # else the file's reader would blame a valid checkpoint
-    file = ExpertFile(experts or folder, **options)
-    if records:  # the rest of it depends on the weights, and waits until they are there
-        options_alone = settings.without(records[0], "router", "order", *settings.BIAS_KEYS)
-        loading.apply_record(model, options_alone)
-    _fit_to(file, model, records[0]["layers"] if records else {})
-    _attach(file, model, device)
-    dense_weights.from_checkpoint(model, folder, hub_name, device)
-    for record in records:
-        loading.apply_record(model, record)
-    if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model
-
-
-def _fit_to(file: "ExpertFile", model: Any, described: dict[str, settings.Record]) -> None:
-    """A file may hold a bias that the settings add, or lack a twin's shared expert of zeros."""
-    stored = file.catalog.layers.values()
-    has_biases = any(f"gate.{BIAS}" in each.small for each in stored)
-    for name, layer in moe_layers(model).items():
-        if has_biases and not layer.choice_bias and "choice_bias" in described.get(name, {}):
-            layer.expert_bias.set(described[name]["choice_bias"])
-        if getattr(layer, "is_twin", False) and not any(each.shared for each in stored):
-            layer.shared_expert = layer.shared_expert_gate = None
-
-
-def _from_gguf(file: "ExpertFile", dtype: Dtype, device: torch.device) -> Any:
-    from capmoe.integrations.transformers import dense_weights, gguf_config, gguf_tokenizer
-
-    metadata = file.catalog.metadata
-    if metadata is None:
-        raise ValueError(f"{file.path} is not a GGUF file: give a checkpoint by its folder")
-    config = gguf_config.config_of(file.path, file.catalog)
-    if dtype == "auto":
-        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    model = convert(_empty(config, dtype, device))
-    for number, layer in enumerate(layers_in(model)):
-        stated = file.routable(number).options
-        layer.routing = layer.configured(**{name: stated[name] for name in stated.keys() & OPTIONS})
-    _attach(file, model, device)
-    dense_weights.from_gguf(model, file, device)
-    try:
-        model.tokenizer = gguf_tokenizer.tokenizer_of(file.path, metadata)
-    except ValueError as error:
-        model.tokenizer = None
-        warnings.warn(f"{error}; so model.tokenizer is None", stacklevel=3)
-    model.generation_config = GenerationConfig(
-        bos_token_id=config.bos_token_id,
-        eos_token_id=gguf_tokenizer.end_tokens(metadata) or None,
-        pad_token_id=metadata.get("tokenizer.ggml.padding_token_id", config.eos_token_id),
-    )
-    return model
+    scales = scales._replace(shape=(*scales.shape, 1, 1)[:2])
+    block = (checkpoint.config.get("quantization_config") or {}).get("weight_block_size") or [
+        size if count == 1 else 1 for size, count in zip(shape, scales.shape, strict=True)
+    ]
+    if len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
+        raise ValueError(f"{checkpoint.folder}: weight_block_size must be two sizes, got {block}")
+    counts = [-(-size // side) for size, side in zip(shape, block, strict=True)]
+    rows, columns = (torch.arange(size) // side for size, side in zip(shape, block, strict=True))
+    matrix.span.hint()
+    values = matrix.span.view().view(FP8[matrix.type_name]).view(shape).float()
+    return values * scales.checked(*counts).load().float()[rows][:, columns]

@@ -1,239 +1,356 @@
-"""The record of what capmoe changed in a model, and how to make those changes again.
+"""`ModelSettings`, the record of what capmoe changed in a model, and how it maps to the layers.
 
-A checkpoint holds it in config.json, and an adapter in its weights' header. For a model that is
-someone else's, it is the file capmoe.json. docs/transformers.md gives the format.
+A checkpoint holds it in config.json, and an adapter in the header of its weights. For someone
+else's model it is the file capmoe.json. docs/transformers.md gives the format.
 """
 
+import contextlib
 import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from capmoe.core.config import OPTIONS, Kind, RoutingConfig
+from capmoe.core.config import OPTIONS, Kind, Options, RoutingConfig
 from capmoe.core.files import write_atomically
-from capmoe.integrations.transformers import signatures
-from capmoe.integrations.transformers.twins import upcycled_layers
+from capmoe.core.ranks import compute_device, full_tensor
+from capmoe.integrations.transformers.modules import (
+    Block,
+    origin_of,
+    router_name,
+    upcycled_layers,
+)
+from capmoe.layers.experts import unwrapped
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.router import original_router
 
 FILE, KEY = "capmoe.json", "capmoe"
 FORMAT_VERSION = 2
-# transformers would take a record with the key "model_type" for the config itself.
-KEYS = ("format_version", "model", "type", "class", "layers", "upcycled", "is_twin")
-BIASES = ("choice_bias", "uncalibrated")
-BIAS_KEYS = ("calibrated", *BIASES)
-LAYER_KEYS = ("num_experts", "options", "replaces", "router", "expert", "order", *BIAS_KEYS)
-# Wide enough for weights that were rounded to bf16, and far too narrow for another model's.
-ROUNDING = 0.02
+# The field for each stored key. transformers would take a record with "model_type" for a config.
+FIELDS = {
+    "format_version": "format_version", "model": "model_name", "type": "model_type",
+    "class": "class_name", "layers": "layers", "upcycled": "upcycled", "is_twin": "is_native",
+}  # fmt: skip
+BIAS_FIELDS = ("choice_bias", "calibrated", "uncalibrated")
+# This relative error allows for weights rounded to bf16, and is far too small for another model's.
+ROUTER_TOLERANCE = 0.02
+SAMPLED_WEIGHTS = 8
 
-Record = dict[str, Any]
+
+@dataclass(frozen=True)
+class LayerSettings:
+    """A field that is None is not stored."""
+
+    num_experts: int
+    options: Options  # those that differ from what `convert(model)` gives
+    replaces: Options | None = None  # the config's values for those options, when they were saved
+    router: list[float] | None = None  # a fingerprint of the router's weights
+    expert: list[float] | None = None  # a sample of one expert's weights, in an adapter
+    order: list[int] | None = None  # after `place`, each expert's original number
+    calibrated: bool | None = None
+    choice_bias: list[float] | None = None
+    uncalibrated: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class UpcycleSettings:
+    num_experts: int
+    seed: int = 0
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    layers: dict[str, LayerSettings]
+    upcycled: dict[str, UpcycleSettings] = field(default_factory=dict)
+    is_native: bool = False  # whether an upcycled model was saved as a native MoE architecture
+    model_type: str | None = None
+    class_name: str | None = None
+    model_name: str | None = None
+    format_version: int = FORMAT_VERSION
+    # The last two say where the settings were read, and are not stored.
+    source: Path | None = None
+    checkpoint_type: str | None = None  # the model type in that folder's config.json
+
+    def without(self, *names: str) -> Self:
+        """A copy in which no layer has these fields."""
+        cleared: dict[str, Any] = dict.fromkeys(names)
+        return replace(self, layers={n: replace(x, **cleared) for n, x in self.layers.items()})
+
+    def to_json(self, indent: int | None = None) -> str:
+        def encode(value: Any) -> object:
+            if isinstance(value, LayerSettings | UpcycleSettings):
+                return {name: x for name, x in vars(value).items() if x is not None}
+            return float(value)  # an option may be a Fraction or a NumPy scalar
+
+        values = {key: getattr(self, name) for key, name in FIELDS.items()}
+        stored = {key: value for key, value in values.items() if value not in (None, False, {})}
+        return json.dumps(stored, indent=indent, default=encode)
+
+
+def parse(text: str | bytes, source: Path) -> ModelSettings:
+    """Read stored settings of any version, and check every key and value."""
+    try:
+        stored = json.loads(text)
+        if stored["format_version"] not in (1, FORMAT_VERSION):
+            raise ValueError(
+                f"it has format version {stored['format_version']!r}, and this capmoe reads 1 and "
+                f"{FORMAT_VERSION}"
+            )
+        # Version 1 names the model only if it is upcycled, and keeps that name under "upcycled".
+        if stored["format_version"] == 1 and (old := stored.pop("upcycled", None)):
+            counts = {name: {"num_experts": x["num_experts"]} for name, x in old["layers"].items()}
+            stored |= {"type": old["model_type"], "class": old["class"], "upcycled": counts}
+        _check_keys(stored, FIELDS)
+        stored["layers"] = {name: _parse_layer(layer) for name, layer in stored["layers"].items()}
+        for name, upcycled in stored.get("upcycled", {}).items():
+            _check_keys(upcycled, [x.name for x in fields(UpcycleSettings)])
+            stored["upcycled"][name] = UpcycleSettings(**upcycled)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot use the settings in {source}: {problem}") from None
+    return ModelSettings(**{FIELDS[key]: value for key, value in stored.items()}, source=source)
+
+
+def _check_keys(stored: dict[str, object], known: Collection[str]) -> None:
+    if unknown := stored.keys() - set(known):
+        raise ValueError(f"{min(unknown)!r} is not among {', '.join(known)}")
+
+
+def _parse_layer(stored: dict[str, Any]) -> LayerSettings:
+    _check_keys(stored, [x.name for x in fields(LayerSettings)])
+    _check_keys(stored["options"] | stored.get("replaces", {}), OPTIONS)
+    RoutingConfig(num_experts=stored["num_experts"], **{"top_k": 1} | stored["options"])
+    if "order" in stored and sorted(stored["order"]) != list(range(stored["num_experts"])):
+        raise ValueError("an order must name each expert once")
+    if "router" in stored and _as_tensor(stored["router"]).shape != (16,):
+        raise ValueError("a router must be sixteen numbers")
+    if stored.get("calibrated") and "choice_bias" not in stored:
+        raise KeyError("choice_bias")
+    for key in stored.keys() & {"choice_bias", "uncalibrated"}:
+        bias = _as_tensor(stored[key])
+        if bias.shape != (stored["num_experts"],) or not bias.isfinite().all():
+            raise ValueError(f"a {key} must be a finite number for each expert")
+    return LayerSettings(**stored)
+
+
+def _as_tensor(values: list[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
 def named_layers(model: nn.Module) -> dict[str, MoE]:
-    """By names that stay the same when an adapter wraps the experts that hold a layer."""
+    """The layers, by names that stay the same when an adapter wraps the experts that hold one."""
     return {
-        f"{name.rpartition('.experts.')[0]}.experts.capacity"
-        if not layer.has_logits
-        else name: layer
+        name if layer.has_logits else f"{name.rpartition('.experts.')[0]}.experts.capacity": layer
         for name, layer in moe_layers(model).items()
     }
 
 
-def has_added_bias(layer: MoE) -> bool:
-    """A bias for which the model's own architecture has no tensor."""
-    return layer.choice_bias and not getattr(layer, "has_own_bias", False)
+def _has_added_bias(layer: MoE) -> bool:
+    """Whether the layer has a bias for which the model's architecture has no tensor."""
+    return layer.choice_bias and not origin_of(layer).has_bias
 
 
-def _stated(layer: MoE) -> dict[str, Any]:
-    """The options that the model's own config decides. An upcycled layer has none."""
-    return getattr(layer, "stated", {})
-
-
-def _unchanged(layer: MoE) -> dict[str, Any]:
-    """The options that `convert` gives the layer when it is asked for nothing."""
+def _default_options(layer: MoE) -> Options:
+    """The options that `convert(model)` gives the layer."""
     dropless = RoutingConfig(num_experts=1, top_k=1, capacity_factor=None)
-    return dropless.values(Kind.CAPACITY, Kind.TRAINING) | _stated(layer)
+    return dropless.values(Kind.CAPACITY, Kind.TRAINING) | origin_of(layer).config_options
 
 
-def describe(model: Any, weights: dict[str, Tensor] | None = None) -> Record:
-    """For saving beside `weights`, a state dict. Without one, it says which weights it is for."""
-    beside_weights = weights is not None
-    record: Record = {"format_version": FORMAT_VERSION, "type": model.config.model_type}
-    record["class"] = type(model).__name__
+def describe(model: PreTrainedModel, state: dict[str, Tensor] | None = None) -> ModelSettings:
+    """The settings to save with the state dict `state`. Without one, they identify the weights."""
+    upcycled = {}
+    for name, layer in upcycled_layers(model).items():
+        if not isinstance(layer.activation, str):
+            raise ValueError(f"{name} cannot be saved with an activation that has no name")
+        upcycled[name] = UpcycleSettings(layer.num_experts, origin_of(layer).seed, layer.activation)
     layers = named_layers(model)
-    record["layers"] = {
-        name: _describe_layer(each, beside_weights) for name, each in layers.items()
-    }
-    if upcycled := upcycled_layers(model):
-        record["upcycled"] = {
-            name: _describe_upcycling(name, layer) for name, layer in upcycled.items()
-        }
-    if any(getattr(layer, "is_twin", False) for layer in layers.values()):
-        record["is_twin"] = True
-    if not beside_weights:
-        record["model"] = model.config.name_or_path
     # A wrapper such as FSDP gathers the state dict on all ranks, and then saves it on one.
-    gathered = {w: (weights or {}).get(key, w) for key, w in model.named_parameters()}
-    for name, layer in layers.items():
-        if not beside_weights or record["layers"][name].keys() & {"order", "choice_bias"}:
-            signature = signatures.of_router(layer, gathered=gathered)
-            record["layers"][name]["router"] = signatures.summary(signature).tolist()
-    return json.loads(json.dumps(record, default=float))
+    gathered: dict[Tensor, Tensor] | None = None
+    if state is not None:
+        gathered = {weight: state.get(key, weight) for key, weight in model.named_parameters()}
+    return ModelSettings(
+        {name: _describe_layer(layer, gathered) for name, layer in layers.items()},
+        upcycled,
+        is_native=any(origin_of(layer).was_upcycled for layer in layers.values()),
+        model_type=model.config.model_type,
+        class_name=type(model).__name__,
+        model_name=model.config.name_or_path if state is None else None,
+    )
 
 
-def _describe_upcycling(name: str, layer: MoE) -> Record:
-    if not isinstance(layer.activation, str):
-        raise ValueError(f"{name} cannot be saved with an activation that has no name")
-    seed = getattr(layer, "seed", 0)
-    return {"num_experts": layer.num_experts, "seed": seed, "activation": layer.activation}
+def _describe_layer(layer: MoE, gathered: dict[Tensor, Tensor] | None) -> LayerSettings:
+    from_config, defaults = origin_of(layer).config_options, _default_options(layer)
+    model_options = layer.routing.values(Kind.MODEL) if layer.has_logits else {}
+    options = layer.routing.values(Kind.CAPACITY, Kind.TRAINING) | model_options
+    # A config may set these options later, so they are stored unless the config already has them.
+    always = {"balance_weight", *model_options} - from_config.keys()
+    changed = {n: value for n, value in options.items() if n in always or value != defaults[n]}
+    replaces = {n: x for n, x in (model_options | from_config).items() if n in changed}
+    order = None if layer.order is None else list(layer.order)
+    saved = LayerSettings(layer.num_experts, changed, replaces or None, order=order)
+    bias, stands_alone = layer.expert_bias, gathered is None
+    if bias.value is not None and (bias.calibrated or _has_added_bias(layer) or stands_alone):
+        saved = replace(saved, choice_bias=bias.value.tolist(), calibrated=bias.calibrated)
+        if bias.uncalibrated is not None:
+            saved = replace(saved, uncalibrated=bias.uncalibrated.tolist())
+    if stands_alone or saved.order or saved.choice_bias:
+        saved = replace(saved, router=_fingerprint(_router_rows(layer, None, gathered)).tolist())
+    return saved
 
 
-def _describe_layer(layer: MoE, beside_weights: bool) -> Record:
-    stated, unchanged = _stated(layer), _unchanged(layer)
-    of_the_model = {} if not layer.has_logits else layer.routing.values(Kind.MODEL)
-    options = layer.routing.values(Kind.CAPACITY, Kind.TRAINING) | of_the_model
-    # A model's config may come to state these, so they are stored unless it already does.
-    always = {"balance_weight", *of_the_model} - stated.keys()
-    changed = {n: value for n, value in options.items() if n in always or value != unchanged[n]}
-    found: Record = {"num_experts": layer.num_experts, "options": changed}
-    replaced = [name for name in changed if name in stated or name in of_the_model]
-    if replaced:
-        found["replaces"] = {name: stated.get(name, changed[name]) for name in replaced}
-    if layer.order is not None:
-        found["order"] = layer.order
-    bias, state = layer.expert_bias.value, layer.expert_bias
-    if bias is not None and (state.calibrated or has_added_bias(layer) or not beside_weights):
-        found |= {"choice_bias": bias.tolist(), "calibrated": state.calibrated}
-        if state.uncalibrated is not None:
-            found["uncalibrated"] = state.uncalibrated.tolist()
-    return found
-
-
-def write_file(model: nn.Module, folder: Path) -> Path:
+def write_file(model: PreTrainedModel, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / FILE, json.dumps(describe(model), indent=1).encode() + b"\n")
+    write_atomically(folder / FILE, describe(model).to_json(indent=1).encode() + b"\n")
     return folder / FILE
 
 
-def parse(text: str | bytes, source: object) -> Record:
-    """Today's form of a stored record, with every key and value checked."""
-    try:
-        record = json.loads(text)
-        if record["format_version"] not in (1, FORMAT_VERSION):
-            raise ValueError(
-                f"it has format version {record['format_version']!r}, and this capmoe reads 1 and "
-                f"{FORMAT_VERSION}"
-            )
-        record = _from_version_1(record)
-        _check_keys(record, KEYS)
-        for layer in record["layers"].values():
-            _check_layer(layer)
-        for arguments in record.get("upcycled", {}).values():
-            _check_keys(arguments, ("num_experts", "seed", "activation"))
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot use the settings in {source}: {problem}") from None
-    return record | {"source": source}
+class Changes(NamedTuple):
+    """What some settings ask of each layer, by its name."""
+
+    configs: dict[str, RoutingConfig]
+    moves: dict[str, Tensor]  # the permutation that a layer's experts still need, if any
 
 
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """A capmoe.json of version 1 has every option, and names a model only if it has no twin."""
-    if stored["format_version"] != 1:
-        return stored
-    record = {key: value for key, value in stored.items() if key != "upcycled"}
-    if upcycled := stored.get("upcycled"):
-        record |= {"type": upcycled["model_type"], "class": upcycled["class"]}
-        record["upcycled"] = {
-            name: {"num_experts": arguments["num_experts"]}
-            for name, arguments in upcycled["layers"].items()
-        }
-    return record
+def plan_changes(
+    model: PreTrainedModel,
+    settings: ModelSettings,
+    layers: dict[str, MoE],
+    blocks: dict[str, Block],
+) -> Changes:
+    """Raise if the settings are another model's. This function changes nothing.
 
-
-def _check_keys(found: dict[str, Any], known: Any) -> None:
-    if unknown := found.keys() - set(known):
-        raise ValueError(f"{min(unknown)!r} is not among {', '.join(known)}")
-
-
-def _check_layer(layer: Record) -> None:
-    _check_keys(layer, LAYER_KEYS)
-    _check_keys(layer["options"] | layer.get("replaces", {}), OPTIONS)
-    RoutingConfig(num_experts=layer["num_experts"], **{"top_k": 1} | layer["options"])
-    if "order" in layer and sorted(layer["order"]) != list(range(layer["num_experts"])):
-        raise ValueError("an order must name each expert once")
-    if "router" in layer and torch.tensor(layer["router"]).shape != (16,):
-        raise ValueError("a router must be sixteen numbers")
-    for key in layer.keys() & set(BIASES):
-        bias = layer[key] = torch.tensor(layer[key], dtype=torch.float32)
-        if bias.shape != (layer["num_experts"],) or not bias.isfinite().all():
-            raise ValueError(f"a {key} must be a finite number for each expert")
-
-
-def without(record: Record, *keys: str) -> Record:
-    layers = {n: {k: x[k] for k in x if k not in keys} for n, x in record["layers"].items()}
-    return record | {"layers": layers}
-
-
-def configs_for(
-    model: Any, layers: dict[str, MoE], blocks: dict[str, Any], record: Record
-) -> tuple[dict[str, RoutingConfig], dict[str, Tensor]]:
-    """Each layer's config under the record, and the moves that its experts still need; or an error
-    if the record is another model's.
-
-    `blocks` are those that some of the layers have yet to adopt. Nothing changes.
+    `blocks` has the block of each layer that has yet to adopt one.
     """
 
     def refusal(reason: str) -> ValueError:
-        named = f", {record['model']}" if record.get("model") else ""
-        return ValueError(f"{record['source']} is for another model{named}: {reason}")
+        named = f", {settings.model_name}" if settings.model_name else ""
+        return ValueError(f"{settings.source} is for another model{named}: {reason}")
 
-    kinds = {record[key] for key in ("type", "saved_as") if record.get(key)}
+    kinds = {kind for kind in (settings.model_type, settings.checkpoint_type) if kind}
     if kinds and model.config.model_type not in kinds:
         raise refusal(f"its type is {' or '.join(sorted(kinds))}, not {model.config.model_type}")
-    if differing := sorted(layers.keys() ^ record["layers"].keys()):
+    if differing := sorted(layers.keys() ^ settings.layers.keys()):
         raise refusal(f"only one of them has {differing[0]}")
-    configs, moves = {}, {}
+    changes = Changes({}, {})
     for name, layer in layers.items():
-        own, stated = record["layers"][name], _stated(layer)
-        if own["num_experts"] != layer.num_experts:
-            raise refusal(f"its {name} has {own['num_experts']} experts, not {layer.num_experts}")
-        orders = (layer.order, own.get("order"))
-        now, wanted = (torch.tensor(x or range(layer.num_experts), device="cpu") for x in orders)
-        move = now.argsort()[wanted]
-        is_moved = not torch.equal(now, wanted)
-        if "router" in own:  # plain transformers may have loaded weights that are already placed
-            signature = signatures.of_router(layer, blocks.get(name))
-            as_it_is, moved = (
-                signatures.distance(x, own["router"]) for x in (signature, signature[move])
-            )
-            if not min(as_it_is, moved) <= ROUNDING:
-                raise refusal(f"the router of {name} has other weights")
-            is_moved = moved < as_it_is
-        if is_moved:
-            moves[name] = move
-        # Where the config no longer states what an option replaced, someone has asked for that.
-        overruled = [n for n, was in own.get("replaces", {}).items() if stated.get(n, was) != was]
-        options = {n: value for n, value in own["options"].items() if n not in overruled}
-        # Format 1 names no model, so only its routing shows that it is for this one.
+        saved, from_config = settings.layers[name], origin_of(layer).config_options
+        if saved.num_experts != layer.num_experts:
+            raise refusal(f"its {name} has {saved.num_experts} experts, not {layer.num_experts}")
+        move, router_error = _move_to_saved_order(layer, blocks.get(name), saved)
+        if not router_error <= ROUTER_TOLERANCE:
+            raise refusal(f"the router of {name} has other weights")
+        if move is not None:
+            changes.moves[name] = move
+        # If the config was edited after saving, its value overrides the saved option.
+        edited = [n for n, old in (saved.replaces or {}).items() if from_config.get(n, old) != old]
+        options = {n: value for n, value in saved.options.items() if n not in edited}
+        # Version 1 names no model, so only its routing options show that it fits this one.
         for option, value in () if kinds else layer.routing.values(Kind.MODEL).items():
             if options.get(option, value) != value:
                 raise refusal(f"its {name} has {option}={options[option]!r}, not {value!r}")
-        configs[name] = layer.configured(**_unchanged(layer) | options)
-    return configs, moves
+        changes.configs[name] = layer.configured(**_default_options(layer) | options)
+    return changes
 
 
-def set_state(model: nn.Module, record: Record) -> None:
-    """What the layers know beside their weights, which must already be in the record's order."""
+def _move_to_saved_order(
+    layer: MoE, block: Block | None, saved: LayerSettings
+) -> tuple[Tensor | None, float]:
+    """The permutation that the experts need, if any, and the router's error after it."""
+    orders = (layer.order, saved.order)
+    now, wanted = (torch.tensor(x or range(layer.num_experts), device="cpu") for x in orders)
+    move = now.argsort()[wanted]
+    if saved.router is None:
+        return None if torch.equal(now, wanted) else move, 0.0
+    # Plain transformers may have loaded weights that are already placed, so both orders are tried.
+    rows = _router_rows(layer, block)
+    expected = rows.new_tensor(saved.router)
+    unmoved, moved = (
+        float((_fingerprint(x) - expected).norm() / expected.norm().clamp(min=1e-30))
+        for x in (rows, rows[move])
+    )
+    return (move, moved) if moved < unmoved else (None, unmoved)
+
+
+def restore_order_and_bias(model: nn.Module, settings: ModelSettings) -> None:
+    """The model's weights must already be in the settings' order."""
     for name, layer in named_layers(model).items():
-        own, bias = record["layers"].get(name, {}), layer.expert_bias
-        layer.order = tuple(own["order"]) if "order" in own else None
-        if layer.expert_bias.calibrated:
-            bias.set(layer.expert_bias.uncalibrated)
-        if own.get("calibrated"):
-            if "uncalibrated" in own or has_added_bias(layer):
-                bias.set(own.get("uncalibrated"))
-            bias.set_calibrated(own["choice_bias"])
-        elif "choice_bias" in own or has_added_bias(layer):
-            bias.set(own.get("choice_bias"))
+        saved = settings.layers.get(name) or LayerSettings(layer.num_experts, {})
+        layer.order = None if saved.order is None else tuple(saved.order)
+        bias, value = layer.expert_bias, saved.choice_bias
+        if bias.calibrated:
+            bias.set(bias.uncalibrated)
+        before_calibration = saved.uncalibrated if saved.calibrated else value
+        if before_calibration is not None or _has_added_bias(layer):
+            bias.set(None if before_calibration is None else _as_tensor(before_calibration))
+        if saved.calibrated and value is not None:
+            bias.set_calibrated(_as_tensor(value))
+
+
+def _router_rows(
+    layer: MoE, block: Block | None, gathered: dict[Tensor, Tensor] | None = None
+) -> Tensor:
+    """[E, 4]: a fixed projection of each expert's row in the router.
+
+    If the block keeps its own router, a row of the expert's own weights stands in for that.
+    """
+    owner = layer if block is None else block
+    if layer.has_logits:
+        router = original_router(owner.get_submodule(router_name(owner)))
+        rows = _read(router, "weight", (...,), gathered)
+    else:
+        rows = _read(unwrapped(owner.experts), "down_proj", (slice(None), 0), gathered)
+    return rows.double() @ _projection(rows.shape[1])
+
+
+def _fingerprint(rows: Tensor) -> Tensor:
+    """Sixteen numbers, which also depend on the order of the rows."""
+    return (_projection(len(rows)).T @ rows).flatten()
+
+
+def _projection(size: int) -> Tensor:
+    squares = torch.arange(1, size + 1, device="cpu").double().square()[:, None]
+    return (squares * squares.new_tensor([1, 2, 3, 5]).sqrt()).cos()
+
+
+def sample_expert(layer: MoE) -> list[float] | None:
+    """A few weights of the expert that was first before any `place`. Mapped experts give None."""
+    experts, first = unwrapped(layer.experts), (layer.order or (0,)).index(0)
+    if "down_proj" not in dict(experts.named_parameters()):
+        return None
+    return _read(experts, "down_proj", (slice(None), 0, slice(SAMPLED_WEIGHTS)))[first].tolist()
+
+
+def is_same_sample(*samples: list[float]) -> bool:
+    """Whether two samples are equal, once either's rounding to a smaller dtype is allowed for."""
+    first, second = map(_as_tensor, samples)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        if any(torch.equal(sample.to(dtype).float(), sample) for sample in (first, second)):
+            break
+    eps, tiny = torch.finfo(dtype).eps, torch.finfo(dtype).tiny
+    return first.shape == second.shape and torch.allclose(first, second, eps, eps * tiny)
+
+
+def _read(
+    module: nn.Module,
+    name: str,
+    index: tuple[slice | int | EllipsisType, ...],
+    gathered: dict[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """Part of a weight, on the CPU. For a sharded one that is not `gathered`, all ranks call it."""
+    weight = getattr(module, name)
+    weight = (gathered or {}).get(weight, weight)
+    with contextlib.ExitStack() as stack:
+        if weight.is_meta:  # accelerate has offloaded it
+            from accelerate.utils import align_module_device
+
+            stack.enter_context(align_module_device(module, "cpu"))
+            weight = getattr(module, name)
+        # Indexing a DTensor can be a collective too, so an offloaded shard moves first.
+        return full_tensor(weight.detach().to(compute_device(weight))[index]).cpu()

@@ -1,4 +1,4 @@
-"""`upcycle`: a dense model's MLPs as MoE layers whose experts start as copies."""
+"""`upcycle`, which replaces a dense model's MLPs with MoE layers whose experts are their copies."""
 
 import re
 import zlib
@@ -10,68 +10,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from capmoe.core.activations import Activation
 from capmoe.core.checks import check_int
+from capmoe.core.config import Options
 from capmoe.core.state import forked_rng
 from capmoe.integrations.transformers.conversion import Model
 from capmoe.integrations.transformers.experts import known_activation
-from capmoe.integrations.transformers.folders import PART_MARKER
-from capmoe.integrations.transformers.wiring import wire
-from capmoe.layers.moe import MoE
+from capmoe.integrations.transformers.hooks import install_hooks
+from capmoe.integrations.transformers.modules import Origin, Upcycled
 from capmoe.reference.activations import activate
 
 MLP_NAMES = ("mlp", "feed_forward")
-# The projections into the hidden width, gate first, and last the one out of it.
+# Each layout names the projections into the hidden width, gate first, and then the one out of it.
 LAYOUTS = (
     ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("up_proj", "down_proj"),
     ("fc1", "fc2"), ("c_fc", "c_proj"), ("dense_h_to_4h", "dense_4h_to_h"),
 )  # fmt: skip
-# These would change the outputs, or are the MLP's to decide.
+# These options would change the outputs, or follow from the MLP.
 FIXED_OPTIONS = (
     "activation", "bias", "device", "dtype", "gate_scale", "gated", "normalize_gates",
     "shared_hidden",
 )  # fmt: skip
 
 
-class Upcycled(MoE):
-    """In an MLP's place. `dropout` is the MLP's, of its output."""
-
-    dense_projections: tuple[str, ...] = ()
-    dropout = 0.0
-    seed = 0  # of its router's first weights
-    # Its name in the model that was upcycled, if that may be a part of another.
-    name_in_part: str | None = None
-
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, return_routing: bool = False
-    ) -> Any:
-        if return_routing:
-            y, routing = super().forward(x, mask, return_routing=True)
-            return F.dropout(y, self.dropout, self.training), routing
-        return F.dropout(super().forward(x, mask), self.dropout, self.training)
-
-    def _save_to_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """A whole that knows nothing of this layer saves a dense config. These stop its loading."""
-        super()._save_to_state_dict(state_dict, prefix, *args)
-        if self.name_in_part is not None and prefix != f"{self.name_in_part}.":
-            state_dict |= {prefix + key: torch.zeros(1) for key in self._stoppers()}
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + PART_MARKER in state_dict:
-            for key in self._stoppers():
-                del state_dict[prefix + key]
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _stoppers(self) -> tuple[str, str]:
-        return f"{self.dense_projections[-1]}.weight", PART_MARKER
-
-
-class _Dense(NamedTuple):
-    layout: tuple[str, ...]
-    weights: list[Tensor]  # each [outputs, inputs]
-    biases: list[Tensor | None]
-    activation: Any
+class _DenseMLP(NamedTuple):
+    projections: dict[str, nn.Linear]  # in the order of their layout
+    activation: Activation
     dropout: float
-    trained: bool
 
 
 def upcycle(
@@ -83,14 +48,14 @@ def upcycle(
     within: str = "",
     capacity_factor: float | None = None,
     seed: int = 0,
-    **options: Any,
+    **options: object,
 ) -> Model:
     """Replace the model's MLPs, or those numbered in `layers`, with MoE layers; return the model.
 
-    Every expert is a copy of the MLP and the gates sum to 1, so until something is dropped the
-    outputs are the same. `within` names the part of the model to look in, such as its language
-    model. The routers depend on `seed` alone, so the same call gives the same model in any process.
-    `options` go to each `MoE`.
+    Every expert is a copy of the MLP and the routing weights sum to 1, so the outputs are the same
+    until something is dropped. `within` names the part of the model to look in, such as its
+    language model. The routers depend on `seed` alone, so the same call gives the same model in any
+    process. `options` go to each `MoE`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -117,107 +82,96 @@ def upcycle(
         names = [names[check_int("layers", at, -len(names), len(names) - 1)] for at in layers]
         if not names:
             raise ValueError("layers must hold at least one layer number, got none")
-    arguments = {"num_experts": num_experts, "top_k": top_k, "capacity_factor": capacity_factor}
-    upcycle_named(
-        model, dict.fromkeys(names, arguments | options | {"seed": check_int("seed", seed, 0)})
-    )
+    options |= {"num_experts": num_experts, "top_k": top_k, "capacity_factor": capacity_factor}
+    upcycle_named(model, dict.fromkeys(names, options | {"seed": check_int("seed", seed, 0)}))
     return model
 
 
-def upcycle_named(
-    model: nn.Module, options: dict[str, dict[str, Any]], was_checked: bool = False
-) -> None:
+def upcycle_named(model: nn.Module, options: dict[str, Options], probe: bool = True) -> None:
     """`options` has a seed and the arguments of `MoE` for each MLP's name.
 
-    MLPs that were checked when they were first upcycled may be on the meta device.
+    A loader does not `probe`, since the MLPs passed when they were first upcycled, and they may now
+    be on the meta device.
     """
-    found = {name: _describe(name, model.get_submodule(name), was_checked) for name in options}
-    # Only the first can fail on options that all share, so an error leaves the model as it was.
-    for name in list(found):
-        layer = _copies(name, found.pop(name), **options[name])
+    mlps = {name: _read_mlp(name, model.get_submodule(name), probe) for name in options}
+    # Bad options fail on the first layer, so an error leaves the model as it was.
+    for name in options:
+        layer = _layer_from(name, mlps.pop(name), **options[name])  # popping frees the MLP
         model.set_submodule(name, layer.train(model.get_submodule(name).training))
-    wire(model)
+    install_hooks(model)
 
 
-def _describe(name: str, mlp: nn.Module, was_checked: bool) -> _Dense:
+def _read_mlp(name: str, mlp: nn.Module, probe: bool) -> _DenseMLP:
     refusal = f"cannot upcycle {name}, a {type(mlp).__name__}"
-    linears: dict[str, Any] = {
-        key: part for key, part in mlp.named_children() if type(part) in (nn.Linear, Conv1D)
-    }
-    layout = next((names for names in LAYOUTS if set(names) == set(linears)), None)
+    linears = {key for key, child in mlp.named_children() if type(child) in (nn.Linear, Conv1D)}
+    layout = next((names for names in LAYOUTS if set(names) == linears), None)
     if layout is None:
         allowed = "; or ".join(", ".join(names) for names in LAYOUTS)
         raise ValueError(f"{refusal}: its nn.Linear modules must be {allowed}")
-    parts = [linears[key] for key in layout]
-    if parts[-1].weight.is_meta and not was_checked:
+    projections = {key: getattr(mlp, key) for key in layout}
+    if probe and projections[layout[-1]].weight.is_meta:
         raise ValueError(f"{refusal}: its weights are on the meta device, so none can be copied")
     functions = (getattr(mlp, key, None) for key in ("act_fn", "activation_fn", "act"))
     function = next(filter(None, functions), None)
-    activation = known_activation(function, gated=layout[0].startswith("gate"))
-    if activation is None:
+    activation: Any = known_activation(function, gated=layout[0].startswith("gate"))
+    if function is None or activation is None:
         raise ValueError(
             f"{refusal}: its activation must be a gated SiLU, a GELU, a squared ReLU or an ungated "
             f"ReLU, got {function!r}"
         )
-    dropout = next((part.p for part in mlp.children() if isinstance(part, nn.Dropout)), 0.0)
-    joined = layout[0] == "gate_up_proj"
-    if not (was_checked or _computes(mlp, parts, function, joined, dropout)):
+    dropout = next((child.p for child in mlp.children() if isinstance(child, nn.Dropout)), 0.0)
+    dense = _DenseMLP(projections, activation, dropout)
+    if probe and not _computes_nothing_else(mlp, dense, function):
         raise ValueError(f"{refusal}: it computes more than its projections and its activation")
-    weights = [part.weight.T if type(part) is Conv1D else part.weight for part in parts]
-    return _Dense(
-        layout,
-        weights,
-        [part.bias for part in parts],
-        activation,
-        dropout,
-        parts[-1].weight.requires_grad,
-    )
+    return dense
+
+
+def _matrix(projection: nn.Linear) -> Tensor:
+    """The weight as [outputs, inputs]. GPT-2's `Conv1D` stores it transposed."""
+    return projection.weight.T if type(projection) is Conv1D else projection.weight
 
 
 @torch.no_grad()
-def _computes(
-    mlp: nn.Module, parts: list[Any], function: Any, joined: bool, dropout: float
-) -> bool:
-    """Tries the MLP, on inputs large enough to meet a clamp, for what its parts do not show."""
-    *ups, down = parts
-    width, training = down.weight.shape[type(down) is Conv1D], mlp.training
+def _computes_nothing_else(mlp: nn.Module, dense: _DenseMLP, function: nn.Module) -> bool:
+    """Compare the MLP with its parts, on inputs that are large enough to reach a clamp."""
+    *ups, down = dense.projections.values()
+    width, training = len(_matrix(down)), mlp.training
     noise = torch.randn(4, width, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     x = (noise * noise.new_tensor([[0.1], [1], [10], [100]])).to(down.weight)[None]
-    pre = ups[0](x).chunk(2, -1) if joined else [up(x) for up in ups]
+    pre = ups[0](x).chunk(2, -1) if "gate_up_proj" in dense.projections else [up(x) for up in ups]
     with forked_rng(0):
-        expected = F.dropout(down(activate(function, *pre)), dropout)
+        expected = F.dropout(down(activate(function, *pre)), dense.dropout)
     try:
         with forked_rng(0):
             actual = mlp.train()(x)
-    except TypeError:  # it wants more inputs
+    except TypeError:  # the MLP takes more inputs
         return False
     finally:
         mlp.train(training)
-    return isinstance(actual, Tensor) and bool(
-        torch.isclose(actual, expected, rtol=1e-4, atol=1e-6, equal_nan=True).all()
-    )
+    return isinstance(actual, Tensor) and actual.allclose(expected, 1e-4, 1e-6, equal_nan=True)
 
 
-def _copies(name: str, dense: _Dense, seed: int = 0, **options: Any) -> MoE:
-    *ups, down = dense.weights
-    options = {"normalize_gates": True} | options
+def _layer_from(name: str, dense: _DenseMLP, seed: int, **options: Any) -> Upcycled:
+    projections = list(dense.projections.values())
+    *ups, down = map(_matrix, projections)
     layer = Upcycled(
-        down.shape[0], down.shape[1], activation=dense.activation,
-        bias=any(bias is not None for bias in dense.biases), device=down.device, dtype=down.dtype,
+        down.shape[0], down.shape[1], activation=dense.activation, normalize_gates=True,
+        bias=any(p.bias is not None for p in projections), device=down.device, dtype=down.dtype,
         **options,
     )  # fmt: skip
-    layer.dense_projections, layer.dropout, layer.seed = dense.layout, dense.dropout, seed
+    layer.origin = Origin(dense_output=list(dense.projections)[-1], seed=seed)
+    layer.dropout = dense.dropout
     generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    draws = torch.rand(
-        layer.gate.weight.shape, generator=generator, dtype=torch.float32, device="cpu"
+    shape = layer.gate.weight.shape
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    *up_biases, down_bias = (
+        p.weight.new_zeros(len(_matrix(p))) if p.bias is None else p.bias for p in projections
     )
-    pairs = zip(dense.weights, dense.biases, strict=True)
-    *up_biases, down_bias = (w.new_zeros(len(w)) if bias is None else bias for w, bias in pairs)
     with torch.no_grad():
-        layer.gate.weight.copy_((2 * draws - 1) * layer.d_model**-0.5)
-        sources = (torch.cat(ups), down, torch.cat(up_biases), down_bias)
+        layer.gate.weight.copy_((2 * uniform - 1) * layer.d_model**-0.5)
+        sources = (torch.cat(ups), down, torch.cat([*up_biases]), down_bias)
         for target, source in zip(layer.experts.weights, sources, strict=True):
             if target is not None:
                 target.copy_(source)
-    layer.experts.requires_grad_(dense.trained)
+    layer.experts.requires_grad_(projections[-1].weight.requires_grad)
     return layer
