@@ -163,7 +163,7 @@ def _batches(
 
 def _load_model(args: argparse.Namespace) -> "PreTrainedModel":
     from capmoe.integrations.transformers import load_mapped, load_pretrained
-    from capmoe.integrations.transformers.adapters import base_of
+    from capmoe.integrations.transformers.saving import base_of
 
     device = flags.device_of(args)
     # Most CPUs are slow in 16 bits, so only a GPU defaults to the checkpoint's dtype.

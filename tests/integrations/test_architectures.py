@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import capmoe
-from tests.support.architectures import build, gap, inputs_of, is_installed, run
+from tests.support.architectures import build, inputs_of, is_installed, run, worst_error
 from tests.support.compare import assert_near
-from tests.support.marks import exhaustive
-from tests.support.tiny_models import transformers
+from tests.support.tiny_models import sampled, transformers
 
 # isort: split
 from capmoe.core.activations import ACTIVATIONS
@@ -23,8 +22,16 @@ FUSED, OWN, REFUSED = (
     re.search(rf"^\| {kind} \| (.*) \|$", MANUAL, re.MULTILINE)[1].split(", ")
     for kind in ("fused", "their own", "refused")
 )
-QUICK = {"glm4_moe", "granitemoe", "qwen3_next", "minimax_m2", "gemma4", "longcat_flash"}
-QUICK |= {"ernie4_5_moe", "deepseek_v4", "nemotron_h"}
+KINDS_OF_BLOCK = (
+    "granitemoe",  # a softmax router that is named `router`
+    "qwen3_next",  # a gated shared expert
+    "glm4_moe",  # a sigmoid router with a bias and groups
+    "minimax_m2",  # a bias that the block holds
+    "gemma4",  # its own router, beside experts that have no block
+    "longcat_flash",  # its own router, which also scores identity experts
+    "deepseek_v4",  # its own router, with a hash table and a clamped SwiGLU
+    "nemotron_h",  # its own router, with experts that are not gated
+)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -35,28 +42,30 @@ def built(name):
         return build(name)
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in FUSED + OWN])
+@pytest.mark.parametrize("name", sampled(FUSED + OWN, *KINDS_OF_BLOCK))
 def test_dropless_is_the_original_and_a_capacity_drops(name):
     model = built(name)
     ours = convert(copy.deepcopy(model))
-    error, where = gap(run(ours), run(model))
+    error, where = worst_error(run(ours), run(model))
     assert error < 1e-3, where
     assert list(ours.state_dict()) == list(model.state_dict())
-    if transformers.__version__.startswith("5.27."):  # which the manual's list is of
+    if transformers.__version__.startswith("5.27."):  # the manual lists that version's families
         kept = [key for key, _ in ours.named_modules() if key.endswith("experts.capacity")]
         assert bool(kept) == (name in OWN)
     if hasattr(model.config, "output_router_logits"):
         asked = inputs_of(model) | {"output_router_logits": True, "attention_mask": None}
-        theirs, own = (getattr(each(**asked), "router_logits", None) for each in (model, ours))
-        torch.testing.assert_close(own, theirs, rtol=1e-3, atol=1e-3)
+        expected, actual = (getattr(m(**asked), "router_logits", None) for m in (model, ours))
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     assert all(
         tensor.isfinite().all() for tensor in run(convert(ours, eval_capacity_factor=0.5)).values()
     )
     assert capmoe.stats(ours).drop_rate > 0.3
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in FUSED + OWN])
-def test_placing_keeps_the_function(name):
+@pytest.mark.parametrize(
+    "name", sampled(FUSED + OWN, "longcat_flash", "deepseek_v4", "ernie4_5_moe")
+)
+def test_placing_keeps_the_outputs(name):
     model, generator = convert(built(name)), torch.Generator().manual_seed(0)
     for key, tensor in model.state_dict().items():  # as built, these are the same for all experts
         if re.search("correction_bias|expert_bias|balancing_biases|per_expert_scale", key):
@@ -67,8 +76,8 @@ def test_placing_keeps_the_function(name):
         assert_near([model(**inputs_of(model))[0]], [expected], 1e-4)
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_refusal_does_not_advise_the_hook(name):
+@pytest.mark.parametrize("name", sampled(REFUSED, "jetmoe", "llama4"))
+def test_a_refused_family_is_told_that_the_experts_interface_cannot_help(name):
     model = built(name)
     before = repr(model)
     with pytest.raises(ValueError, match="experts_implementation='capmoe' does nothing for it"):
@@ -80,7 +89,7 @@ STORAGE = (Path(__file__).parents[2] / "docs" / "storage.md").read_text("utf-8")
 NOT_PLAIN = re.search(r"own activation or layout are refused: (.*?)\.", STORAGE, re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in FUSED])
+@pytest.mark.parametrize("name", sampled(FUSED, "granitemoe", "minimax_m2"))
 def test_load_mapped_gives_the_original(name, tmp_path):
     pytest.importorskip("capmoe.storage")
     model = built(name)
@@ -95,5 +104,5 @@ def test_load_mapped_gives_the_original(name, tmp_path):
         return
     loaded = load_mapped(tmp_path), type(model).from_pretrained(tmp_path)
     with torch.no_grad():
-        ours, theirs = (each(**inputs_of(model))[0] for each in loaded)
-    assert gap({"output": ours}, {"output": theirs})[0] < 1e-3
+        ours, theirs = (m(**inputs_of(model))[0] for m in loaded)
+    assert worst_error({"output": ours}, {"output": theirs})[0] < 1e-3

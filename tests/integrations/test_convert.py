@@ -1,28 +1,35 @@
 import copy
-import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import capmoe
+from capmoe.layers.model import layers_in
+from tests.support.architectures import build, is_installed
 from tests.support.compare import assert_near, assert_same_bits
 from tests.support.marks import exhaustive
-from tests.support.tiny_models import FAMILIES, results, text_batch, tiny_model, transformers
+from tests.support.tiny_models import (
+    FAMILIES,
+    results,
+    sampled,
+    text_batch,
+    tiny_model,
+    transformers,
+)
 
 # isort: split
 from capmoe.integrations.transformers import convert, upcycle
 
 # Relative error in norm between two fp32 runs of a whole model.
 TOLERANCE = 1e-4
-each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-def layers_of(model):
-    return [module for module in model.modules() if isinstance(module, capmoe.MoE)]
+def families(*quick):
+    return pytest.mark.parametrize("family", sampled(FAMILIES, *quick))
 
 
-@each_family
+@families("GptOss")
 def test_dropless_equals_the_original(target, family):
     model = tiny_model(family)
     converted = convert(copy.deepcopy(model), backend=target.backend)
@@ -39,13 +46,13 @@ def test_an_activation_that_is_not_fused_is_still_exact():
 
 def test_mixtral_keeps_its_jitter():
     model, logits = tiny_model("Mixtral", router_jitter_noise=0.3), []
-    for each in (model, convert(copy.deepcopy(model))):
+    for variant in (model, convert(copy.deepcopy(model))):
         torch.manual_seed(1)
-        logits.append(each(**text_batch()).logits)
+        logits.append(variant(**text_batch()).logits)
     assert_near(logits[:1], logits[1:], TOLERANCE)
 
 
-@each_family
+@families("Mixtral", "DeepseekV3")
 def test_the_parameters_stay_and_plain_transformers_loads_them(family, tmp_path):
     model = tiny_model(family).eval()
     keys, parameters = list(model.state_dict()), [id(p) for p in model.parameters()]
@@ -55,12 +62,12 @@ def test_the_parameters_stay_and_plain_transformers_loads_them(family, tmp_path)
     assert not any(module.training for module in model.modules())
     model.save_pretrained(tmp_path)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert not layers_of(plain)
+    assert not layers_in(plain)
     assert_same_bits(plain.state_dict().values(), model.state_dict().values())
     model.load_state_dict(plain.state_dict())
 
 
-@each_family
+@families("Qwen2Moe", "GptOss")
 @pytest.mark.parametrize("recorded_before", [False, True])
 def test_router_logits_and_transformers_own_auxiliary_loss(family, recorded_before):
     model, batch = tiny_model(family), text_batch(padded=True)
@@ -72,7 +79,7 @@ def test_router_logits_and_transformers_own_auxiliary_loss(family, recorded_befo
         converted(**batch, output_router_logits=True)
     output = convert(converted)(**batch, output_router_logits=True)
     real = batch["attention_mask"].flatten().bool()
-    ours, theirs = ([each[real] for each in out.router_logits] for out in (output, expected))
+    ours, theirs = ([x[real] for x in out.router_logits] for out in (output, expected))
     assert len(ours) == 2
     assert_near([output.loss, *ours], [expected.loss, *theirs], TOLERANCE)
 
@@ -82,26 +89,21 @@ def test_lora_on_the_experts_and_the_router(family):
     peft = pytest.importorskip("peft")
     router = "router" if family == "GptOss" else "gate"
     targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", f"mlp.{router}.weight"]
-    found = []
+    outputs = []
     for model in (tiny_model(family), convert(tiny_model(family), balance_weight=0.01)):
         torch.manual_seed(0)
         config = peft.LoraConfig(
             r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
         )
-        found.append(
-            [
-                each
-                for each in results(peft.get_peft_model(model, config), text_batch(True))
-                if each is not None
-            ]
-        )
-    assert len(found[0]) == 2 + 2 * 3 * 2
-    assert_near(found[1], found[0], TOLERANCE)
+        tensors = results(peft.get_peft_model(model, config), text_batch(True))
+        outputs.append([tensor for tensor in tensors if tensor is not None])
+    assert len(outputs[0]) == 2 + 2 * 3 * 2
+    assert_near(outputs[1], outputs[0], TOLERANCE)
     model(**text_batch())
     assert capmoe.aux_loss(model).requires_grad and "capacity_factor=None" in repr(model)
 
 
-@each_family
+@families("DeepseekV3")
 @pytest.mark.usefixtures("either_thread")
 def test_gradient_checkpointing_changes_nothing(family):
     model, batch, grads = convert(tiny_model(family), 0.75), text_batch(padded=True), []
@@ -115,19 +117,19 @@ def test_gradient_checkpointing_changes_nothing(family):
 
 def test_converting_again_replaces_the_settings():
     model = convert(tiny_model("GptOss"), 0.5, reroute=1)
-    layers = layers_of(model)
+    layers = layers_in(model)
     convert(model, capacity_factor=2.0, z_weight=0.1)
-    assert layers_of(model) == layers
+    assert layers_in(model) == layers
     assert [(m.capacity_factor, m.reroute, m.z_weight) for m in layers] == [(2.0, 0, 0.1)] * 2
     assert "capacity_factor=2.0" in repr(model)
 
 
-@each_family
-def test_aux_loss_and_frontier(family):
+@families("GptOss")
+def test_aux_loss_and_frontier_work_on_a_converted_model(family):
     model, batch = convert(tiny_model(family), 1.0, balance_weight=0.01), text_batch(padded=True)
     model(**batch)
     capmoe.aux_loss(model).backward()
-    assert all(layer.gate.weight.grad.any() for layer in layers_of(model))
+    assert all(layer.gate.weight.grad.any() for layer in layers_in(model))
     low, dropless = capmoe.frontier(model, [batch], factors=[0.5, None]).points
     assert low.drop_rate > 0.4 and dropless.drop_rate == 0
     assert dropless.loss == pytest.approx(tiny_model(family)(**batch).loss.item(), rel=1e-4)
@@ -135,7 +137,7 @@ def test_aux_loss_and_frontier(family):
 
 def test_deepseek_keeps_its_bias_in_fp32_and_can_update_it():
     model = convert(tiny_model("DeepseekV3")).bfloat16()
-    bias = layers_of(model)[0].gate.e_score_correction_bias
+    bias = layers_in(model)[0].gate.e_score_correction_bias
     before = bias.clone()
     model.generate(text_batch()["input_ids"], max_new_tokens=1)
     capmoe.update_choice_bias(model)
@@ -146,27 +148,17 @@ def test_deepseek_keeps_its_bias_in_fp32_and_can_update_it():
     assert (bias - before).abs().max().item() == pytest.approx(1e-3, rel=1e-3)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_has_its_own_layers(clone):
-    model, batch = convert(tiny_model("DeepseekV3"), 0.75), text_batch(padded=True)
-    twin = clone(model)
-    twin.generate(batch["input_ids"], max_new_tokens=1)
-    ours = results(twin, batch)
-    assert all(layer.stats is None for layer in layers_of(model))
-    assert_same_bits(ours, results(model, batch))
-
-
 @pytest.mark.parametrize("family", ["Qwen2Moe", exhaustive("GptOss")])
-def test_it_compiles_whole(family):
+def test_a_converted_model_compiles_to_one_graph(family):
     torch.compiler.reset()
-    model, batch = convert(tiny_model(family), 0.75), text_batch(padded=True)
+    model, batch = convert(tiny_model(family, num_hidden_layers=1), 0.75), text_batch(padded=True)
     expected = results(model, batch, use_cache=False)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_near(results(compiled, batch, use_cache=False), expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("family", ["Qwen2Moe", "GptOss"])
-def test_autocast(family):
+def test_autocast_keeps_the_loss(family):
     model, batch = convert(tiny_model(family, initializer_range=0.05)), text_batch()
     expected = results(model, batch)
     with torch.autocast("cpu", torch.bfloat16):
@@ -185,8 +177,8 @@ def test_a_device_map_is_served_unless_it_offloads():
         convert(model)
 
 
-@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss", "Phimoe", "Llama"])
-def test_offloading_afterwards(family, tmp_path):
+@pytest.mark.parametrize("family", [exhaustive("Qwen3Moe"), "GptOss", "Phimoe", "Llama"])
+def test_a_model_can_be_offloaded_after_converting(family, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     model, batch = tiny_model(family).eval(), text_batch(padded=True)
     upcycle(model, 4, capacity_factor=0.5) if family == "Llama" else convert(model, 0.5)
@@ -200,8 +192,8 @@ def test_offloading_afterwards(family, tmp_path):
 def test_a_forward_that_another_library_replaced_is_named(part):
     model = tiny_model("Qwen3Moe")
     converted = convert(copy.deepcopy(model))
-    for each in (model, converted):
-        each.model.layers[1].get_submodule(part).forward = lambda x, *_: x
+    for patched in (model, converted):
+        patched.model.layers[1].get_submodule(part).forward = lambda x, *_: x
     with pytest.raises(ValueError, match="another library has replaced its forward"):
         convert(model)
     with pytest.raises(RuntimeError, match="another library has replaced the forward"):
@@ -257,8 +249,6 @@ def test_a_dense_model_is_refused():
 
 
 def test_deepseek_v4s_clamped_experts_are_fused():
-    from tests.support.architectures import build, is_installed
-
     if not is_installed("deepseek_v4"):
         pytest.skip("this transformers lacks it")
     with torch.device("cpu"), torch.profiler.profile() as trace:

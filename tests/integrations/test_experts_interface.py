@@ -4,17 +4,24 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.compare import TOLERANCE, assert_near, assert_same_bits
-from tests.support.tiny_models import FAMILIES, results, text_batch, tiny_model, transformers
+from tests.support.tiny_models import (
+    FAMILIES,
+    results,
+    sampled,
+    text_batch,
+    tiny_model,
+    transformers,
+)
 
 # isort: split
 from transformers.integrations.moe import use_experts_implementation
 
-from capmoe.integrations.transformers import experts as bridge
+from capmoe.integrations.transformers import experts as integration
 
 E, D, H = 5, 24, 16
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sampled(FAMILIES, "GptOss"))
 def test_a_model_gives_its_eager_results(family):
     model, batch = tiny_model(family, "capmoe"), text_batch()
     with torch.profiler.profile() as trace:
@@ -96,11 +103,11 @@ def run(experts, implementation, x, ids, weights):
 
 @pytest.fixture
 def on_target(target, monkeypatch):
-    monkeypatch.setattr(bridge, "resolve", lambda backend, x: target.backend)
+    monkeypatch.setattr(integration, "resolve", lambda backend, x: target.backend)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_with_sentinels(on_target, layout):
+def test_every_layout_gives_its_eager_results_and_skips_sentinel_ids(on_target, layout):
     experts, ids = LAYOUTS[layout](), torch.rand(21, E + 1).topk(3).indices
     ids[ids == 2], ids[0] = E, E  # an idle expert, and a token with no expert
     inputs = (torch.randn(21, D), ids, torch.rand(21, 3))
@@ -108,7 +115,7 @@ def test_every_layout_with_sentinels(on_target, layout):
     assert_near(ours, run(experts, "eager", *inputs), TOLERANCE[torch.float32])
 
 
-@pytest.mark.parametrize("layout", ["transposed", "own gate"])
+@pytest.mark.parametrize("layout", sampled(["transposed", "own gate"], "transposed"))
 def test_bf16_on_large_tiles_gives_the_same_bits(on_target, layout):
     experts = LAYOUTS[layout]().bfloat16()
     x, weights = torch.randn(200, D).bfloat16(), torch.rand(200, 2).bfloat16()

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from capmoe.cli import main
+from tests.support.marks import exhaustive
 from tests.support.texts import default_text, saved_tokenizer
 from tests.support.tiny_models import tiny_model, transformers
 
@@ -35,9 +36,10 @@ def rows_of(folder, out, *flags):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--reroute", 2],
+        exhaustive(["--reroute", 2]),
         ["--pools", 2, "--place"],
-        ["--calibrate", 0.5, "--per-layer", "loss", "--lowest-loss"],
+        exhaustive(["--calibrate", 0.5, "--per-layer", "loss", "--lowest-loss"]),
+        ["--calibrate", 0.5, "--reroute", 2, "--factors", 1.5, 2, 2.5, "--lowest-loss"],
     ],
 )
 def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path, capsys):
@@ -52,27 +54,17 @@ def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path,
 
 
 def test_the_settings_may_replace_those_of_an_upcycled_checkpoint(folder, tmp_path):
-    own = shutil.copytree(folder, tmp_path / "model")
-    upcycle(tiny_model("Llama", vocab_size=300), 4, layers=[1]).save_pretrained(own)
-    rows_of(own, own, "--factors", 2, "--max-cost", 2)
-    assert load_pretrained(own).model.layers[1].mlp.capacity_factor == 2
+    checkpoint = shutil.copytree(folder, tmp_path / "model")
+    upcycle(tiny_model("Llama", vocab_size=300), 4, layers=[1]).save_pretrained(checkpoint)
+    rows_of(checkpoint, checkpoint, "--factors", 2, "--max-cost", 2)
+    assert load_pretrained(checkpoint).model.layers[1].mlp.capacity_factor == 2
 
 
 def test_mapped_experts_measure_the_same_with_the_checkpoints_settings(folder, tmp_path):
     pytest.importorskip("capmoe.storage")
     folder = shutil.copytree(folder, tmp_path / "model")
-    rows_of(
-        folder,
-        folder,
-        "--factors",
-        2,
-        "--max-cost",
-        2,
-        "--calibrate",
-        "--reroute",
-        1,
-        "--save-harmful",
-    )
+    search = ["--factors", 2, "--max-cost", 2, "--calibrate", "--reroute", 1, "--save-harmful"]
+    rows_of(folder, folder, *search)
     loaded, mapped = (
         rows_of(folder, tmp_path, "--factors", 1, *flags) for flags in ([], ["--mapped"])
     )
@@ -107,6 +99,6 @@ def test_a_harmful_setting_is_saved_only_if_asked(folder, tmp_path, capsys, monk
         (["--settings", "x", "--reroute", 1], "cannot go with --reroute"),
     ],
 )
-def test_bad_flags(folder, flags, message, tmp_path, capsys):
+def test_bad_flags_are_refused(folder, flags, message, tmp_path, capsys):
     assert frontier(folder, tmp_path, *flags) == 2
     assert message in capsys.readouterr().err

@@ -8,6 +8,7 @@ import capmoe
 from capmoe.cli import main
 from tests.support.compare import assert_near
 from tests.support.gguf_models import ARCHITECTURES, tokenizer_keys, written
+from tests.support.marks import exhaustive
 from tests.support.stored import gguf, write_gguf
 from tests.support.texts import default_text
 
@@ -29,16 +30,23 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-@pytest.mark.parametrize(("architecture", "rope", "keys"), CASES)
-def test_it_is_the_model_that_was_written(path, architecture, rope, keys, kind):
+# `make test` runs each architecture once, and the two types take turns.
+@pytest.mark.parametrize(
+    ("architecture", "rope", "keys", "kind"),
+    [
+        (*case, kind) if (n + turn) % 2 == 0 else exhaustive(*case, kind)
+        for n, case in enumerate(CASES)
+        for turn, kind in enumerate(["Q8_0", "F32"])
+    ],
+)
+def test_the_loaded_model_is_the_one_that_was_written(path, architecture, rope, keys, kind):
     expected, model = written(architecture, path, kind, keys, rope=rope), load_mapped(path)
     assert type(model) is type(expected)
     assert_near([model(IDS).logits], [expected(IDS).logits], 1e-5)
     inputs = {"input_ids": IDS, "attention_mask": (torch.arange(20) > IDS[:, :1] % 7).long()}
-    ours, theirs = (each.generate(**inputs, max_new_tokens=5) for each in (model, expected))
+    ours, theirs = (m.generate(**inputs, max_new_tokens=5) for m in (model, expected))
     assert torch.equal(ours, theirs) and capmoe.stats(model).tokens == 2 * 2
-    held = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     dense = sum(p.nbytes for name, p in expected.named_parameters() if "experts" not in name)
     assert held < (1.01 if kind == "F32" else 0.6) * dense
 
@@ -80,13 +88,13 @@ def test_a_chat_starts_and_ends_as_in_llama_cpp(path, capsys):
     assert load_mapped(path).generation_config.eos_token_id == [1, 299]
 
 
-def test_a_folder_without_a_tokenizer(path, capsys):
+def test_a_folder_without_a_tokenizer_is_refused(path, capsys):
     written("qwen3moe", path).save_pretrained(path.parent)
     assert main(["generate", str(path.parent), "--prompt", "a"]) == 2
     assert "holds no tokenizer" in capsys.readouterr().err
 
 
-def test_16_bits(path):
+def test_a_file_loads_in_bf16(path):
     expected = written("granitemoe", path, "Q8_0")(IDS).logits
     logits = load_mapped(path, dtype=torch.bfloat16)(IDS).logits
     assert logits.dtype == torch.bfloat16
@@ -135,7 +143,7 @@ def test_other_files_are_refused_by_name(path):
         ("llama-bpe", ["a", "Ġ", "Ġ", "123", "4", "'S"]),
     ],
 )
-def test_a_byte_level_tokenizer(path, pre, pieces):
+def test_a_byte_level_tokenizer_splits_as_llama_cpp_does(path, pre, pieces):
     written("llama", path, keys={"tokenizer.ggml.pre": pre})
     tokenizer, text = load_mapped(path).tokenizer, default_text()[:300].decode() + " é , 🙂</s>"
     split = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("a  1234'S")
@@ -144,7 +152,7 @@ def test_a_byte_level_tokenizer(path, pre, pieces):
     assert ids[-1] == 1 and tokenizer.decode(ids) == "<s>" * (pre == "llama-bpe") + text
 
 
-def test_a_sentencepiece_tokenizer(path):
+def test_a_sentencepiece_tokenizer_encodes_and_decodes(path):
     tokens = ["<s>", "</s>", "<unk>", "▁", "a", "b", "ab", "▁a", "<0xC3>", "<0xA9>"]
     keys = {
         "model": "llama", "tokens": tokens, "scores": [0.0] * 6 + [-1.0, -2.0, 0.0, 0.0],
@@ -156,9 +164,8 @@ def test_a_sentencepiece_tokenizer(path):
     assert tokenizer.decode([0, 3, 6, 7, 8, 9, 1], skip_special_tokens=True) == "ab aé"
 
 
-@pytest.mark.parametrize("source", ["file", "folder"])
-@pytest.mark.parametrize("flags", [[], ["--raw"]])
-def test_generate(path, capsys, source, flags):
+@pytest.mark.parametrize(("source", "flags"), [("file", []), ("folder", ["--raw"]), ("folder", [])])
+def test_generate_prints_the_text_and_a_report(path, capsys, source, flags):
     expected, tokenizer = written("qwen2moe", path, "Q8_0"), load_mapped(path).tokenizer
     if source == "folder":
         for part in (expected, tokenizer):
@@ -195,7 +202,7 @@ def test_sampling_follows_the_seed(path, capsys):
         (dict.fromkeys(tokenizer_keys()), ["--prompt", "a"], "holds no tokenizer"),
     ],
 )
-def test_bad_input_to_generate(path, capsys, keys, flags, message):
+def test_bad_input_to_generate_is_refused(path, capsys, keys, flags, message):
     written("llama", path, keys=keys)
     assert main(["generate", str(path), *flags]) == 2
     assert message in capsys.readouterr().err

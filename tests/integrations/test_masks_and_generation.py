@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import capmoe
-from tests.integrations.test_convert import TOLERANCE, each_family, layers_of
+from capmoe.layers.model import layers_in
+from tests.integrations.test_convert import TOLERANCE, families
 from tests.support.compare import assert_near, assert_same_bits
 from tests.support.tiny_models import text_batch, tiny_model, transformers
 
@@ -63,7 +64,7 @@ def test_threads_keep_their_own_masks():
         assert_same_bits(threads.map(logits, masks), expected)
 
 
-def test_generating_in_one_thread_leaves_anothers_capacity():
+def test_generating_in_one_thread_does_not_make_another_dropless():
     model, ids, meanwhile = convert(tiny_model("Olmoe").eval(), 0.25), text_batch()["input_ids"], []
 
     def forward_in_another_thread(_, scores):
@@ -110,7 +111,7 @@ def test_a_mask_lasts_one_call_even_if_it_fails():
     assert capmoe.stats(model).tokens == 2 * 17
 
 
-@each_family
+@families("DeepseekV3", "GptOss")
 @pytest.mark.filterwarnings("ignore:.*even a fair router")
 def test_generation_is_dropless_unless_asked(family):
     model, batch = tiny_model(family), text_batch(padded=True)
@@ -131,7 +132,7 @@ def test_generation_is_dropless_unless_asked(family):
     assert not torch.equal(generate(), expected)
 
 
-def test_generation_with_a_static_cache():
+def test_generation_with_a_static_cache_is_dropless():
     model, batch = tiny_model("Mixtral").eval(), text_batch(padded=True)
     inputs = {key: batch[key][:, :8] for key in ("input_ids", "attention_mask")}
     expected = model.generate(**inputs, max_new_tokens=4)
@@ -150,13 +151,13 @@ def test_an_assistants_drafts_are_dropless():
 def test_continuous_batching_is_dropless():
     model, prompts = tiny_model("Qwen3Moe").eval(), text_batch()["input_ids"].tolist()
     expected = model.generate(torch.tensor(prompts), max_new_tokens=4)[:, 12:].tolist()
-    found = convert(model, 0.25).generate_batch(
+    outputs = convert(model, 0.25).generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
         progress_bar=False,
     )
-    assert [each.generated_tokens for each in found.values()] == expected
+    assert [output.generated_tokens for output in outputs.values()] == expected
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -166,7 +167,7 @@ def test_continuous_batching_is_dropless():
     ids=str,
 )
 @pytest.mark.parametrize("family", ["Mixtral", "Qwen2Moe"])
-def test_padding_takes_no_slot_however_it_generates(family, path, attention):
+def test_padding_takes_no_slot_in_any_way_of_generating(family, path, attention):
     window = {"use_sliding_window": True, "sliding_window": 5} if family == "Qwen2Moe" else {}
     model = convert(tiny_model(family, **window).eval(), eval_capacity_factor=0.5, min_capacity=1)
     model.set_attn_implementation(attention)
@@ -187,7 +188,7 @@ def test_a_rollouts_choices_are_replayed_in_training(checkpointing):
     choices, ids = rollout.choices, out.sequences[:, :-1]
     with capmoe.replay(model, choices):
         assert_near([model(ids).logits[:, 4:]], [torch.stack(out.logits, 1)], 1e-5)
-    for layer in layers_of(model):
+    for layer in layers_in(model):
         layer.gate.weight.data.neg_()
 
     def grads():

@@ -2,14 +2,13 @@
 
 import copy
 import math
-import pickle
 
 import pytest
 import torch
 
 import capmoe
-from tests.support.compare import assert_near, assert_same_bits
-from tests.support.tiny_models import OWN_ROUTERS, results, text_batch, tiny_model
+from tests.support.compare import assert_near
+from tests.support.tiny_models import OWN_ROUTERS, results, sampled, text_batch, tiny_model
 
 # isort: split
 from capmoe.integrations.transformers import convert
@@ -20,6 +19,7 @@ def model(request):
     return tiny_model(request.param).eval()
 
 
+@pytest.mark.parametrize("model", sampled(OWN_ROUTERS, "Phimoe"), indirect=True)
 def test_dropless_equals_the_original(target, model):
     converted, batch = convert(copy.deepcopy(model), backend=target.backend), text_batch(True)
     assert_near(results(converted, batch), results(model, batch), 1e-4)
@@ -32,8 +32,8 @@ def test_each_expert_keeps_its_heaviest_choices(model):
     choices = torch.rand(30, 6).topk(2).indices
     kept = torch.zeros_like(weights)
     for expert in range(6):
-        own = weights.where(choices == expert, 0).flatten().topk(math.ceil(0.55 * 30 * 2 / 6))
-        kept.view(-1)[own.indices] += own.values
+        best = weights.where(choices == expert, 0).flatten().topk(math.ceil(0.55 * 30 * 2 / 6))
+        kept.view(-1)[best.indices] += best.values
     expected = model.model.layers[0].mlp.experts(x, choices, kept)
     ours = (
         convert(model, eval_capacity_factor=0.55).model.layers[0].mlp.experts(x, choices, weights)
@@ -60,22 +60,21 @@ def test_padding_takes_no_slot(model):
     assert_near([padded[:, :8]], [alone], 1e-4)
 
 
-def test_frontier_and_generation(model):
+def test_frontier_works_and_generation_is_dropless(model):
     batch = text_batch()
     loss, text = model(**batch).loss.item(), model.generate(batch["input_ids"], max_new_tokens=4)
-    found = capmoe.frontier(convert(model, 0.25), [batch], max_cost=6, per_layer=True)
-    assert found.points[-1].loss == pytest.approx(loss, rel=1e-4)
+    frontier = capmoe.frontier(convert(model, 0.25), [batch], max_cost=6, per_layer=True)
+    assert frontier.points[-1].loss == pytest.approx(loss, rel=1e-4)
     assert torch.equal(model.generate(batch["input_ids"], max_new_tokens=4), text)
-    found.best.apply(model)
+    frontier.best.apply(model)
     model(**batch)
-    assert capmoe.stats(model).drop_rate == found.best.drop_rate <= 0.02
+    assert capmoe.stats(model).drop_rate == frontier.best.drop_rate <= 0.02
 
 
 @pytest.mark.usefixtures("either_thread")
-def test_checkpointing_and_copies_change_nothing():
+def test_gradient_checkpointing_changes_nothing():
     model, batch = convert(tiny_model("HunYuanMoEV1"), 0.75), text_batch(padded=True)
     expected = results(model, batch, use_cache=False)
-    assert_same_bits(results(pickle.loads(pickle.dumps(model)), batch, use_cache=False), expected)
     model.gradient_checkpointing_enable()
     assert_near(results(model, batch, use_cache=False), expected, 1e-6)
 
@@ -90,7 +89,7 @@ def test_an_option_that_needs_the_logits_is_refused_by_name(model, option):
         setattr(convert(model).model.layers[0].mlp.experts.capacity, option, 1)
 
 
-def test_so_are_the_losses_and_calibrating(model):
+def test_the_losses_and_calibrating_are_refused_for_lack_of_logits(model):
     model.config.router_aux_loss_coef = 0.01
     convert(model, 1.0).train()(**text_batch())
     with pytest.raises(ValueError, match="logits"):

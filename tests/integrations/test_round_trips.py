@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import capmoe
-from tests.support import stored  # noqa: F401, as it skips without the storage extra
+from tests.support import stored  # noqa: F401 (it skips these tests without the storage extra)
 from tests.support.compare import assert_near
 from tests.support.marks import exhaustive
 from tests.support.tiny_models import text_batch, tiny_model, transformers
@@ -23,16 +23,16 @@ from capmoe.integrations.transformers import (
 from capmoe.storage import export
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("frozen_heap")]
 load_plainly = transformers.AutoModelForCausalLM.from_pretrained
 
 KINDS = {
     "converted": ("Mixtral", convert),
     "own bias": ("DeepseekV3", convert),
     "own router": ("Phimoe", convert),
-    "twin": ("Llama", lambda model: upcycle(model, 4, seed=3)),
-    "twin with a shared expert": ("Qwen2", lambda model: upcycle(model, 4)),
-    "no twin": ("Llama", lambda model: upcycle(model, 4, 3, layers=[1], score="sigmoid")),
+    "native": ("Llama", lambda model: upcycle(model, 4, seed=3)),
+    "native with a shared expert": ("Qwen2", lambda model: upcycle(model, 4)),
+    "not native": ("Llama", lambda model: upcycle(model, 4, 3, layers=[1], score="sigmoid")),
 }
 CHANGES = ("dropless", "capacity", "calibrated")
 ADAPTERS = {
@@ -48,6 +48,18 @@ CASES = [
     for adapter in ADAPTERS
     for steps in (0, 2)
     if not (kind == "own router" and (change == "calibrated" or adapter == "routers"))
+]
+QUICK = [
+    ("converted", "calibrated", "none", 2),
+    ("converted", "capacity", "experts", 0),
+    ("own bias", "calibrated", "routers", 2),
+    ("own router", "capacity", "none", 0),
+    ("own router", "dropless", "experts", 2),
+    ("native", "calibrated", "attention", 0),
+    ("native", "calibrated", "none", 0),
+    ("native with a shared expert", "dropless", "none", 0),
+    ("not native", "capacity", "none", 2),
+    ("not native", "dropless", "routers", 0),
 ]
 
 
@@ -65,11 +77,8 @@ def changed(kind, change, base):
     return model
 
 
-# One in seven is quick. No axis has seven values, so those cover each.
-@pytest.mark.parametrize(
-    "case", [exhaustive(case) if n % 7 else case for n, case in enumerate(CASES)], ids=str
-)
-def test_it_comes_back_as_it_was(case, tmp_path):
+@pytest.mark.parametrize("case", [x if x in QUICK else exhaustive(x) for x in CASES], ids=str)
+def test_every_loader_gives_the_saved_model(case, tmp_path):
     (kind, change, adapter, steps), base, saved = case, tmp_path / "base", tmp_path / "saved"
     tiny_model(KINDS[kind][0]).save_pretrained(base)
     model = changed(kind, change, base)
@@ -97,13 +106,15 @@ def test_it_comes_back_as_it_was(case, tmp_path):
     else:
         export(model, tmp_path / "experts.gguf", routed="F32", shared="F32")
         loaded += [load_mapped(saved), load_mapped(saved, tmp_path / "experts.gguf")]
-    if adapter == "none" and not (kind == "no twin" or (change == "calibrated" and "twin" in kind)):
+    if adapter == "none" and not (
+        kind == "not native" or (change == "calibrated" and "native" in kind)
+    ):
         loaded.append(apply_settings(load_plainly(saved), saved))
     elif adapter == "none":
         with pytest.raises(ValueError, match="upcycled_by_capmoe"):
             load_plainly(saved)
-    for each in loaded:
-        assert_near(logits(each.cpu()), expected, 1e-5)
+    for again in loaded:
+        assert_near(logits(again.cpu()), expected, 1e-5)
 
 
 def test_an_adapter_that_peft_saved_alone_needs_its_base_built(tmp_path):

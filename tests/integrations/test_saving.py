@@ -46,7 +46,7 @@ def trained(family, config=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "config", "options", "twin"),
+    ("family", "config", "options", "native"),
     [
         (
             "Llama",
@@ -59,19 +59,19 @@ def trained(family, config=None, **options):
         ("Qwen3", {"head_dim": 4}, {"top_k": 1}, "Qwen3Moe"),
     ],
 )
-def test_an_upcycled_model_is_saved_as_its_native_twin(family, config, options, twin, tmp_path):
+def test_an_upcycled_model_is_saved_as_a_native_moe(family, config, options, native, tmp_path):
     model = trained(family, config, **options, capacity_factor=0.5, eval_capacity_factor="same")
     warns = pytest.warns(UserWarning, match="llama.cpp's converter drops norm_topk_prob")
     with warns if family == "Qwen2" else warnings.catch_warnings(action="error"):
         model.save_pretrained(tmp_path)
     assert_near(logits(load_pretrained(tmp_path)), logits(model), TOLERANCE)
     plain = load_plainly(tmp_path)
-    assert type(plain).__name__ == f"{twin}ForCausalLM"
+    assert type(plain).__name__ == f"{native}ForCausalLM"
     assert_near(logits(plain), logits(convert(model, None)), TOLERANCE)
 
 
 @pytest.mark.exhaustive
-def test_a_twin_loads_without_capmoe(tmp_path):
+def test_a_native_checkpoint_loads_without_capmoe(tmp_path):
     model = trained("Llama")
     model.save_pretrained(tmp_path)
     torch.save((text_batch()["input_ids"], *logits(model)), tmp_path / "expected")
@@ -97,7 +97,9 @@ def test_a_twin_loads_without_capmoe(tmp_path):
     ],
     ids=str,
 )
-def test_any_other_loads_in_one_call_and_is_never_misread(family, config, options, tmp_path):
+def test_any_other_upcycled_model_loads_with_capmoe_and_never_as_dense(
+    family, config, options, tmp_path
+):
     model = trained(family, config, **options, capacity_factor=0.75, eval_capacity_factor="same")
     if "choice_bias" in options:
         model(**text_batch())
@@ -147,7 +149,7 @@ def test_an_upcycled_models_bias_is_among_its_saved_tensors(tmp_path):
     assert_near(logits(again), logits(model), TOLERANCE)
 
 
-def test_a_model_that_is_converted_and_upcycled(tmp_path):
+def test_a_model_that_is_both_converted_and_upcycled_loads(tmp_path):
     model = upcycle(convert(tiny_model("DeepseekV3")), 4, layers=[0])
     model.model.layers[1].mlp.top_k = 3
     model.save_pretrained(tmp_path)
@@ -167,7 +169,7 @@ def test_options_of_from_pretrained_and_a_class_of_ones_own(tmp_path):
     assert_near(logits(loaded), logits(model), TOLERANCE)
 
 
-def test_a_twin_with_other_names_is_not_used(tmp_path):
+def test_a_native_class_with_other_tensor_names_is_not_used(tmp_path):
     config = tiny_model("Llama").config
     model = upcycle(transformers.LlamaForQuestionAnswering(config), 4).eval()
     model.save_pretrained(tmp_path)
@@ -175,7 +177,7 @@ def test_a_twin_with_other_names_is_not_used(tmp_path):
     assert_near([load_pretrained(tmp_path)(ids)[0]], [model(ids)[0]], TOLERANCE)
 
 
-def test_an_offloaded_twin(tmp_path):
+def test_an_offloaded_upcycled_model_is_saved_as_native(tmp_path):
     model = trained("Llama", {"tie_word_embeddings": True})
     expected = logits(model)
     pytest.importorskip("accelerate").disk_offload(model, tmp_path / "disk", torch.device("cpu"))
@@ -193,7 +195,7 @@ def test_settings_without_a_bias_undo_a_calibration(family, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_format_1(encoding, tmp_path):
+def test_settings_of_version_1_load(encoding, tmp_path):
     (tmp_path / "capmoe.json").write_text(STORED.read_text(), encoding, newline="\r\n")
     model = apply_settings(tiny_model("Mixtral"), tmp_path)
     first, second = (layer.mlp for layer in model.model.layers)
@@ -213,6 +215,7 @@ def test_format_1(encoding, tmp_path):
         ("-0.25", "NaN", "a finite number for each expert"),
         ('"layers"', '"layer"', "'layer' is not among"),
         ('"calibrated"', '"calibrate"', "'calibrate' is not among"),
+        ('"format_version": 1', '"version": 1', "it lacks 'format_version'"),
         ('"reroute": 2', '"top_k": 3', "for another model: its .* has top_k=3, not 2"),
         ("}", "", "cannot use the settings in .*capmoe.json"),
     ],
@@ -269,7 +272,7 @@ def test_the_settings_of_another_model_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3"])
-def test_what_an_earlier_save_left_changes_no_newer_weights(family, tmp_path):
+def test_settings_left_by_an_earlier_save_do_not_affect_newer_weights(family, tmp_path):
     calibrated(family).save_pretrained(tmp_path)
     tiny_model(family).save_pretrained(tmp_path)
     assert_near(logits(load_pretrained(tmp_path)), logits(tiny_model(family)), TOLERANCE)
@@ -291,8 +294,8 @@ def test_the_harm_of_a_calibration_is_still_measured_after_loading(family, tmp_p
     capmoe.calibrate(model := convert(tiny_model(family, **sizes)), [text_batch()])
     model.save_pretrained(tmp_path)
     before, after = (
-        capmoe.frontier(each, [text_batch()], factors=[None]).points[0].loss_increase
-        for each in (model, load_pretrained(tmp_path))
+        capmoe.frontier(m, [text_batch()], factors=[None]).points[0].loss_increase
+        for m in (model, load_pretrained(tmp_path))
     )
     assert after == pytest.approx(before, abs=1e-5) and abs(before) > 1e-3
 
@@ -322,7 +325,7 @@ def test_an_activation_that_was_set_is_saved_or_refused(tmp_path):
         model.save_pretrained(tmp_path)
 
 
-def test_a_bias_that_plain_transformers_changed_since_wins_over_the_record(tmp_path):
+def test_a_bias_that_plain_transformers_changed_since_overrides_the_settings(tmp_path):
     capmoe.calibrate(model := convert(tiny_model("DeepseekV3")), [text_batch()])
     model.save_pretrained(tmp_path)
     plain = load_plainly(tmp_path)
@@ -331,7 +334,7 @@ def test_a_bias_that_plain_transformers_changed_since_wins_over_the_record(tmp_p
     assert_near(logits(load_pretrained(tmp_path / "later")), logits(plain), TOLERANCE)
 
 
-def test_a_coefficient_that_is_asked_of_a_twin_wins(tmp_path):
+def test_a_new_coefficient_overrides_a_native_checkpoints_balance_weight(tmp_path):
     trained("Llama", balance_weight=0.07).save_pretrained(tmp_path)
     for asked, expected in (({}, 0.07), ({"router_aux_loss_coef": 0.0}, 0.0)):
         assert load_pretrained(tmp_path, **asked).model.layers[0].mlp.balance_weight == expected

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import torch
 
 import capmoe
 from tests.support.compare import assert_near, assert_same_bits
-from tests.support.tiny_models import text_batch, tiny_model, transformers
+from tests.support.tiny_models import sampled, text_batch, tiny_model, transformers
 from tests.support.trainers import rows, trainer_of
 
 # isort: split
 from capmoe.integrations.transformers import convert, load_pretrained, prepare_trainer, upcycle
+
+pytestmark = pytest.mark.usefixtures("frozen_heap")
 
 
 def with_lora(model):
@@ -26,13 +29,15 @@ MODELS = {
     "DeepseekV3": lambda: convert(tiny_model("DeepseekV3"), 1.0),
     "GptOss": lambda: convert(tiny_model("GptOss"), 1.0),
     "own router": lambda: convert(tiny_model("HunYuanMoEV1"), 1.0),
-    "twin": lambda: upcycle(tiny_model("Qwen2"), 4),
-    "no twin": lambda: upcycle(tiny_model("Llama"), 4, layers=[1], choice_bias=True),
+    "native": lambda: upcycle(tiny_model("Qwen2"), 4),
+    "not native": lambda: upcycle(tiny_model("Llama"), 4, layers=[1], choice_bias=True),
     "LoRA": lambda: with_lora(convert(tiny_model("DeepseekV3"), 1.0)),
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", sampled(MODELS, "Mixtral", "own router", "native", "not native", "LoRA")
+)
 def test_a_resumed_run_equals_an_uninterrupted_one(name, tmp_path):
     whole, resumed = MODELS[name](), MODELS[name]()
     options = {"gradient_accumulation_steps": 2, "gradient_checkpointing": name == "Mixtral"}
@@ -89,7 +94,7 @@ def test_the_auxiliary_loss_is_the_mean_of_a_window_however_short(batches, tmp_p
 
 
 @pytest.mark.parametrize("rate", [0, 0.125])
-def test_it_steps_the_bias_once_a_step_and_logs(rate, tmp_path):
+def test_the_trainer_moves_the_bias_once_a_step_and_logs_metrics(rate, tmp_path):
     model = upcycle(tiny_model("Llama"), 4, capacity_factor=0.5, choice_bias=True)
     trainer = trainer_of(model, tmp_path, max_steps=1, gradient_accumulation_steps=3)
     prepare_trainer(prepare_trainer(trainer), bias_rate=rate).train()
@@ -98,14 +103,14 @@ def test_it_steps_the_bias_once_a_step_and_logs(rate, tmp_path):
     assert trainer.evaluate()["eval_loss"] > 0
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
+@pytest.mark.parametrize("family", sampled(["Llama", "Qwen2", "Qwen3"], "Qwen2", "Qwen3"))
 @pytest.mark.filterwarnings("ignore:llama.cpp")
-def test_an_upcycled_run_resumes_from_its_loaded_twin(family, tmp_path):
+def test_an_upcycled_run_resumes_from_its_loaded_native_checkpoint(family, tmp_path):
     whole, checkpoint = upcycle(tiny_model(family), 4), str(tmp_path / "checkpoint-2")
     prepare_trainer(trainer_of(whole, tmp_path, adam_epsilon=1e-3)).train()
     resumed = load_pretrained(checkpoint)
     prepare_trainer(trainer_of(resumed, tmp_path / "again", adam_epsilon=1e-3)).train(checkpoint)
-    trained = [[p for p in each.parameters() if p.requires_grad] for each in (resumed, whole)]
+    trained = [[p for p in m.parameters() if p.requires_grad] for m in (resumed, whole)]
     assert_near(*trained, 1e-5)
     if family == "Qwen3":
         plain = convert(transformers.AutoModelForCausalLM.from_pretrained(checkpoint))
@@ -113,7 +118,7 @@ def test_an_upcycled_run_resumes_from_its_loaded_twin(family, tmp_path):
             prepare_trainer(trainer_of(plain, tmp_path / "plain")).train(checkpoint)
 
 
-@pytest.mark.parametrize("family", ["Mixtral", "DeepseekV3", "GptOss"])
+@pytest.mark.parametrize("family", sampled(["Mixtral", "DeepseekV3", "GptOss"], "GptOss"))
 def test_a_plain_trainer_resumes_with_a_calibrated_bias(family, tmp_path):
     whole, resumed = (convert(tiny_model(family)) for _ in range(2))
     capmoe.calibrate(whole, [text_batch()])
@@ -137,10 +142,17 @@ def test_a_frozen_routers_bias_moves_only_if_asked(rate, tmp_path):
 ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
 
 
-@pytest.mark.parametrize("family", ["Olmoe", "Phimoe"])
-@pytest.mark.parametrize("coefficient", [0.0, 0.5])
-@pytest.mark.parametrize("in_config", [False, True])
-def test_the_balance_loss_is_the_checkpoints_once(family, coefficient, in_config, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "coefficient", "in_config"),
+    sampled(
+        list(itertools.product(["Olmoe", "Phimoe"], [0.0, 0.5], [False, True])),
+        ("Olmoe", 0.5, True),
+        ("Olmoe", 0.0, False),
+        ("Phimoe", 0.5, False),
+        ("Phimoe", 0.0, True),
+    ),
+)
+def test_the_configs_balance_loss_is_added_once(family, coefficient, in_config, tmp_path):
     # With one layer, transformers' loss over all the layers is the same function as ours.
     asked = {"router_aux_loss_coef": coefficient, "num_hidden_layers": 1}
     original = tiny_model(family, **asked, output_router_logits=True)
@@ -157,10 +169,11 @@ def test_the_balance_loss_is_the_checkpoints_once(family, coefficient, in_config
         assert ("moe/balance_loss" in line) == (coefficient > 0)
 
 
-def test_the_global_batch_is_each_steps_window(tmp_path):
+def test_the_global_batch_is_the_accumulation_window(tmp_path):
     def trained(balance, window):
         model = convert(tiny_model("Qwen3Moe"), balance=balance, balance_weight=1.0)
         options = {"gradient_accumulation_steps": window, "save_strategy": "no", "optim": "sgd"}
+        options["max_steps"] = 2
         prepare_trainer(trainer_of(model, tmp_path, **options)).train()
         return model.model.layers[0].mlp.gate.weight
 

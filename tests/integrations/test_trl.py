@@ -11,6 +11,7 @@ import pytest
 
 import capmoe
 from tests.support.compare import assert_near, assert_same_bits
+from tests.support.marks import exhaustive
 from tests.support.texts import saved_tokenizer
 from tests.support.tiny_models import text_batch, tiny_model, transformers
 from tests.support.trainers import arguments
@@ -19,7 +20,7 @@ from tests.support.trainers import arguments
 from capmoe.integrations.transformers import convert, load_pretrained, prepare_trainer, upcycle
 
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("frozen_heap")]
 TEXTS = [f"import {'os ' * n}" for n in range(2, 10)]
 
 
@@ -53,7 +54,7 @@ def dpo(model, folder, tokenizer, more=None, **options):
 
 def grpo(model, folder, tokenizer, **options):
     def reward(completions, **_):
-        return [float(len(each)) for each in completions]
+        return [float(len(text)) for text in completions]
 
     sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 8}
     config = arguments(folder, trl.GRPOConfig, steps_per_generation=2, **sizes, **options)
@@ -115,8 +116,8 @@ def with_lora(folder):
     return peft.get_peft_model(calibrated(folder), config)
 
 
-@pytest.mark.parametrize("policy", [calibrated, upcycled_and_trained, with_lora])
-def test_dpos_reference_is_the_policy_at_step_0_and_stays_so(policy, tokenizer, tmp_path):
+@pytest.mark.parametrize("policy", [exhaustive(calibrated), upcycled_and_trained, with_lora])
+def test_the_dpo_reference_is_the_policy_at_step_0_also_after_resuming(policy, tokenizer, tmp_path):
     whole = prepare_trainer(dpo(policy(tmp_path), tmp_path, tokenizer))
     whole.train()
     first, *_, last, _ = whole.state.log_history
@@ -134,13 +135,13 @@ def first_margin(trainer):
     return abs(trainer.state.log_history[0]["rewards/margins"])
 
 
-def test_so_is_a_plain_reference_beside_an_adapter(tokenizer, tmp_path):
+def test_a_plain_reference_beside_an_adapter_equals_the_policy_at_step_0(tokenizer, tmp_path):
     more = {"ref_model": pretrained("Qwen3Moe", tmp_path)}
     more["peft_config"] = peft.LoraConfig(target_modules=["o_proj"])
     assert first_margin(dpo(calibrated(tmp_path), tmp_path, tokenizer, more, max_steps=1)) < 1e-5
 
 
-def test_so_is_the_copy_of_an_adapter_whose_bias_has_moved(tokenizer, tmp_path):
+def test_the_reference_adapter_gets_a_bias_that_has_moved(tokenizer, tmp_path):
     config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["mlp.gate"])
     model = peft.get_peft_model(convert(pretrained("DeepseekV3", tmp_path)), config)
     prepare_trainer(sft(model, tmp_path, tokenizer), bias_rate=0.05).train()
@@ -158,7 +159,7 @@ def test_a_reference_that_would_not_be_the_policy_at_step_0_is_refused(tokenizer
         prepare_trainer(dpo(load_pretrained(checkpoint), tmp_path, tokenizer)).train(checkpoint)
 
 
-def test_grpo_sees_no_change_while_the_weights_have_none(tokenizer, tmp_path):
+def test_grpo_has_no_kl_or_clipping_while_the_weights_do_not_move(tokenizer, tmp_path):
     options = {"max_steps": 2, "learning_rate": 0.0, "beta": 0.1}
     trainer = grpo(calibrated(tmp_path), tmp_path, tokenizer, **options)
     prepare_trainer(trainer, bias_rate=0).train()

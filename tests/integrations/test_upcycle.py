@@ -3,13 +3,14 @@ import torch
 
 import capmoe
 from tests.support.compare import assert_near, assert_same_bits
+from tests.support.marks import exhaustive
 from tests.support.tiny_models import results, text_batch, tiny_model
 
 # isort: split
 from capmoe.integrations.transformers import upcycle
 
 
-@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("top_k", [exhaustive(1), 2])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -31,7 +32,7 @@ def test_the_outputs_stay_the_same(family, settings, top_k):
     assert capmoe.stats(model).tokens == 2 * batch["attention_mask"].sum()
 
 
-def test_chosen_layers_then_more():
+def test_chosen_layers_are_upcycled_and_more_can_follow():
     model, batch = tiny_model("Llama", num_hidden_layers=3).bfloat16().eval(), text_batch(True)
 
     def upcycled():
@@ -46,7 +47,7 @@ def test_chosen_layers_then_more():
     assert capmoe.stats(model).tokens == 2 * batch["attention_mask"].sum()
 
 
-def test_it_generates_dropless_trains_apart_and_reloads():
+def test_an_upcycled_model_generates_dropless_trains_and_reloads():
     model, batch = tiny_model("Llama"), text_batch()
     expected = model.generate(batch["input_ids"], max_new_tokens=5)
     upcycle(model, 4, capacity_factor=0.5)
@@ -111,8 +112,8 @@ def test_layer_numbers_among_two_stacks_are_refused():
 def test_within_chooses_a_stack():
     model = torch.nn.ModuleDict({"vision": tiny_model("Llama"), "text": tiny_model("Llama")})
     upcycle(model, 4, layers=[0], within="text.model")
-    found = [name for name, part in model.named_modules() if isinstance(part, capmoe.MoE)]
-    assert found == ["text.model.layers.0.mlp"]
+    names = [name for name, part in model.named_modules() if isinstance(part, capmoe.MoE)]
+    assert names == ["text.model.layers.0.mlp"]
 
 
 def test_lora_on_all_linear_modules_is_told_what_it_misses():

@@ -17,7 +17,7 @@ from capmoe.parallel import expert_parallel
 from tests.parallel.ranks import TIMEOUT, on_ranks
 from tests.parallel.reference import for_this_rank, gradients, mesh_1d
 from tests.support.compare import assert_near
-from tests.support.tiny_models import FAMILIES, text_batch, tiny_model
+from tests.support.tiny_models import FAMILIES, sampled, text_batch, tiny_model
 
 # isort: split
 from capmoe.integrations.transformers import apply_settings, convert
@@ -31,7 +31,7 @@ def rows():
     return [{key: value[row : row + 1] for key, value in batch.items()} for row in range(2)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sampled(FAMILIES, "DeepseekV3", "GptOss"))
 @on_ranks(2)
 def test_gradients_equal_the_original_models(family):
     original = tiny_model(family)

@@ -6,9 +6,16 @@ import pytest
 import torch
 
 import capmoe
-from tests.support import stored  # noqa: F401, as it skips without the storage extra
+from tests.support import stored  # noqa: F401 (it skips these tests without the storage extra)
 from tests.support.compare import assert_near, assert_same_bits
-from tests.support.tiny_models import FAMILIES, text_batch, tiny_model, transformers
+from tests.support.tiny_models import (
+    FAMILIES,
+    OWN_ROUTERS,
+    sampled,
+    text_batch,
+    tiny_model,
+    transformers,
+)
 from tests.support.trainers import trainer_of
 
 # isort: split
@@ -45,7 +52,9 @@ def limited(model):
     return convert(model, 0.75, eval_capacity_factor="same", pools=2)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "Phimoe", "HunYuanMoEV1"])
+@pytest.mark.parametrize(
+    "family", sampled([*FAMILIES, *OWN_ROUTERS], "DeepseekV3", "GptOss", "Phimoe")
+)
 def test_plain_transformers_gets_the_originals_logits_from_a_placed_checkpoint(family, tmp_path):
     sizes = {"n_routed_experts": 12, "n_group": 6, "topk_group": 3} if "Deep" in family else {}
     model = placed(limited(tiny_model(family, **sizes)))
@@ -81,12 +90,12 @@ def test_mapped_experts_keep_the_order_beside_their_file(kind, tmp_path):
     assert_near(logits(placed(mapped)), expected, 1e-5)
     settings.write_file(limited(mapped), tmp_path)
     assert_same_bits(logits(load_mapped(tmp_path, file)), logits(mapped))
-    # A placed checkpoint, beside experts in the old order.
+    # This checkpoint is placed, and the file still has the experts in their old order.
     load_pretrained(tmp_path).save_pretrained(tmp_path / "placed")
     assert_same_bits(logits(load_mapped(tmp_path / "placed", file)), logits(mapped))
 
 
-def test_adapters(tmp_path):
+def test_an_adapter_keeps_its_experts_whenever_its_base_is_placed(tmp_path):
     peft = pytest.importorskip("peft")
     tiny_model("Llama").save_pretrained(tmp_path / "base")
 
@@ -106,7 +115,7 @@ def test_adapters(tmp_path):
     save_adapter(adapted(load_pretrained(tmp_path / "moe")), tmp_path / "before")
     expected = logits(load_pretrained(tmp_path / "before"))
     placed(convert(tiny_model("Mixtral"))).save_pretrained(tmp_path / "moe")
-    # Its base has been placed since, and says how, so the adapter still meets its own experts.
+    # The base was placed after the adapter was saved, and its settings hold the order.
     assert_near(logits(load_pretrained(tmp_path / "before")), expected, 1e-5)
 
 
@@ -122,7 +131,7 @@ def test_an_adapter_is_saved_after_its_best_weights_were_restored(family, restor
     base = placed(upcycle(base, 6) if family == "Llama" else convert(base))
     model = peft.get_peft_model(base, config)
     best, expected = copy.deepcopy(model.state_dict()), logits(model)
-    for weight in filter(lambda each: each.requires_grad, model.parameters()):
+    for weight in filter(lambda p: p.requires_grad, model.parameters()):
         weight.data.neg_().add_(1)
     if restored == "adapter":
         best = {key: value for key, value in best.items() if "lora_" in key}
@@ -132,7 +141,7 @@ def test_an_adapter_is_saved_after_its_best_weights_were_restored(family, restor
 
 
 @pytest.mark.parametrize("family", ["Mixtral", "Llama"])
-def test_loading_the_original_weights_takes_a_placing_back(family, tmp_path):
+def test_loading_the_original_weights_undoes_a_placement(family, tmp_path):
     def built():
         return upcycle(tiny_model(family), 6) if family == "Llama" else convert(tiny_model(family))
 

@@ -59,19 +59,21 @@ PLACED_SWEEP = (
 
 def parameters(function):
     """Each parameter's name, kind and default, in order."""
-    found = inspect.signature(function).parameters.values()
+    declared = inspect.signature(function).parameters.values()
     defaults = [
         "required"
         if p.default is p.empty
         else "a function"
         if callable(p.default)
         else repr(p.default)
-        for p in found
+        for p in declared
     ]
-    return [f"{p.name} {p.kind.name} {default}" for p, default in zip(found, defaults, strict=True)]
+    return [
+        f"{p.name} {p.kind.name} {default}" for p, default in zip(declared, defaults, strict=True)
+    ]
 
 
-def own_members(value):
+def members_from_capmoe(value):
     bases = reversed(value.__mro__) if inspect.isclass(value) else ()
     ours = [base for base in bases if base.__module__.startswith("capmoe")]
     return {name: member for base in ours for name, member in vars(base).items()}
@@ -84,7 +86,7 @@ def public_names():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}:{name}"
             names[path] = parameters(value)
-            for member, part in own_members(value).items():
+            for member, part in members_from_capmoe(value).items():
                 if not member.startswith("_"):
                     names[f"{path}.{member}"] = parameters(part) if inspect.isfunction(part) else []
     layer = capmoe.MoE(1, 1, 1, 1)
@@ -105,9 +107,9 @@ def results_of(layer, x):
 
 def run_model(model):
     batch = text_batch(padded=True)
-    found = [model(**batch).logits.detach(), capmoe.aux_loss(model).detach()]
-    found.append(capmoe.stats(model).tokens)
-    return [*found, model.generate(batch["input_ids"], max_new_tokens=2, do_sample=False)]
+    outputs = [model(**batch).logits.detach(), capmoe.aux_loss(model).detach()]
+    outputs.append(capmoe.stats(model).tokens)
+    return [*outputs, model.generate(batch["input_ids"], max_new_tokens=2, do_sample=False)]
 
 
 def logits_and_drops(model):
@@ -116,7 +118,7 @@ def logits_and_drops(model):
 
 
 def other_batches():
-    """Not the batch whose outputs are stored, so that fitting to these leaves no tie in it."""
+    """These differ from the stored batch, so fitting to them leaves no tie in that one."""
     return [{"input_ids": ids} for ids in torch.randint(1, 40, (4, 2, 12))]
 
 
@@ -140,7 +142,7 @@ def transformers_models():
         "Mixtral": calibrated(convert(tiny_model("Mixtral"), 0.75, reroute=1, **same)),
         "GptOss": convert(tiny_model("GptOss"), 0.75),
         "MiniMaxM2": convert(tiny_model("MiniMaxM2", **MINIMAX), 0.75, **same),
-        "upcycled with no twin": calibrated(upcycle(tiny_model("Llama"), 4, layers=[1])),
+        "upcycled, not native": calibrated(upcycle(tiny_model("Llama"), 4, layers=[1])),
         "placed twice": placed(placed(convert(tiny_model("Mixtral"), **POOLED), pools=3)),
         "placed DeepseekV3": placed(
             calibrated(convert(tiny_model("DeepseekV3", **groups), **POOLED))

@@ -1,8 +1,12 @@
 """What a release stored still opens and gives its outputs, and what it exported is still there."""
 
 import functools
+import io
 import json
+import pickle
+import pickletools
 import shutil
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +39,14 @@ CHANGED_DEFAULTS = {
     "balance_weight KEYWORD_ONLY 0.01",
     "bias_rate KEYWORD_ONLY 0.001",
 }
+# names.json lists every member without an underscore. The docs never mentioned these.
+REMOVED_INTERNALS = {
+    f"capmoe:MoE.{name}"
+    for name in (
+        "bias_state", "calls", "compute", "computes_padding", "experts_output", "route_options",
+        "shortcut", "supplied_mask",
+    )
+}  # fmt: skip
 MODEL_TOLERANCES = {"rtol": 1e-4, "atol": 1e-4}
 REAL_TOKENS = text_batch(padded=True)["attention_mask"] == 1
 pytestmark = pytest.mark.filterwarnings("ignore:.*for decoding")
@@ -60,7 +72,7 @@ def test_pickled_layers_and_their_state_dicts(release):
         if name == "a user's router":
             built.gate = torch.nn.Linear(8, 4)
         built.load_state_dict(state)
-        if name in CALIBRATED_LAYERS:  # it still knows what it was without its calibration
+        if name in CALIBRATED_LAYERS:  # the layer remembers its bias from before calibration
             point = capmoe.frontier(pickled, [x], factors=[None], forward=lambda m, x: m(x).sum())
             assert point.points[0].loss_increase != 0
         for layer in (pickled, built):
@@ -77,8 +89,20 @@ def assert_gives_the_logits(stored, model, tokens=...):
     def run(model):
         return logits_and_drops(model)[0][tokens]
 
-    alternatives = under_other_roundings(model, run)
-    assert_close_up_to_ties(run(model), stored[tokens], alternatives, **MODEL_TOLERANCES)
+    if not torch.allclose(actual := run(model), stored[tokens], **MODEL_TOLERANCES):
+        alternatives = under_other_roundings(model, run)
+        assert_close_up_to_ties(actual, stored[tokens], alternatives, **MODEL_TOLERANCES)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_class_of_ours_in_a_pickled_model_is_found(release):
+    """Unlike opening the models, this works with any version of transformers."""
+    with zipfile.ZipFile(STORED / release / "models.pt") as archive:
+        opcodes = pickletools.genops(archive.read("models/data.pkl"))
+    names = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL" and "capmoe" in name}
+    assert names
+    for name in names:
+        assert callable(pickle.Unpickler(io.BytesIO()).find_class(*name.split()))
 
 
 @pytest.mark.skipif(
@@ -98,7 +122,7 @@ def test_pickled_transformers_models(release, tmp_path):
 @pytest.mark.parametrize(
     "folder", sorted(STORED.glob("*/checkpoints/*")), ids=lambda p: f"{p.parts[-3]} {p.name}"
 )
-def test_a_saved_checkpoint(folder):
+def test_a_saved_checkpoint_gives_its_logits(folder):
     assert_gives_the_logits(torch.load(folder / "logits.pt"), load_pretrained(folder), REAL_TOKENS)
 
 
@@ -112,7 +136,7 @@ ADDITIONS = {
 
 
 @pytest.mark.parametrize("name", ADDITIONS)
-def test_what_was_saved_beside_a_base_model(name, monkeypatch):
+def test_what_was_saved_beside_a_base_model_gives_its_logits(name, monkeypatch):
     monkeypatch.chdir(STORED / "0.3.0/additions")
     logits, dropped = logits_and_drops(ADDITIONS[name](name))
     stored_logits, stored_dropped = torch.load("outputs.pt")[name]
@@ -140,12 +164,14 @@ def test_a_sweep_with_a_placed_variant_opens():
 def test_every_name_takes_the_arguments_that_it_took(release):
     today = public_names()
     for name, stored in json.loads((STORED / release / "names.json").read_text()).items():
-        released = [each for each in stored if not each.startswith("_")]
-        kept = [each for each in released if each not in CHANGED_DEFAULTS]
+        if name in REMOVED_INTERNALS:
+            continue
+        released = [parameter for parameter in stored if not parameter.startswith("_")]
+        kept = [parameter for parameter in released if parameter not in CHANGED_DEFAULTS]
         added = [parameter for parameter in today[name] if parameter not in released]
         assert set(kept) <= set(today[name]), name
-        assert {each.split()[0] for each in released} <= {each.split()[0] for each in today[name]}
-        assert not any(each.endswith("required") and "VAR_" not in each for each in added), name
+        assert {p.split()[0] for p in released} <= {p.split()[0] for p in today[name]}
+        assert not any(p.endswith("required") and "VAR_" not in p for p in added), name
         by_position = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert today[name][: len(by_position)] == by_position, name
 

@@ -16,33 +16,35 @@ from transformers.models.auto.configuration_auto import (
     model_type_to_module_name,
 )
 
-SIGNS = r"self\.experts\b|class \w*Experts\w*\(|num_experts|num_local_experts|n_routed_experts"
+MOE_PATTERN = (
+    r"self\.experts\b|class \w*Experts\w*\(|num_experts|num_local_experts|n_routed_experts"
+)
 
 
-def is_installed(name, signs=SIGNS):
+def is_installed(name, pattern=MOE_PATTERN):
     path = Path(transformers.__file__).parent / "models" / name / f"modeling_{name}.py"
-    return path.exists() and re.search(signs, path.read_text("utf-8")) is not None
+    return path.exists() and re.search(pattern, path.read_text("utf-8")) is not None
 
 
-def each(value, names):
+def all_set_to(value, names):
     return dict.fromkeys(names.split(), value)
 
 
 SMALL = {
-    **each(64, "vocab_size vocab_size_per_layer_input"),
-    **each(32, "hidden_size d_model text_hidden_size out_hidden_size ple_embed_dim"),
-    **each(
+    **all_set_to(64, "vocab_size vocab_size_per_layer_input"),
+    **all_set_to(32, "hidden_size d_model text_hidden_size out_hidden_size ple_embed_dim"),
+    **all_set_to(
         48,
         """intermediate_size ffn_hidden_size intermediate_size_mlp dense_intermediate_size d_ff
         first_dense_intermediate_size mlp_only_intermediate_size encoder_ffn_dim decoder_ffn_dim""",
     ),
-    **each(
+    **all_set_to(
         24,
         """moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size
         shared_intermediate_size shared_experts_intermediate_size
         moe_shared_expert_intermediate_size share_expert_dim""",
     ),
-    **each(
+    **all_set_to(
         4,
         """num_hidden_layers n_layers encoder_layers decoder_layers num_decoder_layers num_layers
         num_attention_heads num_key_value_heads n_heads num_heads encoder_attention_heads
@@ -50,7 +52,7 @@ SMALL = {
         linear_num_key_heads linear_num_value_heads index_n_heads index_num_heads mamba_n_heads
         mamba_num_heads num_sliding_attention_heads mamba_dt_rank zero_expert_num""",
     ),
-    **each(
+    **all_set_to(
         8,
         """num_experts num_local_experts n_routed_experts moe_num_experts head_dim swa_head_dim
         global_head_dim d_kv kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim
@@ -58,17 +60,17 @@ SMALL = {
         linear_key_head_dim linear_value_head_dim mamba_d_state ssm_state_size mamba_chunk_size
         chunk_size hidden_size_per_layer_input hc_lowrank loop_gate_rank""",
     ),
-    **each(
+    **all_set_to(
         16,
         """kv_lora_rank q_lora_rank o_lora_rank index_head_dim mamba_d_head mamba_head_dim
         router_hidden_size moe_hidden_size""",
     ),
-    **each(
+    **all_set_to(
         2,
         """num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts n_group
         num_expert_group o_groups""",
     ),
-    **each(1, "topk_group first_k_dense_replace num_dense_layers n_groups"),
+    **all_set_to(1, "topk_group first_k_dense_replace num_dense_layers n_groups"),
     "max_position_embeddings": 128,
     "ngram_vocab_size_base": 512,
     "split_ngram_parts": 2,
@@ -122,7 +124,7 @@ EXTRA = {
     "glm4v_moe": {"head_dim": 16, "hidden_size": 64, **rope([2, 1, 1])},
     "glm5_next": {"qk_rope_head_dim": 0},
     "hy_v4_vl": rope([2, 1, 1]),
-    **each({"unpadded_vocab_size": 64}, "inkling2 inkling2_loop"),
+    **all_set_to({"unpadded_vocab_size": 64}, "inkling2 inkling2_loop"),
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
     "qwen4_exp": {
@@ -161,11 +163,11 @@ def build(name, **more):
         and c.__module__ == source.__name__
         and "PreTrained" not in n
     ]
-    fitting = [c for c in classes if c.config_class is config_class] or [
+    matching = [c for c in classes if c.config_class is config_class] or [
         c for c in classes if "TextModel" in c.__name__
     ]
     cls = min(
-        fitting,
+        matching,
         key=lambda c: ("CausalLM" not in c.__name__, "For" in c.__name__, "Encoder" in c.__name__),
     )
     torch.manual_seed(0)
@@ -197,7 +199,7 @@ def run(model):
     return {"output": y.detach()} | grads
 
 
-def gap(ours, theirs):
+def worst_error(ours, theirs):
     """The worst error, relative to its tensor's size, and that tensor's name."""
     theirs = {name: tensor for name, tensor in theirs.items() if tensor.numel()}
     floor = 1e-3 * max(tensor.abs().max() for tensor in theirs.values())
