@@ -1,6 +1,5 @@
 """Comparisons of the Triton backend with the torch backend, on the same inputs."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -54,15 +53,15 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _against_torch(ours: Results, theirs: Results, tolerance: float) -> Outcome:
-    errors = {name: _error(ours[name], t) for name, t in theirs.items() if t.is_floating_point()}
-    exact = {name: int((ours[name] != t).sum()) for name, t in theirs.items() if name not in errors}
-    return Outcome(
-        max(errors.values()),
-        [
-            *(f"{count} of the {name} differ" for name, count in exact.items() if count),
-            *(f"{name} is off by {e:.1e}" for name, e in errors.items() if not e <= tolerance),
-        ],
-    )
+    errors, differences = [], []
+    for name, expected in theirs.items():
+        if expected.is_floating_point():
+            errors.append(error := _error(ours[name], expected))
+            if not error <= tolerance:
+                differences.append(f"{name} is off by {error:.1e}")
+        elif count := int((ours[name] != expected).sum()):
+            differences.append(f"{count} of the {name} differ")
+    return Outcome(max(errors), differences)
 
 
 def _bit_differences(first: Results, second: Results, where: str) -> list[str]:
@@ -152,20 +151,16 @@ def layer_trial(
             for name, tensor in [("x", x), *layer.named_parameters()]
         }
         weights = {name: leaf for name, leaf in leaves.items() if name != "x"}
-        with torch.autocast(device.type, dtype) if autocast else contextlib.nullcontext():
+        with torch.autocast(device.type, dtype, enabled=autocast):
             y, routing = torch.func.functional_call(
                 layer, weights, leaves["x"], {"return_routing": True}
             )
         loss = (y * d_out).sum(dtype=torch.float32) + routing.balance_loss + routing.z_loss
         grads = torch.autograd.grad(loss, list(leaves.values()))
-        decoded = {}
+        results = {f"the gradient of {n}": grad for n, grad in zip(leaves, grads, strict=True)}
         if shape.decoding:  # the fast path reuses its first call's launches in later calls
             with torch.no_grad():
-                decoded["the output in eval mode"] = layer.eval()(x)
-        return decoded | {
-            "slots": routing.slots,
-            "the output": y.detach(),
-            **{f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)},
-        }
+                results["the output in eval mode"] = layer.eval()(x)
+        return {"slots": routing.slots, "the output": y.detach(), **results}
 
     return Trial(run, x, TOLERANCE[dtype])

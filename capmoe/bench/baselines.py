@@ -44,39 +44,28 @@ def route_unfused(logits: Tensor, top_k: int, capacity: int) -> tuple[Tensor, Te
     return experts, slots.where(slots < capacity, -1), gates.where(slots < capacity, 0.0)
 
 
-class _Permute(torch.autograd.Function):
-    """Gathers tokens into rows. Its backward is a gather too, where autograd would scatter."""
+def _move(x: Tensor, to_rows: bool, tokens: Tensor, rows: Tensor, kept: Tensor | None) -> Tensor:
+    """Gather each row's token, or else sum each token's rows. Each is the other's transpose."""
+    if to_rows:
+        return x.index_select(0, tokens)
+    picked = x.index_select(0, rows.flatten()).view(*rows.shape, -1)
+    return (picked if kept is None else picked * kept[..., None]).sum(1, dtype=x.dtype)
+
+
+class _Move(torch.autograd.Function):
+    """`_move`, with a backward pass that gathers too, where autograd would scatter."""
 
     @staticmethod
     def forward(
-        ctx: Context, x: Tensor, token_of_row: Tensor, rows: Tensor, kept: Tensor | None
+        ctx: Context, x: Tensor, to_rows: bool, tokens: Tensor, rows: Tensor, kept: Tensor | None
     ) -> Tensor:
-        ctx.save_for_backward(rows, kept)
-        return x.index_select(0, token_of_row)
+        ctx.save_for_backward(tokens, rows, kept)
+        ctx.to_rows = to_rows
+        return _move(x, to_rows, tokens, rows, kept)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return _sum_rows(grad, *ctx.saved_tensors), None, None, None
-
-
-class _Unpermute(torch.autograd.Function):
-    """Sums each token's rows. This is the transpose of `_Permute`."""
-
-    @staticmethod
-    def forward(
-        ctx: Context, y: Tensor, token_of_row: Tensor, rows: Tensor, kept: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(token_of_row)
-        return _sum_rows(y, rows, kept)
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return grad.index_select(0, ctx.saved_tensors[0]), None, None, None
-
-
-def _sum_rows(values: Tensor, rows: Tensor, kept: Tensor | None) -> Tensor:
-    picked = values.index_select(0, rows.flatten()).view(*rows.shape, -1)
-    return (picked if kept is None else picked * kept[..., None]).sum(1, dtype=values.dtype)
+        return _move(grad, not ctx.to_rows, *ctx.saved_tensors), None, None, None, None
 
 
 def _operands(layer: MoE, x: Tensor) -> list[Tensor]:
@@ -105,10 +94,10 @@ def _sorted(layer: MoE, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> F
         sorted_experts, order = experts.flatten().short().sort(stable=True)
         ends = _segment_ends(sorted_experts, layer.num_experts).int()
         maps = (order // layer.top_k, _inverse(order).view_as(experts), None)
-        hidden = _swiglu(matmul(_Permute.apply(x, *maps), up, ends))
+        hidden = _swiglu(matmul(_Move.apply(x, True, *maps), up, ends))
         # Scaling before the down projection means that its output need not be saved.
         hidden = hidden * gates.flatten().gather(0, order).to(x.dtype)[:, None]
-        return _Unpermute.apply(matmul(hidden, down, ends), *maps)
+        return _Move.apply(matmul(hidden, down, ends), False, *maps)
 
     return forward
 
@@ -123,26 +112,21 @@ class _LoopMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        ctx.splits = ends.tolist()[:-1]
-        return _LoopMatmul.multiply(rows, weight.mT, ctx.splits)
-
-    @staticmethod
-    def multiply(rows: Tensor, weight: Tensor, splits: list[int]) -> Tensor:
-        out = rows.new_empty(len(rows), weight.shape[2])
-        for a, b, c in zip(
-            rows.tensor_split(splits), weight, out.tensor_split(splits), strict=True
-        ):
+        ctx.splits, out = ends.tolist()[:-1], rows.new_empty(len(rows), weight.shape[1])
+        parts = (rows.tensor_split(ctx.splits), weight.mT, out.tensor_split(ctx.splits))
+        for a, b, c in zip(*parts, strict=True):
             torch.mm(a, b, out=c)
         return out
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         rows, weight = ctx.saved_tensors
-        d_weight = torch.empty_like(weight)
-        parts = (grad.tensor_split(ctx.splits), rows.tensor_split(ctx.splits), d_weight)
-        for a, b, c in zip(*parts, strict=True):
-            torch.mm(a.T, b, out=c)
-        return _LoopMatmul.multiply(grad, weight, ctx.splits), d_weight, None
+        d_rows, d_weight = torch.empty_like(rows), torch.empty_like(weight)
+        parts = [tensor.tensor_split(ctx.splits) for tensor in (grad, rows, d_rows)]
+        for d_y, x, d_x, w, d_w in zip(*parts, weight, d_weight, strict=True):
+            torch.mm(d_y.T, x, out=d_w)
+            torch.mm(d_y, w, out=d_x)
+        return d_rows, d_weight, None
 
 
 def mm_loop(layer: MoE) -> Forward:
@@ -163,9 +147,9 @@ def padded_bmm(layer: MoE, capacity: int) -> Forward:
         token_of_row = tokens.new_zeros(size + 1).scatter(0, targets, tokens)[:size]
         row_gates = gates.new_zeros(size + 1).scatter(0, targets, gates.flatten())[:size]
         maps = (token_of_row, rows.where(kept, 0), kept)
-        buffers = _Permute.apply(x, *maps).view(num_experts, capacity, -1)
+        buffers = _Move.apply(x, True, *maps).view(num_experts, capacity, -1)
         hidden = _swiglu(buffers @ up.mT) * row_gates.to(x.dtype).view(num_experts, capacity, 1)
-        return _Unpermute.apply((hidden @ down.mT).flatten(0, 1), *maps)
+        return _Move.apply((hidden @ down.mT).flatten(0, 1), False, *maps)
 
     return forward
 

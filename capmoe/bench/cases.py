@@ -21,6 +21,7 @@ from capmoe.bench.report import Case
 from capmoe.bench.shapes import SHAPES, Settings, Shape, make_layer, set_router
 from capmoe.core.options import expert_capacity
 from capmoe.layers.moe import MoE
+from capmoe.layers.totals import stats
 from capmoe.ops.routing import route
 
 CAPACITY_FACTOR = 1.25
@@ -136,20 +137,17 @@ def _compare(
     backward: bool = True,
     graph: bool = False,
 ) -> Case:
-    """Return a copy of `case` with the contestants' measurements."""
+    """Return a copy of `case` with the measurements of the contestants that agree with capmoe."""
     steps = {name: c.train if backward else c.infer for name, c in contestants.items()}
     if graph:
         steps.pop(LOOP, None)  # a CUDA graph cannot capture its host sync
     calls, errors, failures = _verify(steps, graph, settings.dtype)
-    times = timing.interleaved(calls, settings.rounds, settings.device)
     results = {}
-    for name, time in times.items():
+    for name, time in timing.interleaved(calls, settings.rounds, settings.device).items():
         contestant = contestants[name]
         forward = functools.partial(contestant.forward, contestant.x)
-        results[name] = {
-            **time._asdict(),
-            "ratio": time.median_ms / times["capmoe"].median_ms,
-            "tflops": contestant.flops * (3 if backward else 1) / time.median_ms / 1e9 or None,
+        results[name] = time | {
+            "tflops": contestant.flops * (3 if backward else 1) / time["median_ms"] / 1e9 or None,
             "error": errors.get(name),
             "peak_bytes": timing.peak_bytes(steps[name], settings.device),
             "saved_bytes": timing.saved_bytes(forward, contestant.weights) if backward else None,
@@ -170,10 +168,9 @@ def layer_cases(shape: Shape, settings: Settings) -> Iterator[Case]:
         set_router(layer, router)
         ours.forward = _at_factor(layer, factor)
         ours.infer()
-        assert layer.stats is not None
-        ours.flops = int(layer.stats.executed_flops)
+        ours.flops = int(stats(layer).executed_flops)
         case = _new_case(shape, "layer", router, factor)
-        case["drop_rate"] = float(layer.stats.drop_rate)
+        case["drop_rate"] = float(stats(layer).drop_rate)
         contestants = {"capmoe": ours, **ours.variants(limited if factor else dropless)}
         if "bound" in settings.baselines and not (factor or shape.decoding):
             bound, rows = baselines.bmm_bound(layer, shape.tokens)
@@ -203,26 +200,22 @@ def autocast_cases(shape: Shape, settings: Settings) -> Iterator[Case]:
         yield _compare(_new_case(shape, what), contestants | {IN_BF16: in_bf16}, settings)
 
 
-def factor_case(shape: Shape, settings: Settings) -> Case:
-    """Factor 2.0 against 1.0. Tokens go to the experts round robin, so neither factor drops any."""
+def option_cases(shape: Shape, settings: Settings) -> Iterator[Case]:
+    """What `recompute=True` costs and saves, and then the time at factor 2.0 against 1.0."""
     layer, x = make_layer(shape, settings.device, settings.dtype)
+    ours = Contestant.of(layer, x)
+    forwards = {"capmoe": _at_factor(layer, None), RECOMPUTING: _at_factor(layer, None, True)}
+    yield _compare(_new_case(shape, "recompute"), ours.variants(forwards), settings)
+    if shape.tokens * shape.top_k % shape.num_experts or shape.d_model < shape.num_experts:
+        return
+    # Tokens now go to the experts round robin, so neither factor drops any.
     experts = torch.arange(shape.tokens * shape.top_k, device=x.device) % shape.num_experts
     with torch.no_grad():
         layer.gate.weight.copy_(torch.eye(shape.num_experts, shape.d_model))
         x[:, : shape.num_experts].uniform_(-1, 1).scatter_(1, experts.view(-1, shape.top_k), 2.0)
     forwards = {"capmoe": _at_factor(layer, 1.0), DOUBLE_FACTOR: _at_factor(layer, 2.0)}
-    contestants = Contestant.of(layer, x).variants(forwards)
-    case = _compare(_new_case(shape, "layer", "dealt", 1.0), contestants, settings)
-    assert layer.stats is not None
-    return {**case, "drop_rate": float(layer.stats.drop_rate)}
-
-
-def recompute_case(shape: Shape, settings: Settings) -> Case:
-    """The time that `recompute=True` costs, and the activation memory that it saves."""
-    layer, x = make_layer(shape, settings.device, settings.dtype)
-    forwards = {"capmoe": _at_factor(layer, None), RECOMPUTING: _at_factor(layer, None, True)}
-    contestants = Contestant.of(layer, x).variants(forwards)
-    return _compare(_new_case(shape, "recompute"), contestants, settings)
+    case = _compare(_new_case(shape, "layer", "dealt", 1.0), ours.variants(forwards), settings)
+    yield {**case, "drop_rate": float(stats(layer).drop_rate)}
 
 
 def routing_cases(shape: Shape, settings: Settings) -> Iterator[Case]:
@@ -252,6 +245,8 @@ def _empty_kernel(a, b, c, d):  # type: ignore[no-untyped-def]
 
 def _host_times(shape: Shape, rounds: int) -> dict[str, timing.Timing] | Failure:
     """This installs the stub driver, which cannot be removed, so it needs a process of its own."""
+    if not find_spec("triton"):
+        return Failure("Triton is not installed")
     import triton
 
     from capmoe.bench import stand_in_driver
@@ -277,18 +272,12 @@ def _host_times(shape: Shape, rounds: int) -> dict[str, timing.Timing] | Failure
 def host_case(shape: Shape, settings: Settings) -> Case:
     """The host's time for an eager decoding step on an H100, measured without a GPU."""
     case: Case = {**_new_case(shape, "host"), "pass": "forward", "cuda_graph": False}
-    if not find_spec("triton"):
-        return {**case, "results": {}, "not_timed": {"capmoe": "Triton is not installed"}}
     call = functools.partial(_host_times, shape, settings.rounds)
     (times,) = run_isolated([call], HOST_TIMEOUT_SECONDS, 1, "spawn")
     if isinstance(times, Failure):
         return {**case, "results": {}, "not_timed": {"capmoe": times.reason}}
     unknown = dict.fromkeys(("tflops", "error", "peak_bytes", "saved_bytes"))
-    results = {
-        name: {**time._asdict(), "ratio": time.median_ms / times["capmoe"].median_ms, **unknown}
-        for name, time in times.items()
-    }
-    return {**case, "results": results, "not_timed": {}}
+    return {**case, "results": {name: t | unknown for name, t in times.items()}, "not_timed": {}}
 
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
@@ -298,8 +287,5 @@ def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     yield from layer_cases(shape, settings)
     if not shape.decoding:
         yield from autocast_cases(shape, settings)
-        divides_evenly = shape.tokens * shape.top_k % shape.num_experts == 0
-        if divides_evenly and shape.d_model >= shape.num_experts:
-            yield factor_case(shape, settings)
-        yield recompute_case(shape, settings)
+        yield from option_cases(shape, settings)
         yield from routing_cases(shape, settings)

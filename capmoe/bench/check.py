@@ -13,6 +13,7 @@ import triton
 
 from capmoe.bench.agreement import Outcome, Trial, compare, layer_trial, routing_trial
 from capmoe.bench.isolation import Failure, run_isolated
+from capmoe.bench.report import describe
 from capmoe.bench.shapes import SHAPES, Shape
 from capmoe.core.provenance import environment
 from capmoe.kernels import tiles
@@ -47,16 +48,9 @@ class Case(NamedTuple):
         return layer_trial(self.shape, device, self.dtype, self.options)
 
     def __str__(self) -> str:
-        tokens, _, _, experts, top_k = self.shape
-        if self.dtype is None:
-            text = f"routing   T={tokens} E={experts} k={top_k}"
-        else:
-            text = f"{str(self.dtype).removeprefix('torch.'):9} {self.shape.title}"
-        if self.reruns > 1:
-            text += f" {self.reruns} times"
-        if self.options is EVERY_ROUTER_OPTION:
-            return f"{text} every option"
-        return " ".join([text, *(f"{name}={value}" for name, value in self.options.items())])
+        what = str(self.dtype or "routing").removeprefix("torch.")
+        options = [f"{name}={value}" for name, value in self.options.items()]
+        return " ".join([f"{what:9}", self.shape.title, *options])
 
 
 # Compiling takes most of the time, so the layers share routing kernels. No tile divides these
@@ -95,19 +89,12 @@ def find_gpu() -> torch.device:
 
 def _heading() -> tuple[str, bool]:
     """The hardware and the versions, and whether the portable tiles differ from those in use."""
-    device = find_gpu()
-    env = environment(torch.nn.Linear(1, 1, device=device))
-    hardware = env["cpu"]
-    if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        hardware = f"{env['gpu']} (sm_{major}{minor}), CUDA {env['cuda']}"
-    versions = ", ".join(f"{name} {env[name]}" for name in ("capmoe", "torch", "triton", "python"))
-    lines, is_hopper = [hardware, versions], current_gpu().arch == tiles.HOPPER_ARCH
+    heading = describe(environment(torch.nn.Linear(1, 1, device=find_gpu())))
     if files.wants_portable():
-        return "\n".join([*lines, "portable tiles"]), False
+        return f"{heading}\nportable tiles", False
     if files.read(files.user_file()):
-        return "\n".join([*lines, f"tuned tiles from {files.user_file()}"]), True
-    return "\n".join(lines), is_hopper or bool(files.read(files.SHIPPED_FILE))
+        return f"{heading}\ntuned tiles from {files.user_file()}", True
+    return heading, current_gpu().arch == tiles.HOPPER_ARCH or bool(files.read(files.SHIPPED_FILE))
 
 
 def run_case(case: Case, portable: bool = False) -> Outcome:
@@ -127,7 +114,7 @@ def run_case(case: Case, portable: bool = False) -> Outcome:
 def _run_cases(cases: Sequence[Case], seconds: float, workers: int, portable: bool) -> list[Case]:
     """Print a line for each case, and return the cases that failed."""
     calls = [partial(run_case, case, portable) for case in cases]
-    width, failed = max(len(str(case)) for case in cases), []
+    failed = []
     for case, outcome in zip(cases, run_isolated(calls, seconds, workers, "fork"), strict=True):
         if isinstance(outcome, Failure):
             verdict, details = "FAILS", [outcome.reason]
@@ -135,7 +122,7 @@ def _run_cases(cases: Sequence[Case], seconds: float, workers: int, portable: bo
             details = outcome.differences
             verdict = f"{'DIFFERS' if details else 'agrees'}, error {outcome.worst_error:.1e}"
         failed += [case] if details else []
-        print(f"{case!s:{width}}  {verdict}", *details, sep="\n    ", flush=True)
+        print(f"{verdict:22}  {case}", *details, sep="\n    ", flush=True)
     return failed
 
 

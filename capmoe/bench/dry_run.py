@@ -8,7 +8,7 @@ shows that kernels compile and fit; it says nothing of their results, races or s
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -21,45 +21,31 @@ Grid = tuple[int, ...]
 Instruction = tuple[int, str]  # the address and the text of a SASS instruction
 
 
-@dataclass(frozen=True, kw_only=True)
 class Compiled:
-    name: str
-    fits: bool
-    registers: int
-    spilled_bytes: int
-    shared_bytes: int
-    racing_writes: list[str]
-    programs: int
-    cubin: bytes
-    ptx: str
-    ttgir: str
+    """What the compiler made of one launch. `limit` is the shared memory that the GPU allows."""
+
+    def __init__(self, kernel: CompiledKernel, grid: Grid, limit: int) -> None:
+        self.name, self.programs, self.shared_bytes = kernel.name, grid[0], kernel.metadata.shared
+        self.cubin, self.ptx, self.ttgir = (kernel.asm[form] for form in ("cubin", "ptx", "ttgir"))
+        grid_fits = all(size <= largest for size, largest in zip(grid, MAX_GRID, strict=False))
+        self.fits = self.shared_bytes <= limit and grid_fits
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(self.cubin, "--dump-resource-usage")))
+        self.registers, self.spilled_bytes = int(usage["REG"]), int(usage["STACK"])
+        # A race needs a wgmma that reads an operand from registers, listed after its accumulator.
+        reads_registers = re.search(r"wgmma\.mma_async[^;]*\},\s*\{", self.ptx)
+        self.racing_writes = racing_writes(self.cubin) if reads_registers else []
 
 
 class _CompileOnlyDriver:
     """The part of Triton's driver interface that compiling needs."""
 
     takes_cpu_tensors = True
+    utils = SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 132})
 
     def __init__(self, arch: int) -> None:
-        self.target = GPUTarget("cuda", arch, 32)
-        self.utils = self
-
-    def get_device_properties(self, device: int) -> dict[str, int]:
-        return {"multiprocessor_count": 132}
-
-    def get_current_target(self) -> GPUTarget:
-        return self.target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
-def shared_limit(device: int) -> int:
-    """The shared memory that a real GPU allows a program."""
-    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
+        self.get_current_target = lambda: GPUTarget("cuda", arch, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
 
 
 def compile_only(arch: int, shared_bytes: int | None = None) -> list[Compiled]:
@@ -72,30 +58,10 @@ def compile_only(arch: int, shared_bytes: int | None = None) -> list[Compiled]:
 
     def run(self: JITFunction, *args: object, grid: Grid, warmup: bool, **kwargs: object) -> None:
         kernel = original_run(self, *args, grid=grid, warmup=True, **kwargs)
-        launches.append(_inspect(kernel, grid, limit))
+        launches.append(Compiled(kernel, grid, limit))
 
     JITFunction.run = run
     return launches
-
-
-def _inspect(kernel: CompiledKernel, grid: Grid, limit: int) -> Compiled:
-    cubin, ptx = kernel.asm["cubin"], kernel.asm["ptx"]
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(cubin, "--dump-resource-usage")))
-    # A race needs a wgmma that reads an operand from registers, listed after its accumulator.
-    reads_registers = re.search(r"wgmma\.mma_async[^;]*\},\s*\{", ptx)
-    return Compiled(
-        name=kernel.name,
-        fits=kernel.metadata.shared <= limit
-        and all(size <= largest for size, largest in zip(grid, MAX_GRID, strict=False)),
-        registers=int(usage["REG"]),
-        spilled_bytes=int(usage["STACK"]),
-        shared_bytes=kernel.metadata.shared,
-        racing_writes=racing_writes(cubin) if reads_registers else [],
-        programs=grid[0],
-        cubin=cubin,
-        ptx=ptx,
-        ttgir=kernel.asm["ttgir"],
-    )
 
 
 def _dump(cubin: bytes, option: str) -> str:

@@ -1,21 +1,23 @@
 """Benchmark results: their records, their JSON file and their tables."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console
 from rich.table import Table
 
-from capmoe.bench.shapes import Settings, Shape
+from capmoe.bench.shapes import Settings
 from capmoe.core.files import write_atomically
 from capmoe.core.provenance import environment, installed_version
 
 FORMAT_VERSION = 1
 BASELINE_PACKAGES = ("transformers", "liger-kernel", "llama-cpp-python", "ggml-python")
+# Tables show these metrics as percentages.
+SHARES = ("spread", "hit_rate", "prose", "code", "same_top_token")
 
 # This maps each contestant to its metrics. A metric is None where it cannot be measured.
 Results = Mapping[str, Mapping[str, float | None]]
@@ -40,44 +42,40 @@ Case = TypedDict(
 )
 
 
-class StorageCase(NamedTuple):
-    what: str
-    title: str
-    details: Mapping[str, object]  # these are stored between `what` and `results`
-    results: Results
+def describe(env: Mapping[str, str]) -> str:
+    """One line with the hardware and the versions of an environment."""
+    names = ("gpu", "cuda") if "gpu" in env else ("cpu", "threads")
+    return ", ".join(f"{name} {env[name]}" for name in (*names, "capmoe", "torch", "triton"))
 
 
 class Report:
-    """Prints a run's heading, and rewrites its JSON file after each case."""
+    """Prints a heading and then each case as a table, and rewrites the JSON file after each."""
 
     def __init__(self, out: Path | None, settings: Settings) -> None:
         if out is not None:
             if out.is_dir():
                 raise ValueError(f"--out must be a file, got the folder {out}")
             out.parent.mkdir(parents=True, exist_ok=True)
-        self.out, self.print = out, Console(markup=False, highlight=False).print
-        self.environment = environment(torch.nn.Linear(1, 1, device=settings.device))
-        self.environment |= {name: installed_version(name) for name in BASELINE_PACKAGES}
-        self.cases: list[object] = []
+        self.out, self.settings = out, settings
+        env = environment(torch.nn.Linear(1, 1, device=settings.device))
+        self.environment = env | {name: installed_version(name) for name in BASELINE_PACKAGES}
+        self.cases: list[Mapping[str, object]] = []
         self.header: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             "environment": self.environment,
             "dtype": str(settings.dtype).removeprefix("torch."),
             "rounds": settings.rounds,
         }
+        print(f"{describe(env)}; {self.header['dtype']}; medians of {settings.rounds} rounds")
 
-    def print_heading(self) -> None:
-        env = self.environment
-        hardware = env.get("gpu") or f"{env['cpu']}, {env['threads']} threads"
-        self.print(
-            f"{hardware}; torch {env['torch']}, Triton {env['triton']}; {self.header['dtype']}; "
-            f"medians of {self.header['rounds']} rounds"
-        )
-
-    def add(self, case: object, table: Group) -> None:
+    def add(self, title: str, case: Mapping[str, Any], notes: Iterable[str] = ()) -> None:
         self.cases.append(case)
         self.save()
-        self.print(table)
+        rows = {name: dict(metrics) for name, metrics in case["results"].items()}
+        for row in rows.values():
+            if "median_ms" in row:
+                row["spread"] = (row.pop("max_ms") - row.pop("min_ms")) / row["median_ms"]
+        print_table(title, rows, notes)
 
     def save(self) -> None:
         if self.out is not None:
@@ -98,62 +96,25 @@ def _to_json(value: object) -> object:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-# Each metric that a table can show has a heading, a number format and a unit.
-COLUMNS = {
-    "median_ms": ("ms", ".3f", 1),
-    "spread": ("spread", ".0%", 1),
-    "ratio": ("ratio", ".2f", 1),
-    "tflops": ("TFLOP/s", ".3g", 1),
-    "peak_bytes": ("peak MB", ".0f", 1e6),
-    "saved_bytes": ("saved MB", ".0f", 1e6),
-    "over_ggml": ("over ggml's", ".2f", 1),
-    "speed_up": ("speed-up", ".2f", 1),
-    "bytes": ("MB", ".1f", 1e6),
-    "bytes_a_token": ("MB a token", ".2f", 1e6),
-    "error": ("error", ".3g", 1),
-    "prose": ("prose", ".1%", 1),
-    "code": ("code", ".1%", 1),
-    "hit_rate": ("hit rate", ".1%", 1),
-    "prompt_tokens_a_second": ("prompt", ".1f", 1),
-    "tokens_a_second": ("decoding", ".1f", 1),
-    "same_top_token": ("same top token", ".1%", 1),
-    "divergence": ("KL divergence", ".4f", 1),
-    "device_bytes": ("device GB", ".3f", 1e9),
-    "seconds": ("seconds", ".1f", 1),
-    "reclaim_ratio": ("reclaim ratio", ".2f", 1),
-}
+def _cell(metric: str, value: object) -> str:
+    if not isinstance(value, int | float):
+        return str(value or "-")
+    if metric in SHARES:
+        return f"{value:.1%}"
+    value = value / 1e6 if "bytes" in metric else value
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def new_table(first: str, *numeric: str) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for heading in numeric:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
-
-
-def cell(value: float | None, style: str, unit: float = 1) -> str:
-    return "-" if value is None else format(value / unit, style)
-
-
-def results_table(results: Results, hidden: Collection[str] = ()) -> Table:
-    """A table with a row for each contestant, and a column for each metric that they have."""
-    rows = {name: dict(metrics) for name, metrics in results.items()}
-    for row in rows.values():
-        if median := row.get("median_ms"):
-            row["spread"] = ((row["max_ms"] or 0) - (row["min_ms"] or 0)) / median
-    keys = [key for key in COLUMNS if key not in hidden and any(key in r for r in rows.values())]
-    table = new_table("", *(COLUMNS[key][0] for key in keys))
+def print_table(
+    title: str, rows: Mapping[str, Mapping[str, object]], notes: Iterable[str] = ()
+) -> None:
+    """Print a column for each metric that any row has a value for. Bytes are shown as MB."""
+    keys = dict.fromkeys(key for row in rows.values() for key in row)
+    metrics = [key for key in keys if any(row.get(key) is not None for row in rows.values())]
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for metric in metrics:
+        heading = metric.replace("_", " ").replace("bytes", "MB").replace("tflops", "TFLOP/s")
+        table.add_column(heading, justify="right", overflow="fold")
     for name, row in rows.items():
-        table.add_row(name, *(cell(row[key], *COLUMNS[key][1:]) for key in keys))
-    return table
-
-
-def case_table(case: Case) -> Group:
-    capacity = "dropless" if case["factor"] is None else f"factor {case['factor']}"
-    if case.get("drop_rate"):
-        capacity += f" ({case['drop_rate']:.1%} dropped)"
-    mode = "CUDA graph" if case["cuda_graph"] else "eager"
-    title = f"{case['what']}, {case['router']}, {capacity}, {case['pass']}, {mode}"
-    notes = [f"{name} was not timed: {reason}" for name, reason in case["not_timed"].items()]
-    table = results_table(case["results"], hidden=["error"])
-    return Group(f"\n{Shape(**case['shape']).title}: {title}", table, *notes)
+        table.add_row(name, *(_cell(metric, row.get(metric)) for metric in metrics))
+    Console(markup=False, highlight=False).print(f"\n{title}", table, *notes, sep="\n")

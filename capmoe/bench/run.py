@@ -1,53 +1,51 @@
-"""The three modes of `capmoe bench`. Each prints and saves a result as soon as it has it."""
+"""The benchmarks of the layer and of stored experts. Each result is printed and saved at once."""
 
 import json
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-
-import torch
-from rich.console import Group
 
 from capmoe.bench import floors, targets
 from capmoe.bench.cases import cases
-from capmoe.bench.report import Case, Report, case_table, results_table
-from capmoe.bench.shapes import Settings, Shape
+from capmoe.bench.report import Case, Report
+from capmoe.bench.shapes import Shape
 
 
-def run_bench(
-    shapes: Sequence[Shape], settings: Settings, out: Path | None, resume: bool = False
-) -> None:
-    """Time the layer. With `resume`, the shapes that `out` holds in full are not timed again."""
-    report = Report(out, settings)
+def run_bench(shapes: Sequence[Shape], report: Report, resume: bool) -> None:
+    """Time the layer. With `resume`, the shapes that the file holds in full are not timed again."""
+    settings = report.settings
     report.header |= {"routers": list(settings.routers), "baselines": list(settings.baselines)}
     finished, measured = _load_finished(report) if resume else ([], [])
     verdicts = targets.judge(measured, report.environment)
     report.header |= {"finished_shapes": finished, "targets": verdicts}
     report.cases += measured
-    report.print_heading()
     if finished:
-        report.print(f"Keeping {len(finished)} finished shape(s) in {out}")
+        print(f"Keeping {len(finished)} finished shape(s) in {report.out}")
     for shape in [shape for shape in shapes if shape not in finished]:
         for case in cases(shape, settings):
             measured.append(case)
-            report.add(case, case_table(case))
+            notes = [f"{name} was not timed: {why}" for name, why in case["not_timed"].items()]
+            report.add(f"{shape.title}: {_title(case)}", case, notes)
         finished.append(shape)
         report.header["targets"] = verdicts = targets.judge(measured, report.environment)
         report.save()
-    for case in _cases_to_profile(measured):
-        case["kernels"], case["floors"] = floors.profile(Shape(**case["shape"]), settings)
-        report.save()
-        report.print(floors.table(case))
-    report.print(targets.table(verdicts))
-
-
-def _cases_to_profile(measured: list[Case]) -> list[Case]:
-    """Each shape's last case of the balanced dropless layer, unless an earlier run profiled it."""
+    # Each shape's last case of the balanced dropless layer gets a profile, unless it has one.
     wanted = {"what": "layer", "router": "balanced", "factor": None}
     last = {str(case["shape"]): case for case in measured if wanted.items() <= case.items()}
-    return [case for case in last.values() if "kernels" not in case]
+    for case in last.values():
+        if "kernels" not in case:
+            floors.profile(case, settings)
+            report.save()
+    targets.print_verdicts(verdicts)
+
+
+def _title(case: Case) -> str:
+    capacity = "dropless" if case["factor"] is None else f"factor {case['factor']}"
+    if case.get("drop_rate"):
+        capacity += f" ({case['drop_rate']:.1%} dropped)"
+    mode = "CUDA graph" if case["cuda_graph"] else "eager"
+    return f"{case['what']}, {case['router']}, {capacity}, {case['pass']}, {mode}"
 
 
 def _load_finished(report: Report) -> tuple[list[Shape], list[Case]]:
@@ -69,48 +67,22 @@ def _load_finished(report: Report) -> tuple[list[Shape], list[Case]]:
     return finished, kept
 
 
-def run_tune(shapes: Sequence[Shape], settings: Settings, out: Path | None) -> bool:
-    """Tune the tiles. Return false if a candidate gave wrong results or crashed."""
-    from capmoe.bench.tune import tune  # these two imports need Triton
-    from capmoe.kernels.tiles.files import user_file
-
-    report, num_failed = Report(out, settings), 0
-    report.print_heading()
-    for tuning in tune(shapes, settings):
-        report.add(tuning, tuning.table())
-        num_failed += len(tuning.failures())
-    report.print(f"Saved the winners in {user_file()}")
-    if num_failed:
-        report.print(f"FAILED: {num_failed} of the candidates, which were passed over")
-    return not num_failed
-
-
 def run_storage(
-    what: str,
-    shapes: Sequence[Shape],
-    settings: Settings,
-    pool_gb: float,
-    model: Path | None,
-    out: Path | None,
+    what: str, shapes: Sequence[Shape], report: Report, pool_gb: float, model: Path | None
 ) -> None:
     """Measure stored experts, in the current folder, as the temporary one may be in memory."""
     from capmoe.bench.storage import layer, traces  # these need the storage extra
 
     if not 0 < pool_gb < math.inf:
         raise ValueError(f"--pool-gb must be above 0, got {pool_gb}")
-    report = Report(out, replace(settings, device=torch.device("cpu"), dtype=torch.float32))
-    report.print_heading()
     with tempfile.TemporaryDirectory(prefix="capmoe-bench-", dir=".") as folder:
         if model is not None:
-            from capmoe.bench.storage.generation import generation_cases  # this needs transformers
+            from capmoe.bench.storage.generation import bench_model  # this needs transformers
 
-            measured = generation_cases(model, settings.rounds)
+            bench_model(model, report)
         elif what == "speed":
-            measured = layer.speed_cases(shapes, settings.rounds, Path(folder))
+            layer.bench_speed(shapes, Path(folder), report)
         elif what == "precision":
-            measured = layer.precision_cases(shapes, settings.rounds, Path(folder))
+            layer.bench_precision(shapes, Path(folder), report)
         else:
-            measured = traces.cache_cases(pool_gb, Path(folder))
-        for case in measured:
-            table = Group(f"\n{case.title}", results_table(case.results))
-            report.add({"what": case.what, **case.details, "results": case.results}, table)
+            traces.bench_cache(pool_gb, Path(folder), report)

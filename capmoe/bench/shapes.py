@@ -50,29 +50,18 @@ GPU_SHAPES = ("fine", "qwen3", "wide", "mixtral", "decode1", "decode16", "decode
 CPU_SHAPES = ("small", "small-decode", "host")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Settings:
     device: torch.device
     dtype: torch.dtype
     rounds: int
-    routers: Sequence[str]
-    baselines: Sequence[str]
+    routers: Sequence[str] = ROUTERS
+    baselines: Sequence[str] = BASELINES
 
     @property
     def graphs(self) -> tuple[bool, ...]:
         """A short call is timed eagerly, and on a GPU also in a CUDA graph, without host time."""
         return (False, True) if self.device.type == "cuda" else (False,)
-
-    @staticmethod
-    def for_this_machine(rounds: int, routers: Sequence[str], wanted: Sequence[str]) -> "Settings":
-        cuda = torch.cuda.is_available()
-        return Settings(
-            device=torch.device("cuda" if cuda else "cpu"),
-            dtype=torch.bfloat16 if cuda else torch.float32,
-            rounds=checks.check_int("--rounds", rounds, 1),
-            routers=routers,
-            baselines=wanted,
-        )
 
 
 def parse_shape(text: str) -> Shape:

@@ -37,11 +37,9 @@ class Stages:
         num_tokens, d, h, num_experts, top_k = self.shape = shape
         self.options = route_options(num_experts, top_k, None)
         self.logits = torch.randn(num_tokens, num_experts, device=device)
-        routed = (
-            self._route(self.logits)
-            if fill
-            else Routed.empty(self.logits, num_experts, self.options)
-        )
+        routed = Routed.empty(self.logits, num_experts, self.options)
+        if fill:
+            routed = route_logits(self.logits, None, self.options, "torch")
         self.gates, self.plan = routed.gates, routed.plan
         self.grad_dtype = dtype  # the weights' gradients have this dtype
         self.x = new(num_tokens, d)
@@ -51,16 +49,13 @@ class Stages:
         )
         self.problem = Problem.of(self.weights, num_tokens * top_k, ACTIVATION)
 
-    def _route(self, logits: Tensor) -> Routed:
-        return route_logits(logits, None, self.options, "torch")
-
     def uneven(self) -> "Stages":
         """A copy in which the first expert has no tokens, and the unused rows hold NaN."""
         logits, other = self.logits.clone(), copy.copy(self)
         if self.shape.num_experts > 1:
             logits[:, 0] = -torch.inf
         logits[1::7] = -torch.inf
-        routed = self._route(logits)
+        routed = route_logits(logits, None, self.options, "torch")
         other.gates, other.plan = routed.gates.nan_to_num(), routed.plan
         unused = (other.plan.assignment_of_row < 0)[:, None]
         other.hidden = self.hidden.masked_fill(unused, torch.nan)

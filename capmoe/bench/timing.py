@@ -3,9 +3,8 @@
 import math
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,15 +12,11 @@ from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], object]
 Key = TypeVar("Key")
+Timing = dict[str, float]
 # A sample repeats a short call, so that it measures a stream of steps and not a lone launch.
 SAMPLE_MS = 15.0
 MAX_REPEATS = 100
-
-
-class Timing(NamedTuple):
-    median_ms: float
-    min_ms: float
-    max_ms: float
+PROFILED_CALLS = 3
 
 
 def _sample(call: Call, repeats: int, device: torch.device) -> float:
@@ -44,7 +39,10 @@ def _sample(call: Call, repeats: int, device: torch.device) -> float:
 
 
 def interleaved(calls: Mapping[Key, Call], rounds: int, device: torch.device) -> dict[Key, Timing]:
-    """Time warmed-up calls in turns, so that a drifting clock rate affects them all equally."""
+    """Time warmed-up calls in turns, so that a drifting clock rate affects them all equally.
+
+    Each `ratio` is a call's median time over that of the first call.
+    """
     repeats = {
         key: min(math.ceil(SAMPLE_MS / _sample(call, 1, device)), MAX_REPEATS)
         for key, call in calls.items()
@@ -55,7 +53,13 @@ def interleaved(calls: Mapping[Key, Call], rounds: int, device: torch.device) ->
         # A GPU throttles after a heavy call, so alternate the order.
         for key in keys[::-1] if turn % 2 else keys:
             samples[key].append(_sample(calls[key], repeats[key], device))
-    return {key: Timing(statistics.median(ms), min(ms), max(ms)) for key, ms in samples.items()}
+    times = {
+        key: {"median_ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}
+        for key, ms in samples.items()
+    }
+    for row in times.values():
+        row["ratio"] = row["median_ms"] / times[keys[0]]["median_ms"]
+    return times
 
 
 def graphed(call: Call, repeats: int = 1) -> Call:
@@ -105,24 +109,19 @@ def saved_bytes(forward: Call, weights: Iterable[Tensor]) -> int:
     return sum(storages.values())
 
 
-def kernel_times(call: Call, device: torch.device, repeats: int = 3) -> list[tuple[str, float]]:
-    """The name and milliseconds of each GPU kernel of a call. A CPU reports capmoe's ops."""
+def kernel_times(call: Call, device: torch.device) -> dict[str, list[float]]:
+    """The milliseconds of each launch in a call, by GPU kernel. A CPU reports capmoe's ops."""
     cuda = device.type == "cuda"
     with profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU]) as trace:
-        for _ in range(repeats):
+        for _ in range(PROFILED_CALLS):
             call()
         if cuda:
             torch.cuda.synchronize()
-    events = [
-        event
-        for event in sorted(trace.events() or (), key=lambda event: event.time_range.start)
-        if (event.device_type.name == "CUDA" if cuda else event.name.startswith("capmoe::"))
-    ]
-    launches = Counter(event.name for event in events)
-    seen: Counter[str] = Counter()
-    times: dict[tuple[str, int], list[float]] = {}
-    for event in events:
-        occurrence = seen[event.name] % math.ceil(launches[event.name] / repeats)
-        seen[event.name] += 1
-        times.setdefault((event.name, occurrence), []).append(event.time_range.elapsed_us() / 1e3)
-    return [(name, statistics.median(ms)) for (name, _), ms in times.items()]
+    times: dict[str, list[float]] = {}
+    for event in sorted(trace.events() or (), key=lambda event: event.time_range.start):
+        if event.device_type.name == "CUDA" if cuda else event.name.startswith("capmoe::"):
+            times.setdefault(event.name, []).append(event.time_range.elapsed_us() / 1e3)
+    for name, ms in times.items():
+        launches = math.ceil(len(ms) / PROFILED_CALLS)
+        times[name] = [statistics.median(ms[launch::launches]) for launch in range(launches)]
+    return times

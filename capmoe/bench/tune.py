@@ -4,19 +4,18 @@ import functools
 import math
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import torch
 import triton
-from rich.console import Group
 
 from capmoe.bench import dry_run, timing
 from capmoe.bench.agreement import BENCH_TOLERANCE, relative_error
 from capmoe.bench.dry_run import SHARED_BYTES
 from capmoe.bench.isolation import Failure, run_isolated
-from capmoe.bench.report import cell, new_table
+from capmoe.bench.report import Report, print_table
 from capmoe.bench.shapes import Settings, Shape
 from capmoe.bench.stages import FORWARD_STAGES, Stages
 from capmoe.core.files import write_atomically
@@ -151,41 +150,6 @@ class Candidate(TypedDict):
     failed: NotRequired[str]  # how it crashed or gave wrong results
 
 
-class Tuning(NamedTuple):
-    """The measurements behind one entry in the file of tuned tiles."""
-
-    shape: Shape
-    tokens: list[int]
-    winners: MatmulTiles
-    candidates: dict[str, list[Candidate]]
-
-    def failures(self) -> list[str]:
-        return [
-            f"FAILED: {stage} with {row['tile']}: {row['failed']}"
-            for stage, rows in self.candidates.items()
-            for row in rows
-            if "failed" in row
-        ]
-
-    def table(self) -> Group:
-        table = new_table("stage", "timed", "default ms", "best ms", "tile", "warps", "stages")
-        for stage, rows in self.candidates.items():
-            times = {row["tile"]: row["median_ms"] for row in rows if "median_ms" in row}
-            best = getattr(self.winners, stage)
-            table.add_row(
-                stage,
-                f"{len(times)} of {len(rows)}",
-                cell(rows[0].get("median_ms"), ".3f"),
-                cell(times.get(best), ".3f"),
-                "grouped_mm" if best.grouped_mm else f"{best.m}x{best.n}x{best.k}",
-                str(best.warps),
-                str(best.stages),
-            )
-        tokens = ", ".join(map(str, self.tokens))
-        together = f", timed over T = {tokens}" if len(self.tokens) > 1 else ""
-        return Group(f"\n{self.shape.title}{together}", table, *self.failures())
-
-
 def rejection_reason(kernel: dry_run.Compiled) -> str | None:
     """Why a compiled candidate is not worth timing, or None if it is."""
     if not kernel.fits:
@@ -210,22 +174,14 @@ def _compile(
     return rejection_reason(launches.pop())
 
 
-def _by_problem(shapes: Sequence[Shape], dtype: torch.dtype) -> dict[Problem, list[Shape]]:
-    """Shapes that would share an entry in the file, such as decoding steps, are tuned together."""
-    groups: dict[Problem, list[Shape]] = {}
-    for shape in dict.fromkeys(shapes):
-        problem = Stages(shape, torch.device("meta"), dtype, fill=False).problem
-        groups.setdefault(problem, []).append(shape)
-    return groups
-
-
 def _compile_all(
     tried: list[tuple[str, Tile]], shape: Shape, settings: Settings
 ) -> Iterable[str | Failure | None]:
     """Compiling takes far longer than timing, so worker processes do it in parallel."""
     if settings.device.type != "cuda":
         return [None] * len(tried)
-    gpu = current_gpu().arch, dry_run.shared_limit(torch.cuda.current_device())
+    limits = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+    gpu = current_gpu().arch, limits["max_shared_mem"]
     calls = [functools.partial(_compile, gpu, shape, settings.dtype, *pair) for pair in tried]
     multiprocessing.set_forkserver_preload([__name__])
     workers = min(len(os.sched_getaffinity(0)), MAX_WORKERS)
@@ -250,27 +206,27 @@ def _usable(rows: list[Candidate]) -> list[Candidate]:
     return [row for row in rows if not row.keys() & {"rejected", "failed"}]
 
 
+def _reject_host_syncs(stages: Stages, stage: str, rows: list[Candidate]) -> None:
+    """Some versions of `grouped_mm` may sync, and then a CUDA graph cannot capture them."""
+    for row in _usable(rows):
+        if row["tile"].grouped_mm and stages.x.is_cuda:
+            try:
+                stages.run(stage, row["tile"])
+                timing.graphed(functools.partial(stages.run, stage, row["tile"]))
+            except RuntimeError as error:
+                row["rejected"] = f"cannot run in a CUDA graph: {error!r}"[:200]
+
+
 def _mark_wrong_results(stages: Stages, stage: str, rows: list[Candidate]) -> None:
     uneven = stages.uneven()
     expected = uneven.expected(stage)
     for row in _usable(rows):
         try:
             errors = list(map(relative_error, uneven.results(stage, row["tile"]), expected))
+            if wrong := [e for e in errors if not e <= BENCH_TOLERANCE[stages.x.dtype]]:
+                row["failed"] = f"gives wrong results, off by {wrong[0]:.2g}"
         except (RuntimeError, triton.TritonError) as error:
             row["failed"] = f"raises {error!r}"[:200]
-            continue
-        if wrong := [error for error in errors if not error <= BENCH_TOLERANCE[stages.x.dtype]]:
-            row["failed"] = f"gives wrong results, off by {wrong[0]:.2g}"
-
-
-def _why_no_graph(call: timing.Call) -> str | None:
-    """Why a CUDA graph cannot capture the call. Some versions of `grouped_mm` may sync."""
-    try:
-        call()
-        timing.graphed(call)
-    except RuntimeError as error:
-        return f"cannot run in a CUDA graph: {str(error).splitlines()[0][:100]}"
-    return None
 
 
 def _milliseconds(
@@ -283,18 +239,14 @@ def _milliseconds(
         call()
         calls[tile] = timing.graphed(call, repeats) if repeats > 1 else call
     times = timing.interleaved(calls, settings.rounds, settings.device)
-    return {tile: time.median_ms / repeats for tile, time in times.items()}
+    return {tile: time["median_ms"] / repeats for tile, time in times.items()}
 
 
 def _time_stage(
     operands: list[Stages], stage: str, rows: list[Candidate], settings: Settings
 ) -> None:
     """Record the time of each correct candidate, as the geometric mean over the shapes."""
-    for row in _usable(rows):
-        call = functools.partial(operands[0].run, stage, row["tile"])
-        may_sync = row["tile"].grouped_mm and settings.device.type == "cuda"
-        if may_sync and (reason := _why_no_graph(call)):
-            row["rejected"] = reason
+    _reject_host_syncs(operands[0], stage, rows)
     for stages in operands:
         _mark_wrong_results(stages, stage, rows)
     tried = [row["tile"] for row in _usable(rows)]
@@ -323,19 +275,50 @@ def _save(problem: Problem, winners: dict[str, Tile]) -> MatmulTiles:
     return entry
 
 
-def tune(shapes: Sequence[Shape], settings: Settings) -> Iterator[Tuning]:
-    """Tune each entry that the shapes need, save its winners and yield its measurements."""
-    if settings.device.type != "cuda" and not triton.knobs.runtime.interpret:
+def _summary(rows: list[Candidate], best: Tile) -> dict[str, object]:
+    times = {row["tile"]: row["median_ms"] for row in _usable(rows)}
+    sizes = f"{best.m}x{best.n}x{best.k}, {best.warps} warps, {best.stages} stages"
+    return {
+        "timed": f"{len(times)} of {len(rows)}",
+        "default_ms": rows[0].get("median_ms"),
+        "best_ms": times.get(best),
+        "tile": "grouped_mm" if best.grouped_mm else sizes,
+    }
+
+
+def _tune_entry(problem: Problem, shapes: list[Shape], report: Report) -> bool:
+    """Tune one entry of the file, save it and report it. Return whether no candidate failed."""
+    settings, shape, tokens = report.settings, max(shapes), [shape.tokens for shape in shapes]
+    tried = _screen(problem, shape, settings)
+    operands = [Stages(shape, settings.device, settings.dtype, True) for shape in shapes]
+    for stage, rows in tried.items():
+        _time_stage(operands, stage, rows, settings)
+    entry = _save(problem, {stage: _winner(rows) for stage, rows in tried.items() if _usable(rows)})
+    report.cases.append({"shape": shape, "tokens": tokens, "winners": entry, "candidates": tried})
+    report.save()
+    failures = [
+        f"FAILED, and skipped: {stage} with {row['tile']}: {row['failed']}"
+        for stage, rows in tried.items()
+        for row in rows
+        if "failed" in row
+    ]
+    table = {stage: _summary(rows, getattr(entry, stage)) for stage, rows in tried.items()}
+    print_table(f"{shape.title}, timed at T = {', '.join(map(str, tokens))}", table, failures)
+    return not failures
+
+
+def tune(shapes: Sequence[Shape], report: Report) -> bool:
+    """Tune the tiles. Return false if a candidate gave wrong results or crashed."""
+    if report.settings.device.type != "cuda" and not triton.knobs.runtime.interpret:
         raise ValueError("--tune times Triton kernels, so it needs a CUDA GPU; torch finds none")
     if files.wants_portable():
         raise ValueError(f"--tune saves to CAPMOE_TILES, so that cannot be {files.PORTABLE!r}")
     files.read(files.user_file())  # a file that cannot be read is refused now, not overwritten
-    for problem, group in _by_problem(shapes, settings.dtype).items():
-        screened = _screen(problem, max(group), settings)
-        operands = [Stages(shape, settings.device, settings.dtype, True) for shape in group]
-        for stage, rows in screened.items():
-            _time_stage(operands, stage, rows, settings)
-        del operands
-        winners = {stage: _winner(rows) for stage, rows in screened.items() if _usable(rows)}
-        tokens = [shape.tokens for shape in group]
-        yield Tuning(max(group), tokens, _save(problem, winners), screened)
+    # Shapes that would share an entry in the file, such as decoding steps, are tuned together.
+    groups: dict[Problem, list[Shape]] = {}
+    for shape in dict.fromkeys(shapes):
+        problem = Stages(shape, torch.device("meta"), report.settings.dtype, fill=False).problem
+        groups.setdefault(problem, []).append(shape)
+    passed = [_tune_entry(problem, group, report) for problem, group in groups.items()]
+    print(f"Saved the winners in {files.user_file()}")
+    return all(passed)

@@ -4,23 +4,21 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from capmoe.bench.shapes import (
-    BASELINES,
-    CPU_SHAPES,
-    GPU_SHAPES,
-    ROUTERS,
-    SHAPES,
-    Settings,
-    parse_shape,
-)
+import torch
+
+from capmoe.bench import shapes
+from capmoe.bench.shapes import BASELINES, ROUTERS, Settings, parse_shape
 from capmoe.cli import flags
 from capmoe.cli.parser import CHECK_FAILED
+from capmoe.core.checks import check_int
+
+SHAPES_HELP = f"T,d,h,E,k or any of: {', '.join(shapes.SHAPES)}"
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
-    add("--shapes", nargs="+", metavar="SHAPE", help=f"T,d,h,E,k or any of: {', '.join(SHAPES)}")
+    add("--shapes", nargs="+", metavar="SHAPE", help=SHAPES_HELP)
     add("--routers", nargs="+", choices=ROUTERS, default=ROUTERS, help="default: all")
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: all")
     add("--rounds", type=int, default=7, metavar="N", help="samples of each (default: %(default)s)")
@@ -35,31 +33,32 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    from capmoe.bench.run import run_bench, run_storage, run_tune
+    from capmoe.bench.report import Report
+    from capmoe.bench.run import run_bench, run_storage
 
-    settings = Settings.for_this_machine(args.rounds, args.routers, args.baselines)
-    shapes = [parse_shape(text) for text in args.shapes or ()]
+    chosen = [parse_shape(text) for text in args.shapes or ()]
     if (args.storage == "model") != (args.model is not None):
         raise ValueError("--storage model and --model go together")
+    cuda = torch.cuda.is_available() and not args.storage
+    device, dtype = ("cuda", torch.bfloat16) if cuda else ("cpu", torch.float32)
+    rounds = check_int("--rounds", args.rounds, 1)
+    settings = Settings(torch.device(device), dtype, rounds, args.routers, args.baselines)
+    report = Report(args.out, settings)
     if args.storage:
         flags.need_storage()
-        run_storage(args.storage, shapes, settings, args.pool_gb, args.model, args.out)
+        run_storage(args.storage, chosen, report, args.pool_gb, args.model)
         return 0
-    default = GPU_SHAPES if settings.device.type == "cuda" else CPU_SHAPES
-    shapes = shapes or [SHAPES[name] for name in default]
+    chosen = chosen or list(map(parse_shape, shapes.GPU_SHAPES if cuda else shapes.CPU_SHAPES))
     if args.tune:
-        return 0 if run_tune(shapes, settings, args.out) else CHECK_FAILED
-    run_bench(shapes, settings, args.out, args.resume)
+        from capmoe.bench.tune import tune  # this needs Triton
+
+        return 0 if tune(chosen, report) else CHECK_FAILED
+    run_bench(chosen, report, args.resume)
     return 0
 
 
 def add_check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shapes",
-        nargs="+",
-        metavar="SHAPE",
-        help=f"check these, in each dtype: T,d,h,E,k or any of: {', '.join(SHAPES)}",
-    )
+    parser.add_argument("--shapes", nargs="+", metavar="SHAPE", help=SHAPES_HELP)
     parser.add_argument(
         "--case-seconds",
         type=flags.count,
@@ -71,9 +70,9 @@ def add_check(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    shapes = [parse_shape(text) for text in args.shapes or ()]
+    chosen = [parse_shape(text) for text in args.shapes or ()]
     if not importlib.util.find_spec("triton"):
         raise ValueError("this checks the Triton kernels, and triton is not installed")
     from capmoe.bench.check import run_check
 
-    return 0 if run_check(shapes, args.case_seconds) else CHECK_FAILED
+    return 0 if run_check(chosen, args.case_seconds) else CHECK_FAILED

@@ -78,7 +78,10 @@ def test_timing_alternates_the_order_and_takes_medians(monkeypatch):
         return next(clock[call])
 
     monkeypatch.setattr(timing, "_sample", sample)
-    assert timing.interleaved({"a": "a", "b": "b"}, 3, CPU) == {"a": (2, 1, 9), "b": (5, 4, 6)}
+    assert timing.interleaved({"a": "a", "b": "b"}, 3, CPU) == {
+        "a": {"median_ms": 2, "min_ms": 1, "max_ms": 9, "ratio": 1},
+        "b": {"median_ms": 5, "min_ms": 4, "max_ms": 6, "ratio": 2.5},
+    }
     assert "".join(order) == "ababbaab"
 
 
@@ -105,7 +108,8 @@ def test_a_gpu_sample_starts_with_a_full_queue(host_ms, gpu_ms, expected, monkey
             return end.time - self.time
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    assert timing.interleaved({"step": step}, 3, torch.device("cuda"))["step"] == (expected,) * 3
+    time = timing.interleaved({"step": step}, 3, torch.device("cuda"))["step"]
+    assert time["min_ms"] == time["max_ms"] == expected
 
 
 def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
@@ -130,7 +134,7 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
 def test_nothing_is_timed_after_the_profiler_has_run(monkeypatch):
     events, sample = [], timing._sample
     monkeypatch.setattr(timing, "_sample", lambda *args: events.append("time") or sample(*args))
-    monkeypatch.setattr(timing, "kernel_times", lambda *_: events.append("profile") or [])
+    monkeypatch.setattr(timing, "kernel_times", lambda *_: events.append("profile") or {})
     floors.peak_rates.cache_clear()
     flags = ["--routers", "balanced", "--baselines", "--rounds", "1"]
     assert main(["bench", "--shapes", "70,8,8,4,2", "4,8,8,4,2", *flags]) == 0
@@ -138,12 +142,25 @@ def test_nothing_is_timed_after_the_profiler_has_run(monkeypatch):
 
 
 def test_the_floors_at_qwen3():
-    h100 = floors.Work(flops=797e9, bytes=2.8e9)  # in a millisecond
-    names = ["up_kernel", "project_kernel", "combine_kernel", "hidden_grad_kernel", "gemm"]
-    names += ["weight_grad_kernel", "project_kernel", "combine_kernel"]
-    measured = floors.floors(names, floors.work_of(shapes.SHAPES["qwen3"], 2), h100)
-    expected = [2.07, 1.035, 0.431, 1.035, 0, 0, 2.07, 0.431]
-    assert [floor or 0 for floor in measured] == pytest.approx(expected, rel=0.01)
+    h100 = 797e9, 2.8e9  # FLOPs and bytes in a millisecond
+    measured = floors.floors(shapes.SHAPES["qwen3"], 2, h100)
+    expected = {
+        "up": [2.07],
+        "project": [1.035, 2.07],
+        "combine": [0.431] * 2,
+        "hidden_grad": [1.035],
+    }
+    for name, times in expected.items():
+        assert measured[f"{name}_kernel"] == pytest.approx(times, rel=0.01)
+
+
+def test_a_kernel_has_no_floor_if_torch_ran_one_of_its_stages(monkeypatch):
+    launches = {"project_kernel": [1.0, 2.0], "gemm": [3.0], "weight_grad_kernel": [4.0]}
+    monkeypatch.setattr(timing, "kernel_times", lambda *_: launches)
+    case = {"shape": shapes.SHAPES["tiny"]._asdict(), "pass": "forward+backward"}
+    floors.profile(case, settings([], []))
+    assert [ms for _, ms in case["kernels"]] == [1, 2, 3, 4]
+    assert [floor is not None for floor in case["floors"]] == [True, True, False, False]
 
 
 @pytest.mark.interpreter

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from rich.console import Console
 
 from capmoe.bench import baselines, cases, targets, timing
 from capmoe.bench.shapes import BASELINES, SHAPES, Settings
@@ -72,9 +71,9 @@ def test_a_verdict_names_other_hardware_and_missing_baselines(gpu, capsys):
         "not compared with padded bmm, padded bmm compiled",
     )
     assert outcome(measured, "fine", SPEED, environment) == ("met", 2.0, *caveats)
-    Console(markup=False, width=80).print(targets.table(targets.judge(measured, environment)))
+    targets.print_verdicts(targets.judge(measured, environment))
     printed = capsys.readouterr().out
-    assert "met [1] [2]" in printed and "[1] {}\n[2] {}\n".format(*caveats) in printed
+    assert "fine: {}\nfine: {}\n".format(*caveats) in printed
 
 
 @pytest.mark.parametrize(("shape", "limit"), [("fine", 430), ("qwen3", 540), ("wide", 650)])
@@ -117,7 +116,6 @@ def test_a_full_run_measures_every_target(monkeypatch):
     monkeypatch.setattr(Settings, "graphs", (False, True))
     monkeypatch.setattr(timing, "graphed", lambda step: step)
     monkeypatch.setattr(timing, "_sample", lambda *_: 1.0)
-    monkeypatch.setattr(timing, "kernel_times", lambda *_: [])
     monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
     monkeypatch.setattr(cases, "find_spec", lambda package: True)
     monkeypatch.setattr(baselines, "transformers_experts", lambda moe, _: baselines.mm_loop(moe))

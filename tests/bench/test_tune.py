@@ -1,15 +1,15 @@
 import json
 import os
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from capmoe.bench import timing, tune
-from capmoe.bench.dry_run import Compiled
 from capmoe.bench.isolation import run_isolated
+from capmoe.bench.report import Report
 from capmoe.bench.shapes import Settings, Shape
 from capmoe.bench.stages import Stages
 from capmoe.bench.tune import candidates
@@ -89,8 +89,8 @@ def test_few_large_experts_can_go_to_grouped_mm(monkeypatch, user_file):
     monkeypatch.setattr(
         tune, "_milliseconds", lambda _, __, tried, ___: {t: 2.0 - t.grouped_mm for t in tried}
     )
-    settings = replace(Settings.for_this_machine(1, (), ()), dtype=torch.bfloat16)
-    list(tune.tune([Shape(1100, 32, 16, 2, 1)], settings))
+    report = Report(None, Settings(torch.device("cpu"), torch.bfloat16, rounds=1))
+    assert tune.tune([Shape(1100, 32, 16, 2, 1)], report)
     (winners,) = tuned.read(user_file).values()
     handed_over = [stage for stage, tile in winners._asdict().items() if tile.grouped_mm]
     assert handed_over == ["down", "input_grad", "up_grad", "down_grad"]
@@ -106,11 +106,8 @@ def test_few_large_experts_can_go_to_grouped_mm(monkeypatch, user_file):
     ],
 )
 def test_what_keeps_a_candidate_from_being_timed(change, reason):
-    kernel = Compiled(
-        name="up_kernel", fits=True, registers=255, spilled_bytes=0, shared_bytes=9,
-        racing_writes=[], programs=1, cubin=b"", ptx="", ttgir="",
-    )  # fmt: skip
-    assert tune.rejection_reason(replace(kernel, **change)) == reason
+    kernel = {"fits": True, "spilled_bytes": 0, "shared_bytes": 9, "racing_writes": []}
+    assert tune.rejection_reason(SimpleNamespace(**kernel | change)) == reason
 
 
 @pytest.mark.interpreter

@@ -1,11 +1,11 @@
 """Time one stored layer on a CPU: against ggml, and in each quantization against fp32."""
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from capmoe.bench import timing
 from capmoe.bench.agreement import relative_error
 from capmoe.bench.baselines import Forward
-from capmoe.bench.report import Results, StorageCase
+from capmoe.bench.report import Report
 from capmoe.bench.shapes import Shape
 from capmoe.layers.moe import MoE
 from capmoe.storage import ExpertFile, export
@@ -52,7 +52,7 @@ def _dequantized_layer(file: ExpertFile, shape: Shape) -> MoE:
 
 def _measure(
     layers: Mapping[str, Forward], reference: Forward, shape: Shape, steps: int, rounds: int
-) -> dict[str, dict[str, float]]:
+) -> dict[str, timing.Timing]:
     """Each layer's time for one step, and its error against the reference."""
     inputs = list(torch.randn(steps, *shape[:2]))
 
@@ -63,14 +63,15 @@ def _measure(
     errors = {name: relative_error(torch.cat(run(f)), expected) for name, f in layers.items()}
     calls = {name: functools.partial(run, layer) for name, layer in layers.items()}
     return {
-        name: {key: ms / steps for key, ms in time._asdict().items()} | {"error": errors[name]}
+        name: {key: time[key] / steps for key in time if key != "ratio"} | {"error": errors[name]}
         for name, time in timing.interleaved(calls, rounds, torch.device("cpu")).items()
     }
 
 
 @torch.no_grad()
-def speed_cases(shapes: Sequence[Shape], rounds: int, folder: Path) -> Iterator[StorageCase]:
-    ggml, sizes = find_ggml(), None
+def bench_speed(shapes: Sequence[Shape], folder: Path, report: Report) -> None:
+    ggml, sizes, rounds = find_ggml(), None, report.settings.rounds
+    advice = "" if ggml else "; install llama-cpp-python from source to compare with ggml"
     for shape in shapes or SPEED_SHAPES:
         if shape[1:] != sizes:
             sizes = shape[1:]
@@ -79,19 +80,16 @@ def speed_cases(shapes: Sequence[Shape], rounds: int, folder: Path) -> Iterator[
             reference = _dequantized_layer(file, shape)
         layers: dict[str, Forward] = {"capmoe": file.layer(0)}
         layers["capmoe, exact=False"] = ExpertFile(file.path, exact=False).layer(0)
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             if ggml is not None:
-                graph = GgmlLayer(ggml, file.catalog.layers[0], shape.tokens)
-                layers["ggml"] = stack.enter_context(contextlib.closing(graph))
+                layers["ggml"] = _ggml_layer(ggml, file.catalog.layers[0], shape.tokens, stack)
             rows = _measure(layers, reference, shape, DECODING_STEPS // shape.tokens or 1, rounds)
-        results: Results = {
-            name: row
-            | {"over_ggml": row["median_ms"] / rows["ggml"]["median_ms"] if ggml else None}
+        results = {
+            name: row | {"over_ggml": ggml and row["median_ms"] / rows["ggml"]["median_ms"]}
             for name, row in rows.items()
         }
-        advice = "" if ggml else "; install llama-cpp-python from source to compare with ggml"
         title = f"{shape.title}, and a shared expert{advice}"
-        yield StorageCase("speed", title, {"shape": shape}, results)
+        report.add(title, {"what": "speed", "shape": shape, "results": results})
 
 
 def _quantized_layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[str, list[int]]]:
@@ -107,18 +105,18 @@ def _quantized_layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[
     return layers, sizes
 
 
-def precision_cases(shapes: Sequence[Shape], rounds: int, folder: Path) -> Iterator[StorageCase]:
+def bench_precision(shapes: Sequence[Shape], folder: Path, report: Report) -> None:
     for sizes, group in itertools.groupby(shapes or PRECISION_SHAPES, lambda shape: shape[1:]):
         layers, expert_bytes = _quantized_layers(Shape(1, *sizes), folder)
         for shape in group:
             steps = DECODING_STEPS if shape.decoding else 1
-            rows = _measure(layers, layers[IN_MEMORY], shape, steps, rounds)
+            rows = _measure(layers, layers[IN_MEMORY], shape, steps, report.settings.rounds)
             for name, (routed, shared) in expert_bytes.items():
                 rows[name]["speed_up"] = rows[IN_MEMORY]["median_ms"] / rows[name]["median_ms"]
                 rows[name]["bytes"] = shape.num_experts * routed + shared
                 rows[name]["bytes_a_token"] = shape.top_k * routed + shared
             title = f"{shape.title}, and a shared expert"
-            yield StorageCase("precision", title, {"shape": shape}, rows)
+            report.add(title, {"what": "precision", "shape": shape, "results": rows})
 
 
 class _InitParams(ctypes.Structure):
@@ -144,54 +142,47 @@ def find_ggml() -> Ggml | None:
     return None
 
 
-class GgmlLayer:
-    """llama.cpp's graph for a softmax-routed layer with a shared expert, on the mapped file."""
+def _ggml_layer(ggml: Ggml, layer: StoredLayer, tokens: int, stack: ExitStack) -> Forward:
+    """llama.cpp's graph for a softmax-routed layer with a shared expert. `stack` frees it."""
+    (d, h, experts), k, router = layer.sizes, layer.options["top_k"], layer.small["gate.weight"]
+    file = router.span.file
+    buffer = ggml.backend_cpu_buffer_from_ptr(file.bytes.data_ptr(), file.size)
+    weights, backend = ggml.init(_InitParams(2**20, None, True)), ggml.backend_cpu_init()
+    floats = tokens * (k + 1) * (4 * h + 4 * d) + 8 * tokens * experts
+    c = ggml.init(_InitParams(2**22 + 4 * floats, None, False))
+    stack.callback(ggml.free, c)
+    stack.callback(ggml.free, weights)
+    stack.callback(ggml.backend_buffer_free, buffer)
+    stack.callback(ggml.backend_free, backend)
 
-    def __init__(self, ggml: Ggml, layer: StoredLayer, tokens: int) -> None:
-        self.ggml, (d, h, experts), k = ggml, layer.sizes, layer.options["top_k"]
-        self.layer, router = layer, layer.small["gate.weight"]
-        file = router.span.file
-        self.buffer = ggml.backend_cpu_buffer_from_ptr(file.bytes.data_ptr(), file.size)
-        self.weights = ggml.init(_InitParams(2**20, None, True))
-        floats = tokens * (k + 1) * (4 * h + 4 * d) + 8 * tokens * experts
-        c = self.context = ggml.init(_InitParams(2**22 + 4 * floats, None, False))
-        self.x = x = ggml.new_tensor_2d(c, GGML_F32, d, tokens)
-
-        scores = ggml.soft_max(c, ggml.mul_mat(c, self._weight(router), x))
-        chosen = ggml.argsort_top_k(c, scores, k)
-        gates = ggml.get_rows(c, ggml.reshape_3d(c, scores, 1, experts, tokens), chosen)
-        gates = ggml.reshape_2d(c, gates, k, tokens)
-        gates = ggml.reshape_3d(c, ggml.div(c, gates, ggml.sum_rows(c, gates)), 1, k, tokens)
-        gate, up, down = (self._weight(matrix, experts) for matrix in layer.routed[0].values())
-        rows = ggml.reshape_3d(c, x, d, 1, tokens)
-        hidden = ggml.swiglu_split(c, *(ggml.mul_mat_id(c, w, rows, chosen) for w in (gate, up)))
-        routed = ggml.mul(c, ggml.mul_mat_id(c, down, hidden, chosen), gates)
-        gate, up, down = map(self._weight, layer.shared.values())
-        hidden = ggml.swiglu_split(c, ggml.mul_mat(c, gate, x), ggml.mul_mat(c, up, x))
-        self.y = ggml.mul_mat(c, down, hidden)
-        for choice in range(k):
-            self.y = ggml.add(
-                c, self.y, ggml.view_2d(c, routed, d, tokens, 4 * k * d, 4 * choice * d)
-            )
-
-        self.graph, self.backend = ggml.new_graph(c), ggml.backend_cpu_init()
-        ggml.build_forward_expand(self.graph, self.y)
-        ggml.backend_cpu_set_n_threads(self.backend, torch.get_num_threads())
-
-    def _weight(self, first: Stored, count: int = 1) -> int:
-        tensor = self.ggml.new_tensor_3d(self.weights, int(first.kind), *first.shape[::-1], count)
-        self.ggml.backend_tensor_alloc(self.buffer, tensor, first.span.view().data_ptr())
+    def weight(first: Stored, count: int = 1) -> int:
+        tensor = ggml.new_tensor_3d(weights, int(first.kind), *first.shape[::-1], count)
+        ggml.backend_tensor_alloc(buffer, tensor, first.span.view().data_ptr())
         return tensor
 
-    def __call__(self, x: Tensor) -> Tensor:
-        y = torch.empty_like(x)
-        ctypes.memmove(self.ggml.get_data(self.x), x.data_ptr(), x.nbytes)
-        self.ggml.backend_graph_compute(self.backend, self.graph)
-        ctypes.memmove(y.data_ptr(), self.ggml.get_data(self.y), y.nbytes)
-        return y
+    x, graph = ggml.new_tensor_2d(c, GGML_F32, d, tokens), ggml.new_graph(c)
+    scores = ggml.soft_max(c, ggml.mul_mat(c, weight(router), x))
+    chosen = ggml.argsort_top_k(c, scores, k)
+    gates = ggml.get_rows(c, ggml.reshape_3d(c, scores, 1, experts, tokens), chosen)
+    gates = ggml.reshape_2d(c, gates, k, tokens)
+    gates = ggml.reshape_3d(c, ggml.div(c, gates, ggml.sum_rows(c, gates)), 1, k, tokens)
+    gate, up, down = (weight(matrix, experts) for matrix in layer.routed[0].values())
+    rows = ggml.reshape_3d(c, x, d, 1, tokens)
+    hidden = ggml.swiglu_split(c, *(ggml.mul_mat_id(c, w, rows, chosen) for w in (gate, up)))
+    routed = ggml.mul(c, ggml.mul_mat_id(c, down, hidden, chosen), gates)
+    gate, up, down = map(weight, layer.shared.values())
+    hidden = ggml.swiglu_split(c, ggml.mul_mat(c, gate, x), ggml.mul_mat(c, up, x))
+    y = ggml.mul_mat(c, down, hidden)
+    for choice in range(k):
+        y = ggml.add(c, y, ggml.view_2d(c, routed, d, tokens, 4 * k * d, 4 * choice * d))
+    ggml.build_forward_expand(graph, y)
+    ggml.backend_cpu_set_n_threads(backend, torch.get_num_threads())
 
-    def close(self) -> None:
-        self.ggml.backend_free(self.backend)
-        self.ggml.backend_buffer_free(self.buffer)
-        for context in (self.weights, self.context):
-            self.ggml.free(context)
+    def forward(inputs: Tensor) -> Tensor:
+        outputs = torch.empty_like(inputs)
+        ctypes.memmove(ggml.get_data(x), inputs.data_ptr(), inputs.nbytes)
+        ggml.backend_graph_compute(backend, graph)
+        ctypes.memmove(outputs.data_ptr(), ggml.get_data(y), outputs.nbytes)
+        return outputs
+
+    return forward

@@ -5,19 +5,19 @@ and nothing is computed with them.
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import shutil
 import sys
 import time
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from capmoe.bench.report import Results, StorageCase
+from capmoe.bench.report import Report, Results
 from capmoe.storage.mapping import PAGE, MappedFile, Span
 from capmoe.storage.pager import Pager
 
@@ -62,17 +62,12 @@ def most_frequent(phases: Workload, count: int) -> list[int]:
 
 
 def lru_hit_rates(phases: Workload, slots: int) -> dict[str, float]:
-    cache: OrderedDict[int, None] = OrderedDict()
-    rates = {}
+    load, rates = functools.lru_cache(slots)(lambda expert: None), {}
     for name, requests in phases.items():
-        hits = 0
+        earlier_hits = load.cache_info().hits
         for expert in requests.ravel().tolist():
-            hits += expert in cache
-            cache[expert] = None
-            cache.move_to_end(expert)
-            if len(cache) > slots:
-                cache.popitem(last=False)
-        rates[name] = hits / requests.size
+            load(expert)
+        rates[name] = (load.cache_info().hits - earlier_hits) / requests.size
     return {name: rates[name] for name in MEASURED}
 
 
@@ -81,7 +76,7 @@ def pinned_hit_rates(phases: Workload, slots: int) -> dict[str, float]:
     return {name: float(np.isin(phases[name], pinned).mean()) for name in MEASURED}
 
 
-def _simulation_case() -> StorageCase:
+def _simulate(report: Report) -> None:
     phases, pool = workload()
     results = {
         f"{policy}, {share:.1%} of the pool": hit_rates(phases, int(share * pool))
@@ -89,7 +84,7 @@ def _simulation_case() -> StorageCase:
         for policy, hit_rates in (("LRU", lru_hit_rates), ("pinned", pinned_hit_rates))
     }
     title = f"Simulation: hit rates over {pool} experts, on prose and then on code"
-    return StorageCase("simulation", title, {"experts": pool}, results)
+    report.add(title, {"what": "simulation", "experts": pool, "results": results})
 
 
 def _available_memory() -> int:
@@ -125,9 +120,8 @@ def _page_cache(path: Path, hints: bool) -> Iterator[Reader]:
             _touch(data[span.start : span.start + span.size])
         return (pager.hit_bytes or 0) - before
 
-    with warnings.catch_warnings(
-        action="ignore", category=RuntimeWarning
-    ):  # the pager warns of thrashing
+    # The pager warns of thrashing.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         yield read
     Span(file, 0, file.size).evict()
 
@@ -155,37 +149,33 @@ def _pinned(file: MappedFile, experts: list[int]) -> Iterator[Reader]:
         os.close(descriptor)
 
 
-def _measure(read: Reader, requests: np.ndarray, meter: Pager) -> dict[str, float | None]:
-    meter.reset()
-    started = time.perf_counter()
-    hit_bytes = sum(read(experts) for experts in requests.tolist())
-    seconds, report = time.perf_counter() - started, meter.report()
-    return {
-        "hit_rate": hit_bytes / (requests.size * EXPERT_BYTES),
-        "device_bytes": report.device_bytes,
-        "seconds": seconds,
-        "reclaim_ratio": report.reclaim_ratio,
-    }
-
-
 def _strategies(file: MappedFile, phases: Workload, slots: int) -> Results:
     readers = {
-        "page cache, hints": lambda: _page_cache(file.path, True),
-        "page cache, no hints": lambda: _page_cache(file.path, False),
-        "pinned, O_DIRECT": lambda: _pinned(file, most_frequent(phases, slots)),
+        "page cache, hints": _page_cache(file.path, True),
+        "page cache, no hints": _page_cache(file.path, False),
+        "pinned, O_DIRECT": _pinned(file, most_frequent(phases, slots)),
     }
-    results: dict[str, dict[str, float | None]] = {}
-    meter = Pager(str(file.path), hints=False)
+    meter, results = Pager(str(file.path), hints=False), {}
     for strategy, reader in readers.items():
         Span(file, 0, file.size).evict()
-        with reader() as read:
-            measured = {name: _measure(read, trace, meter) for name, trace in phases.items()}
-        results |= {f"{strategy}, {name}": measured[name] for name in MEASURED}
+        with reader as read:
+            for phase, requests in phases.items():
+                meter.reset()
+                started = time.perf_counter()
+                hit_bytes = sum(read(experts) for experts in requests.tolist())
+                seconds, report = time.perf_counter() - started, meter.report()
+                if phase in MEASURED:
+                    results[f"{strategy}, {phase}"] = {
+                        "hit_rate": hit_bytes / (requests.size * EXPERT_BYTES),
+                        "device_bytes": report.device_bytes,
+                        "seconds": seconds,
+                        "reclaim_ratio": report.reclaim_ratio,
+                    }
     return results
 
 
-def cache_cases(pool_gb: float, folder: Path) -> Iterator[StorageCase]:
-    yield _simulation_case()
+def bench_cache(pool_gb: float, folder: Path, report: Report) -> None:
+    _simulate(report)
     if sys.platform != "linux":
         raise ValueError(f"the replay needs Linux's counters and O_DIRECT, not {sys.platform}")
     bytes_per_copy = workload()[1] * EXPERT_BYTES
@@ -203,4 +193,4 @@ def cache_cases(pool_gb: float, folder: Path) -> Iterator[StorageCase]:
     )
     details = {"pool_bytes": size, "memory_bytes": memory, "tokens": TOKENS, "needed_bytes": needed}
     results = _strategies(MappedFile(folder / "pool"), phases, slots)
-    yield StorageCase("replay", title, details, results)
+    report.add(title, {"what": "replay", **details, "results": results})
