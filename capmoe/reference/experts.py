@@ -131,7 +131,7 @@ def experts_forward(
     if _suits_grouped_mm(x, weights, len(assignments)):
         used = assignments[:num_used].long()
         pre = _add_few_rows(out, x, gates, weights, activation, used, plan.offsets[1:])
-        saved = F.pad(pre, (0, 0, 0, len(assignments) - num_used)) if keep else pre[:0]
+        saved = F.pad(pre, (0, 0, 0, len(assignments) - num_used)) if keep else pre[:0].clone()
         return out.to(x.dtype), saved
 
     width, row_gates = weights.up.shape[1], gates.flatten()[assignments, None]
