@@ -109,7 +109,7 @@ def test_a_broken_task_is_reported_without_a_traceback(my_task, capsys, old, new
         ("--factors 1 -1", "factors must be positive.*got -1"),
         ("--factors nan", "factors must be positive.*got nan"),
         ("--factors 1,2", "--factors.*separated by spaces, got '1,2'"),
-        ("--seeds 0", "seeds must be a count of at least 1, got 0"),
+        ("--seeds 0", "seeds must be at least 1, got 0"),
         ("--variants fair", r"\['balanced', 'collapsed'\], got 'fair'"),
         ("--max-drop-rate 2", "max_drop_rate must be from 0 to 1.*got 2"),
         ("--max-cost 0", "max_cost must be.*got 0"),

@@ -3,10 +3,10 @@
 import argparse
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from capmoe.cli.parser import Parser
-from capmoe.frontiers.points import factor_text
 from capmoe.sweep import store
 from capmoe.sweep.store import Results
 
@@ -19,16 +19,9 @@ def _check_comparable(ours: Results, reference: Results) -> None:
     for name, results, wanted in (("DIR", ours, "triton"), ("TORCH_DIR", reference, "torch")):
         if (backend := results.settings.get("backend", "auto")) != wanted:
             raise ValueError(f"{name} must be a sweep with --backend {wanted}, got {backend}")
-    expected, actual = (
-        reference.settings | reference.fingerprints,
-        ours.settings | ours.fingerprints,
-    )
-    for name in expected | actual:
-        if name != "backend" and actual.get(name) != expected.get(name):
-            raise ValueError(
-                f"the sweeps must have the same {name}, "
-                f"got {actual.get(name)} and {expected.get(name)}"
-            )
+    as_torch = replace(ours, settings=ours.settings | {"backend": "torch"})
+    if changes := store.changes(reference, as_torch):
+        raise ValueError(f"the sweeps must have the same settings, but {'; '.join(changes)}")
     if not reference.records or not reference.records.keys() <= ours.records.keys():
         raise ValueError("TORCH_DIR must hold a finished run, and DIR every run that it holds")
 
@@ -40,7 +33,7 @@ def _compare(args: argparse.Namespace) -> None:
     _check_comparable(ours, reference)
     differing = 0
     for run, record in reference.records.items():
-        print(f"{run.variant}, factor {factor_text(run.capacity_factor)}, seed {run.seed}")
+        print(run)
         for name in store.LOSSES:
             loss, expected = getattr(ours.records[run].point, name), getattr(record.point, name)
             difference = abs(loss - expected) / expected

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from capmoe.core.state import one_thread
 from capmoe.data.sources import read_tokens
 from capmoe.frontiers.points import Point
 from capmoe.sweep import Run, store
-from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.tasks.language.model import next_token_loss
 from capmoe.sweep.tasks.language.presets import PRESETS
@@ -96,8 +94,9 @@ def _many_experts(args: argparse.Namespace) -> None:
         for name, factor in MANY_EXPERTS_SETTINGS
         for seed in range(args.seeds // 2)
     ]
-    with closing(Sweep(task=replace(task, name="64 experts"), folder=folder).open()) as sweep:
-        finish_runs(sweep, runs)
+    sweep = Sweep(task=replace(task, name="64 experts"), folder=folder)
+    with sweep.open():
+        sweep.finish(runs)
     print(f"\n{seed_table({run: sweep.results.records[run] for run in runs})}")
 
 
@@ -118,12 +117,12 @@ def _few_experts(args: argparse.Namespace) -> None:
         return model
 
     sweep = Sweep(task=replace(task, name="Capacity study", train=train), folder=args.out)
-    with closing(sweep.open()):
-        finish_runs(sweep, [run for seed in range(args.seeds) for run in _runs(seed)])
-    print(report(args.out, args.seeds, plots_folder=args.out))
+    with sweep.open():
+        sweep.finish([run for seed in range(args.seeds) for run in _runs(seed)])
+    print(report(args.out, args.seeds))
 
 
-def report(folder: Path, seeds: int, plots_folder: Path) -> str:
+def report(folder: Path, seeds: int) -> str:
     """The tables of a finished study."""
     records = store.load(folder).records
     settings = [
@@ -131,7 +130,7 @@ def report(folder: Path, seeds: int, plots_folder: Path) -> str:
         for runs in zip(*map(_runs, range(seeds)), strict=True)
     ]
     rows = json.loads((folder / BATCH_SIZES_FILE).read_bytes())
-    return summarise(settings, [row for row in rows if row["seed"] < seeds], plots_folder)
+    return summarise(settings, [row for row in rows if row["seed"] < seeds])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

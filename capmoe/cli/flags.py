@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +17,10 @@ def count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return int(text)
+
+
+def count_adder(group: argparse._ActionsContainer) -> Callable[..., argparse.Action]:
+    return partial(group.add_argument, type=count, metavar="N")
 
 
 def _factor(text: str) -> float | None:
@@ -78,10 +84,13 @@ def need_storage() -> None:
     need_extra("storage", "gguf", "numba", "safetensors")
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+
+
 def add_loading(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="to compute in")
+    add_device(parser)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="to compute in")
 
 
 def device_of(args: argparse.Namespace) -> torch.device:

@@ -5,7 +5,6 @@ import random
 import sys
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -34,7 +33,7 @@ def add_frontier(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a checkpoint's folder, its name on the hub, or a GGUF file")
     add("--out", type=Path, required=True, metavar="DIR", help="for the report and the settings")
     flags.add_data(parser)
-    add_size = partial(add, type=flags.count, metavar="N")
+    add_size = flags.count_adder(parser)
     add_size("--tokens", default=16384, help="how many to measure on (default: %(default)s)")
     add_size("--tokens-per-batch", default=2048, help="default: %(default)s")
     add_size("--context", default=512, help="tokens in a sequence (default: %(default)s)")
@@ -93,10 +92,8 @@ def _frontier(args: argparse.Namespace) -> None:
             factors=args.factors and [*args.factors, None],
             forward=forward,
             pools=args.pools,
-            max_drop_rate=gate.max_drop_rate,
-            max_cost=gate.max_cost,
-            max_loss_increase=gate.max_loss_increase,
             per_layer="loss" if args.per_layer == "loss" else bool(args.per_layer),
+            **vars(gate),
         )
     result = replace(result, perplexity=True)
     print(f"{result}\n\nWrote {', '.join(map(str, result.write(args.out, args.model)))}")

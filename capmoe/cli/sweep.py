@@ -5,12 +5,12 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 
 import capmoe
 from capmoe.cli import flags
@@ -18,9 +18,10 @@ from capmoe.cli.parser import need_extra
 from capmoe.core.checks import check_weight
 from capmoe.core.options import BACKENDS, Backend
 from capmoe.core.state import forked_rng, one_thread
+from capmoe.frontiers.result import Frontier
 from capmoe.sweep import Task, store
 from capmoe.sweep.engine import CHECKPOINT_EVERY, Sweep
-from capmoe.sweep.ranks import Ranks, join_ranks, select_local_gpu, world_size
+from capmoe.sweep.ranks import join_ranks, select_local_gpu, world_size
 from capmoe.sweep.tasks import clusters
 from capmoe.sweep.tasks.language.presets import DEFAULT_VARIANTS, PLACED, PRESETS, Preset
 
@@ -65,20 +66,10 @@ def add_sweep(parser: argparse.ArgumentParser) -> None:
         help="also train dropless, to compare the loss with (default: for the language model, and "
         "with --max-loss-increase)",
     )
-    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
-    add(
-        "--ranks-per-run",
-        type=flags.count,
-        metavar="N",
-        help="under torchrun, how many ranks train each run together",
-    )
-    add(
-        "--checkpoint-every",
-        type=flags.count,
-        default=CHECKPOINT_EVERY,
-        metavar="STEPS",
-        help="default: %(default)s",
-    )
+    flags.add_device(parser)
+    add_count = flags.count_adder(parser)
+    add_count("--ranks-per-run", help="under torchrun, how many ranks train each run together")
+    add_count("--checkpoint-every", default=CHECKPOINT_EVERY, help="steps (default: %(default)s)")
     add("--tensorboard", action="store_true", help="log each run to DIR/tensorboard as it trains")
     _add_language_flags(parser)
     resume_hint = "; finished runs are saved, and the same command resumes"
@@ -87,22 +78,19 @@ def add_sweep(parser: argparse.ArgumentParser) -> None:
 
 def _add_language_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the language model", "Sizes default to the preset's.")
-    add = group.add_argument
+    add, add_count = group.add_argument, flags.count_adder(group)
     actions = [
         *flags.add_data(group),
         add("--tokenizer", metavar="NAME_OR_PATH", help="of Hugging Face's (default: bytes)"),
-        add("--vocab-size", type=flags.count, metavar="N", help="for token shards"),
+        add_count("--vocab-size", help="for token shards"),
         add("--preset", choices=PRESETS, help="default: large on cuda, small on a CPU"),
-        *(
-            add(flag, dest=name, type=int, metavar="N", help=what)
-            for flag, (name, what) in SIZES.items()
-        ),
+        *(add_count(flag, dest=name, help=what) for flag, (name, what) in SIZES.items()),
         add("--learning-rate", type=float, metavar="RATE", help="at its peak"),
         add("--backend", choices=BACKENDS, help="of the MoE layers (default: auto)"),
         add("--compile", action="store_true", default=None, help="train under torch.compile"),
         add("--pools", type=flags.count, metavar="P", help="give every variant this many pools"),
         add("--place", action="store_true", default=None, help="and place them during training"),
-        add("--expert-parallel", type=int, metavar="N", help="divide a run's experts over N ranks"),
+        add_count("--expert-parallel", help="divide a run's experts over N ranks"),
     ]
     for flag, variant in (("--choice-bias", "biased"), ("--position-order", "position")):
         summary = f"add the variant '{variant}'"
@@ -110,63 +98,58 @@ def _add_language_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(language_flags=actions)
 
 
-def _sweep(args: argparse.Namespace) -> None:
-    gate = flags.gate_of(args)
+def _check_flags(args: argparse.Namespace) -> None:
     language_flags = [flag for flag in args.language_flags if getattr(args, flag.dest) is not None]
     if language_flags and (args.task is not None or args.text is None):
         flag = language_flags[0].option_strings[0]
         problem = "needs --text" if args.task is None else f"cannot go with {args.task}"
         raise ValueError(f"{flag} is for the language model, and {problem}")
-    if args.control is False and gate.max_loss_increase is not None:
+    if args.control is False and args.max_loss_increase is not None:
         raise ValueError("--max-loss-increase compares with the control, which --no-control omits")
     if args.tensorboard:
         need_extra("sweep", "tensorboard")
-    from capmoe.sweep.console import run_sweep  # matplotlib is slow to load
-
-    set_up = _cluster_task if args.task is None else _user_task
-    if args.text is not None:
-        set_up = _language_task
-    with set_up(args) as (task, task_code, ranks):
-        if args.factors is not None:
-            task = replace(task, factors=args.factors, only_at={})
-        if args.seeds is not None:
-            task = replace(task, seeds=args.seeds)
-        if args.control is not None or gate.max_loss_increase is not None:
-            task = replace(task, control=args.control is not False)
-        sweep = Sweep(
-            task=task,
-            folder=args.out,
-            task_code=task_code,
-            checkpoint_every=args.checkpoint_every,
-            tensorboard=args.tensorboard,
-            ranks=ranks,
-        )
-        run_sweep(sweep, gate)
+    is_built_in = args.task is None and args.text is None
+    if is_built_in and ((args.ranks_per_run or 1) > 1 or args.device == "cuda"):
+        raise ValueError("the built-in task runs on one rank's CPU: give --text or a task")
 
 
-@contextmanager
-def _cluster_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None, Ranks]]:
-    if (args.ranks_per_run or 1) > 1:
-        raise ValueError(
-            "--ranks-per-run needs --text or a task: the built-in one runs on one rank"
-        )
-    if args.device == "cuda":
-        raise ValueError("--device cuda needs --text or a task: the built-in one runs on a CPU")
-    task = _with_variants(clusters.task(), args.variants)
-    with one_thread(), join_ranks(1, cuda=False) as ranks:
-        yield task, None, ranks
+def _sweep(args: argparse.Namespace) -> None:
+    gate = flags.gate_of(args)
+    _check_flags(args)
+    from capmoe.sweep.report import write_report  # matplotlib is slow to load
+
+    with ExitStack() as stack:
+        sweep = _set_up(args, stack)
+        if stack.enter_context(sweep.open()):
+            sweep.finish(sweep.grid)
+        if sweep.ranks.rank == 0:
+            frontier = Frontier(points=sweep.settings(), **vars(gate))
+            paths = write_report(sweep, frontier)
+            print(f"\n{frontier}\n\nWrote {', '.join(map(str, paths))}")
 
 
-@contextmanager
-def _user_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None, Ranks]]:
-    # The task puts its model on any device. --device only decides whether ranks get GPUs and NCCL.
-    cuda = flags.device_of(args).type == "cuda" and world_size() > 1
+def _set_up(args: argparse.Namespace, stack: ExitStack) -> Sweep:
+    """Make the task and join the other ranks. `stack` undoes the process-wide settings."""
+    is_built_in = args.task is None and args.text is None
+    # A user's task puts its model on any device, so this only gives its ranks GPUs and NCCL.
+    cuda = not is_built_in and flags.device_of(args).type == "cuda" and world_size() > 1
     if cuda:
         select_local_gpu()
-    task, task_code = _import_task(args.task)
-    task = _with_variants(task, args.variants)
-    with join_ranks(args.ranks_per_run or 1, cuda) as ranks:
-        yield task, task_code, ranks
+    if is_built_in:
+        stack.enter_context(one_thread())
+    if args.text is None:  # a user's module must not see the run's group when it is imported
+        task, task_code = (clusters.task(), None) if is_built_in else _import_task(args.task)
+        task = _with_variants(task, args.variants)
+    ranks = stack.enter_context(join_ranks(args.ranks_per_run or args.expert_parallel or 1, cuda))
+    if args.text is not None:
+        task, task_code = _language_task(args, ranks.per_run, stack), None
+    if args.factors is not None:
+        task = replace(task, factors=args.factors, only_at={})
+    if args.seeds is not None:
+        task = replace(task, seeds=args.seeds)
+    if args.control is not None or args.max_loss_increase is not None:
+        task = replace(task, control=args.control is not False)
+    return Sweep(task, args.out, task_code, args.checkpoint_every, args.tensorboard, ranks)
 
 
 def _with_variants(task: Task, variants: list[str] | None) -> Task:
@@ -203,10 +186,7 @@ def _import_task(spec: str) -> tuple[Task, str]:
     return task, store.code_fingerprint(inspect.getsource(module), function_name)
 
 
-@contextmanager
-def _language_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None, Ranks]]:
-    from torch.distributed.device_mesh import init_device_mesh
-
+def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> Task:
     from capmoe.data.sources import read_tokens
     from capmoe.data.tokens import load_tokenizer
     from capmoe.sweep.tasks.language.task import deterministic, language_task
@@ -215,9 +195,12 @@ def _language_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None,
     size = args.preset or ("large" if device.type == "cuda" else "small")
     preset = _with_size_flags(PRESETS[size], args)
     backend: Backend = args.backend or "auto"
-    ep_size = 1 if args.expert_parallel is None else args.expert_parallel
-    per_run = args.ranks_per_run or ep_size
-    _check_expert_parallel(ep_size, preset.model.num_experts, per_run)
+    ep_size, num_experts = args.expert_parallel or 1, preset.model.num_experts
+    if num_experts % ep_size or per_run % ep_size:
+        raise ValueError(
+            f"--expert-parallel must divide the model's {num_experts} experts and the {per_run} "
+            f"ranks of a run, got {ep_size}"
+        )
     if args.tokenizer:
         need_extra("sweep", "tokenizers")
     tokens = read_tokens(
@@ -232,30 +215,22 @@ def _language_task(args: argparse.Namespace) -> Iterator[tuple[Task, str | None,
     variants = [*(args.variants or DEFAULT_VARIANTS), *(args.added or ())]
     more = [f"pools={args.pools}"] * bool(args.pools) + [PLACED] * bool(args.place)
     variants = [",".join([name, *more]) for name in variants]
-    if device.type == "cuda" and world_size() > 1:
-        select_local_gpu()
-    with (
-        deterministic(),
-        one_thread() if size != "large" else nullcontext(),
-        join_ranks(per_run, device.type == "cuda") as ranks,
-    ):
-        _check_backend(backend, device)
-        mesh = None
-        if ranks.per_run > 1:
-            shape = (ranks.per_run // ep_size, ep_size)
-            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "ep"))
-        task = language_task(
-            tokens, preset, device, mesh, backend, variants=variants, compiled=bool(args.compile)
-        )
-        yield task, None, ranks
+    stack.enter_context(deterministic())
+    if size != "large":
+        stack.enter_context(one_thread())
+    _check_backend(backend, device)
+    mesh, shape = None, (per_run // ep_size, ep_size)
+    if per_run > 1:
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "ep"))
+    return language_task(
+        tokens, preset, device, mesh, backend, variants=variants, compiled=bool(args.compile)
+    )
 
 
 def _with_size_flags(preset: Preset, args: argparse.Namespace) -> Preset:
-    for flag, (name, _) in SIZES.items():
+    for name, _ in SIZES.values():
         if (value := getattr(args, name)) is None:
             continue
-        if value < 1:
-            raise ValueError(f"{flag} must be at least 1, got {value}")
         if hasattr(preset, name):
             preset = replace(preset, **{name: value})
         else:
@@ -277,17 +252,3 @@ def _check_backend(backend: Backend, device: torch.device) -> None:
         capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)
     except RuntimeError as error:
         raise ValueError(f"--backend {backend} cannot run here: {error}") from error
-
-
-def _check_expert_parallel(size: int, num_experts: int, per_run: int) -> None:
-    if size < 1 or num_experts % size:
-        raise ValueError(
-            f"--expert-parallel must divide the model's {num_experts} experts, got {size}"
-        )
-    if (world := world_size()) % size:
-        raise ValueError(
-            f"--expert-parallel must divide the number of ranks, {world}, got {size}; "
-            f"start them with torchrun --nproc-per-node {size}"
-        )
-    if per_run % size:
-        raise ValueError(f"--expert-parallel must divide --ranks-per-run, {per_run}, got {size}")

@@ -153,6 +153,7 @@ class _StopForward(BaseException):
     """Ends a forward pass whose later layers are not needed yet."""
 
 
+@dataclass
 class _Solver:
     """Solves the layers in the order that they run, each with the earlier ones already calibrated.
 
@@ -160,20 +161,18 @@ class _Solver:
     The batch that completes a layer goes on to the next layer, so one batch needs only one pass.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        batches: list[object],
-        forward: Forward | None,
-        strength: float,
-        gather: Gather,
-    ) -> None:
+    model: nn.Module
+    batches: list[object]
+    forward: Forward | None
+    strength: float
+    gather: Gather
+
+    def __post_init__(self) -> None:
         self.biases: dict[str, Tensor] = {}
         self.changed: dict[str, float] = {}
-        self._layers, self._strength, self._gather = moe_layers(model), strength, gather
-        self._batches, self._run = batches, functools.partial(run_batch, model, forward=forward)
+        self._layers = moe_layers(self.model)
         # The ranks of a sharded model must go through every layer together, so none stops early.
-        self._is_alone = len(gather(None)) == 1
+        self._is_alone = len(self.gather(None)) == 1
         self._unsolved: list[str] = []
         self._logits: list[Tensor] = []  # those of the first unsolved layer so far
         self._batches_seen = 0  # how many batches those logits come from
@@ -185,21 +184,21 @@ class _Solver:
         with contextlib.ExitStack() as hooks:
             for name, layer in self._layers.items():
                 hooks.enter_context(_watch_logits(layer, functools.partial(self._on_logits, name)))
-            calls = [self._count_calls(batch) for batch in self._batches]
-            order = self._gather([name for counter in calls for name in counter])
+            calls = [self._count_calls(batch) for batch in self.batches]
+            order = self.gather([name for counter in calls for name in counter])
             self._unsolved = list(dict.fromkeys(itertools.chain(*order)))
-            cycle = itertools.cycle(zip(self._batches, calls, strict=True))
+            cycle = itertools.cycle(zip(self.batches, calls, strict=True))
             while self._unsolved:
                 batch, self._expected_calls = next(cycle)
                 self._target, self._calls = self._unsolved[0], Counter()
                 with contextlib.suppress(_StopForward):
-                    self._run(batch)
+                    run_batch(self.model, batch, self.forward)
                 if self._target is not None:  # the pass ran to its end
                     self._finish_batch()
 
     def _count_calls(self, batch: object) -> Counter[str]:
         self._calls = Counter()
-        self._run(batch)
+        run_batch(self.model, batch, self.forward)
         return self._calls
 
     def _on_logits(self, name: str, logits: Tensor, mask: Tensor | None) -> None:
@@ -219,7 +218,7 @@ class _Solver:
     def _finish_batch(self) -> bool:
         """Solve the first unsolved layer if this was its last batch, and return whether it was."""
         self._batches_seen += 1
-        if self._batches_seen < len(self._batches):
+        if self._batches_seen < len(self.batches):
             return False
         logits, self._logits, self._batches_seen = self._logits, [], 0
         self._solve_layer(self._unsolved.pop(0), logits)
@@ -228,7 +227,7 @@ class _Solver:
     def _solve_layer(self, name: str, logits: list[Tensor]) -> None:
         layer = self._layers[name]
         if not self._is_alone:
-            by_rank = self._gather([part.cpu() for part in logits])
+            by_rank = self.gather([part.cpu() for part in logits])
             logits = [part.to(layer.compute_device) for part in itertools.chain(*by_rank)]
         if not sum(map(len, logits)):
             raise ValueError(f"no token reached {name or 'the layer'} with finite logits")
@@ -236,12 +235,10 @@ class _Solver:
         scored = Scored(torch.cat(logits), None, options)
         old = None if old is None else old.to(scored.logits)
         start = scored.logits.new_zeros(layer.num_experts) if old is None else old
-        new = start.lerp(quantiles.even_bias(scored, start, options), self._strength)
+        new = start.lerp(quantiles.even_bias(scored, start, options), self.strength)
         before, after = (quantiles.chosen(scored, bias, options) for bias in (old, new))
-        self.biases[name], self.changed[name] = (
-            new,
-            int((before & ~after).sum()) / int(before.sum()),
-        )
+        self.biases[name] = new
+        self.changed[name] = int((before & ~after).sum()) / int(before.sum())
         layer.expert_bias.set(new)
 
 

@@ -1,6 +1,5 @@
 """Predicting the drops and the cost at any factors, from the loads of one pass."""
 
-from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping
@@ -42,33 +41,24 @@ class Curve:
         groups = self._flops_per_slot.items()
         return sum(flops * self._capacity(*group, ticks[group[0]]) for group, flops in groups)
 
-    def drop_rate(self, ticks: Mapping[str, int]) -> float:
-        dropped = sum(float(self.of_layer(name, [tick])[0]) for name, tick in ticks.items())
+    def drop_rate(self, ticks: Mapping[str, int], left: float = LEFT_BY_REROUTING) -> float:
+        """With `left=0` this is a lower bound, at which rerouting fills every free slot."""
+        dropped = sum(float(self.of_layer(name, [tick], left)[0]) for name, tick in ticks.items())
         return dropped / max(self._assignments, 1)
 
-    def least_drop_rate(self, tick: int) -> float:
-        """The drop rate at one factor for all layers, if rerouting filled every free slot."""
-        dropped = 0
-        for name, groups in self._pool_loads.items():
-            for tokens, loads in groups.items():
-                slots = self._pool_size(name) * self._capacity(name, tokens, tick)
-                excess = torch.stack(loads) - slots
-                excess = excess.sum(1) if self.configs[name].reroute else excess
-                dropped += int(excess.clamp(min=0).sum())
-        return dropped / max(self._assignments, 1)
-
-    def of_layer(self, name: str, ticks: list[int]) -> tuple[Tensor, Tensor]:
+    def of_layer(self, name: str, ticks: list[int], left: float) -> tuple[Tensor, Tensor]:
         """One layer's expected drops, and its FLOPs, at each of the ticks."""
         dropped, flops = torch.zeros(2, len(ticks), dtype=torch.float64, device="cpu")
         for tokens, loads in self._pool_loads[name].items():
             capacities = dropped.new_tensor([self._capacity(name, tokens, tick) for tick in ticks])
             flops += capacities * self._flops_per_slot[name, tokens]
-            for load in loads:
-                excess = load - self._pool_size(name) * capacities[:, None]
-                overflow = excess.clamp(min=0).sum(1)
+            # Taking fewer calls at once for more ticks bounds the memory.
+            for calls in torch.stack(loads).split(max(MAX_CAPACITIES // len(ticks), 1)):
+                excess = calls[:, None] - self._pool_size(name) * capacities[:, None]
+                overflow = excess.clamp(min=0).sum(2)
                 if self.configs[name].reroute:
-                    overflow = excess.sum(1).clamp(min=0).lerp(overflow, LEFT_BY_REROUTING)
-                dropped += overflow
+                    overflow = excess.sum(2).clamp(min=0).lerp(overflow, left)
+                dropped += overflow.sum(0)
         return dropped, flops
 
     def candidate_ticks(self, name: str) -> list[int]:
@@ -95,39 +85,17 @@ class Curve:
         return options.capacity(tokens, config.num_experts)
 
 
-class Candidates(ABC):
-    """The settings that a search can try, numbered by `steps` in order of rising cost."""
+class Candidates:
+    """The settings that a search can try, numbered by `steps` in order of rising cost.
 
-    steps: range
+    In this base class all layers share a factor, and a step is its number of ticks.
+    """
+
     resolution = 0.0  # a search ends when the costs on its two sides are this close
 
     def __init__(self, curve: Curve) -> None:
         self.curve = curve
         self._baseline_flops = max(curve.flops(dict.fromkeys(curve.configs, TICKS)), 1)
-
-    @abstractmethod
-    def ticks(self, step: int) -> dict[str, int]: ...
-
-    @abstractmethod
-    def factors(self, step: int) -> float | dict[str, float]: ...
-
-    def equivalent(self, step: int) -> range:
-        """The steps that need no measurement of their own once this one has been measured."""
-        return range(step, step + 1)
-
-    def cost(self, step: int) -> float:
-        return self.curve.flops(self.ticks(step)) / self._baseline_flops
-
-    def last_within(self, max_cost: float) -> int:
-        """The last step within the cost, or the first step if none is."""
-        return self.steps[max(bisect_right(self.steps, max_cost, key=self.cost) - 1, 0)]
-
-
-class OneFactor(Candidates):
-    """All layers share a factor, and a step is its number of ticks."""
-
-    def __init__(self, curve: Curve) -> None:
-        super().__init__(curve)
         # At factor E / k, every buffer holds all tokens.
         last = max(-(-TICKS * c.num_experts // c.top_k) for c in curve.configs.values())
         self.steps = range(1, last + 1)
@@ -135,15 +103,23 @@ class OneFactor(Candidates):
     def ticks(self, step: int) -> dict[str, int]:
         return dict.fromkeys(self.curve.configs, step)
 
-    def factors(self, step: int) -> float:
+    def factors(self, step: int) -> float | dict[str, float]:
         # Of the factors that give the same buffers, the largest is safest at another batch size.
         steps = self.equivalent(step)
         return 1.0 if TICKS in steps else steps[-1] / TICKS
 
     def equivalent(self, step: int) -> range:
+        """The steps that need no measurement of their own once this one has been measured."""
         cost = self.cost(min(step, self.steps[-1]))
         start = bisect_left(self.steps, cost, key=self.cost)
         return self.steps[start : bisect_right(self.steps, cost, start, key=self.cost)]
+
+    def cost(self, step: int) -> float:
+        return self.curve.flops(self.ticks(step)) / self._baseline_flops
+
+    def last_within(self, max_cost: float) -> int:
+        """The last step within the cost, or the first step if none is."""
+        return self.steps[max(bisect_right(self.steps, max_cost, key=self.cost) - 1, 0)]
 
 
 class LayerFactors(Candidates):
@@ -159,7 +135,7 @@ class LayerFactors(Candidates):
         self._ticks = {name: curve.candidate_ticks(name) for name in curve.configs}
         raises = []
         for name, ticks in self._ticks.items():
-            dropped, flops = curve.of_layer(name, ticks)
+            dropped, flops = curve.of_layer(name, ticks, LEFT_BY_REROUTING)
             # The running minimum keeps one layer's steps in order when all are sorted.
             gains = (-dropped.diff() / flops.diff().clamp(min=1)).cummin(0).values
             weight = 1.0 if weights is None else weights[name]

@@ -2,19 +2,16 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from html import escape
 from typing import TYPE_CHECKING, Any
 
 import matplotlib.style
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from capmoe.frontiers.points import Point, diverged, label, seeds_of
@@ -30,11 +27,6 @@ VARIANT_COLOURS = ("#2563eb", "#ea7317", "#9333ea", "#0d9488", "#be185d", "#6b72
 VARIANT_MARKERS = "osD^v"
 RATE_TICKS = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
 COST_LABEL = "cost (buffer FLOPs over those at factor 1.0)"
-LOSS_TITLES = {
-    "loss": "as trained",
-    "position_order_loss": "in position order",
-    "dropless_loss": "dropless",
-}
 STYLE = {
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "svg.fonttype": "none",
@@ -45,16 +37,15 @@ STYLE = {
     "axes.spines.right": False,
     "axes.edgecolor": "#9ca3af",
     "axes.axisbelow": True,
+    "axes.grid": True,
     "grid.color": "#e5e7eb",
     "legend.frameon": False,
 }
 
 
-@contextmanager
-def plot_style() -> Iterator[None]:
+def plot_style() -> AbstractContextManager[None]:
     """Figures must be both made and rendered inside this block."""
-    with matplotlib.style.context(["default", STYLE]):
-        yield
+    return matplotlib.style.context(["default", STYLE])
 
 
 def render(figure: Figure, file_format: str) -> bytes:
@@ -64,67 +55,59 @@ def render(figure: Figure, file_format: str) -> bytes:
     return image.getvalue()
 
 
-def image(figure: Figure, description: str) -> str:
-    data = base64.b64encode(render(figure, "svg")).decode()
-    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'
+def image(figure: Figure, title: str) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(render(figure, 'svg')).decode()}"
+    return f'<h3>{escape(title)}</h3><img alt="{escape(title)}" src="{source}">'
 
 
-def load_image(point: Point, title: str) -> str:
-    return f"<h3>{escape(title)}</h3>{image(load_plot(point), f'Load: {title}')}"
-
-
-def series(frontier: "Frontier") -> dict[str, list[Point]]:
-    """The points that each line of a plot joins, by the line's name."""
-    lines: dict[str, list[Point]] = {}
-    for point in frontier.points:
-        kind = "one factor" if point.layer_factors is None else label(point)
-        lines.setdefault(point.variant or kind, []).append(point)
-    return lines
-
-
-def frontier_plot(frontier: "Frontier", by_variant: Mapping[str, list[Point]]) -> Figure:
+def frontier_plot(frontier: "Frontier") -> Figure:
     """The drop rate against cost, and the loss beside it if there is one."""
-    has_loss = any(point.loss is not None for point in frontier.points)
-    figure, (axes, *beside) = panels(1 + has_loss, height=3.9)
-    legend = _against_cost(axes, by_variant, "drop_rate", frontier.max_cost)
-    for index, (variant, settings) in enumerate(by_variant.items()):
-        limited = [s for s in settings if not s.is_dropless and not diverged(s)]
-        if any(s.reroute_rate for s in limited):
-            costs, rerouted = [s.cost for s in limited], [s.reroute_rate for s in limited]
-            (line,) = axes.plot(costs, rerouted, "--", mfc="white", **variant_style(index))
-            legend.append((line, f"{variant}: reroute rate"))
-    seeds = [s for row in by_variant.values() for setting in row for s in seeds_of(setting)]
-    rates = [rate for seed in seeds for rate in (seed.drop_rate, seed.reroute_rate)]
-    rate_axis(axes, [*rates, 2 * frontier.max_drop_rate])
-    axes.set_xlabel(COST_LABEL)
+    quantities = ["drop_rate"]
+    if any(point.loss is not None for point in frontier.points):
+        quantities.append("perplexity" if frontier.perplexity else "loss")
+    series: dict[str, list[Point]] = {}  # the points that each line joins
+    finite = [point for point in frontier.points if not diverged(point)]
+    for point in finite:
+        kind = "one factor" if point.layer_factors is None else label(point)
+        series.setdefault(point.variant or kind, []).append(point)
+
+    figure, row = panels(len(quantities), height=3.9)
+    costs = [1.0, frontier.max_cost, *(point.cost for point in finite if not point.is_dropless)]
+    margin = 0.05 * (max(costs) - min(costs)) + 0.01
+    for axes, quantity in zip(row, quantities, strict=True):
+        for index, (name, points) in enumerate(series.items()):
+            _against_cost(axes, points, quantity, index, name)
+        axes.set(xlabel=COST_LABEL, ylabel=f"held-out {quantity}")
+        axes.set_xlim(min(costs) - margin, max(costs) + margin)
+    rates = [max(seed.drop_rate, seed.reroute_rate) for p in finite for seed in seeds_of(p)]
+    rate_axis(row[0], max([*rates, 2 * frontier.max_drop_rate]))
 
     size = frontier.max_cost, frontier.max_drop_rate
-    box = Rectangle((0, 0), *size, facecolor=f"{GATE}22", edgecolor=GATE, zorder=0.8)
-    axes.add_artist(box)
-    legend.append((box, f"gate: ≤ {100 * size[1]:g}% at cost ≤ {size[0]:g}"))
+    name = f"gate: ≤ {100 * size[1]:g}% at cost ≤ {size[0]:g}"
+    row[0].add_artist(Rectangle((0, 0), *size, fc=f"{GATE}22", ec=GATE, zorder=0.8, label=name))
     if (best := frontier.best) is not None:
-        (ring,) = axes.plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=GATE, mew=2)
-        legend.append((ring, "cheapest that meets it"))
-    for axes in beside:
-        quantity = "perplexity" if frontier.perplexity else "loss"
-        names = {name for _, name in legend}
-        entries = _against_cost(axes, by_variant, quantity, frontier.max_cost)
-        legend += [(handle, name) for handle, name in entries if name not in names]
-        axes.set(xlabel=COST_LABEL, ylabel=f"held-out {quantity}")
-    add_legend(figure, legend)
-    return figure
+        name = "cheapest that meets it"
+        row[0].plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=GATE, mew=2, label=name)
+    return with_legend(figure)
 
 
-def loss_plot(frontier: "Frontier", by_variant: Mapping[str, list[Point]]) -> Figure:
-    figure, row = panels(len(LOSS_TITLES), height=3.6, share_y=True)
-    for axes, (quantity, title) in zip(row, LOSS_TITLES.items(), strict=True):
-        legend = _against_cost(axes, by_variant, quantity, frontier.max_cost)
-        limit = axes.axvline(frontier.max_cost, color=GATE, linewidth=1, linestyle="--")
-        axes.set_title(title)
-    row[0].set_ylabel("held-out loss")
-    row[len(row) // 2].set_xlabel(COST_LABEL)
-    add_legend(figure, [*legend, (limit, "the cost limit")])
-    return figure
+def _against_cost(axes: Axes, points: list[Point], quantity: str, index: int, name: str) -> None:
+    """A line through the points, with a dot for each seed and a band from lowest to highest."""
+    points = [point for point in points if getattr(point, quantity) is not None]
+    limited, style = [point for point in points if not point.is_dropless], line_style(index, name)
+    colour, cost = style["color"], [point.cost for point in limited]
+    seeds = [[getattr(seed, quantity) for seed in seeds_of(point)] for point in limited]
+    low, high = list(map(min, seeds)), list(map(max, seeds))
+    axes.fill_between(cost, low, high, color=colour, alpha=0.13, linewidth=0)
+    axes.plot(cost, seeds, ".", color=colour, alpha=0.55, markersize=5)
+    axes.plot(cost, [getattr(point, quantity) for point in limited], **style)
+    if quantity != "drop_rate":
+        # Dropless costs E / k, far off the axis, so it is drawn as a horizontal line.
+        for dropless in points[len(limited) :]:
+            style = line_style(index, label(dropless)) | {"marker": "", "linestyle": ":"}
+            axes.axhline(getattr(dropless, quantity), **style)
+    elif any(rerouted := [point.reroute_rate for point in limited]):
+        axes.plot(cost, rerouted, "--", mfc="white", **line_style(index, f"{name}: reroute rate"))
 
 
 def load_plot(point: Point) -> Figure:
@@ -135,86 +118,52 @@ def load_plot(point: Point) -> Figure:
         experts, loads = np.arange(len(peaks)), np.reshape(layer.load, (len(peaks), -1))
         mean, capacity = loads.sum(1) / layer.calls, loads.shape[1] * layer.capacity / layer.calls
         within = np.minimum(mean, capacity)
-        axes.bar(experts, within, color="#93b4e8")
+        axes.bar(experts, within, color="#93b4e8", label="mean load")
         axes.bar(experts, mean - within, bottom=within, color=DROPPED)
-        (peak,) = axes.plot(experts, peaks, "_", color=INK)
-        line = axes.axhline(capacity, color=DROPPED, linewidth=1.2, linestyle="--")
+        axes.plot(experts, peaks, "_", color=INK, label="busiest batch")
+        axes.axhline(capacity, color=DROPPED, linewidth=1.2, linestyle="--", label="capacity")
         title = f"{layer.name or 'layer'}: C = {layer.capacity / layer.calls:.6g}"
         axes.set(title=title, xlabel="pool" if layer.pools else "expert")
         axes.set_ylim(0, 1.08 * max(*peaks, capacity, 1))
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
     for axes in grid[::PANELS_IN_ROW]:
         axes.set_ylabel("assignments a batch")
-    mean_load = Rectangle((0, 0), 1, 1, color="#93b4e8")
-    add_legend(figure, [(mean_load, "mean load"), (peak, "busiest batch"), (line, "capacity")])
-    return figure
+    return with_legend(figure)
 
 
-def _against_cost(
-    axes: Axes, by_variant: Mapping[str, list[Point]], quantity: str, max_cost: float
-) -> list[tuple[Artist, str]]:
-    """A line for each variant, with a dot for each seed and a band from lowest to highest."""
-    legend: list[tuple[Artist, str]] = []
-    costs = [max_cost, 1.0]
-    for index, (variant, settings) in enumerate(by_variant.items()):
-        style = variant_style(index)
-        colour = style["color"]
-        finite = [s for s in settings if not diverged(s) and getattr(s, quantity) is not None]
-        limited = [s for s in finite if not s.is_dropless]
-        cost = [s.cost for s in limited]
-        seeds = [[getattr(seed, quantity) for seed in seeds_of(s)] for s in limited]
-        low, high = list(map(min, seeds)), list(map(max, seeds))
-        axes.fill_between(cost, low, high, color=colour, alpha=0.13, linewidth=0)
-        axes.plot(cost, seeds, ".", color=colour, alpha=0.55, markersize=5)
-        values = [getattr(s, quantity) for s in limited]
-        (line,) = axes.plot(cost, values, markersize=6, **style)
-        legend.append((line, variant))
-        costs += cost
-        # Dropless costs E / k, far off the axis, so it is drawn as a horizontal line.
-        for dropless in finite[len(limited) :] if quantity != "drop_rate" else ():
-            level = axes.axhline(getattr(dropless, quantity), color=colour, linestyle=":")
-            legend.append((level, label(dropless)))
-    margin = 0.05 * (max(costs) - min(costs)) + 0.01
-    axes.set_xlim(min(costs) - margin, max(costs) + margin)
-    axes.grid()
-    dot = Line2D([], [], color=INK, alpha=0.55, marker=".", linestyle="")
-    if any(points[0].seeds for points in by_variant.values()):
-        legend.append((dot, "one seed"))
-    return legend
-
-
-def variant_style(index: int) -> dict[str, Any]:
+def line_style(index: int, name: str) -> dict[str, Any]:
     return {
         "color": VARIANT_COLOURS[index % len(VARIANT_COLOURS)],
         "marker": VARIANT_MARKERS[index % len(VARIANT_MARKERS)],
+        "label": f" {name}",  # a legend leaves out labels that start with an underscore
     }
 
 
-def rate_axis(axes: Axes, rates: Sequence[float]) -> None:
+def rate_axis(axes: Axes, highest: float) -> None:
     # A linear axis would squeeze the drop limit into its lowest pixels, and a log axis has no zero.
     axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
-    top = 1.15 * np.nanmax([*rates, 0.01])
+    top = 1.15 * max(0.01, highest)
     axes.set_yticks([tick for tick in RATE_TICKS if tick <= top])
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:g}%"))
+    axes.yaxis.set_major_formatter(lambda rate, _: f"{100 * rate:g}%")
     axes.set(ylim=(-top / 2000, top), ylabel="drop rate (square-root scale)")
 
 
-def panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, list[Axes]]:
+def panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
     columns = min(count, PANELS_IN_ROW)
     rows = -(-count // columns)
     figure = Figure(figsize=(WIDTH, height * rows + 0.3), layout="constrained")
-    first = figure.add_subplot(rows, columns, 1)
-    shared = first if share_y else None
-    rest = [figure.add_subplot(rows, columns, i + 1, sharey=shared) for i in range(1, count)]
-    return figure, [first, *rest]
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def add_legend(figure: Figure, entries: Sequence[tuple[object, str]]) -> None:
-    """Each entry is something that was drawn, and its name."""
-    handles, names = zip(*entries, strict=True)
-    fitting = max(LEGEND_CHARACTERS // (max(map(len, names)) + 6), 1)  # 6 for the handle
-    columns = len(entries) if len(entries) <= 5 and sum(map(len, names)) < 80 else min(fitting, 4)
-    figure.legend(handles, names, loc="outside upper center", ncols=columns)
+def with_legend(figure: Figure) -> Figure:
+    """Add one legend above the panels, with each of their labels once."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, names = axes.get_legend_handles_labels()
+        entries |= dict(zip(names, handles, strict=True))
+    fitting = max(LEGEND_CHARACTERS // (max(map(len, entries)) + 6), 1)  # 6 for the handle
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=min(fitting, 4))
+    return figure
 
 
 def _signed_root(values: ArrayLike) -> np.ndarray:

@@ -6,9 +6,9 @@ float 1.2, and rounding never rules out a setting that lies exactly on a limit.
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from typing import Any
 
 from torch import nn
 
@@ -65,15 +65,12 @@ class LayerCounts(Pickled):
     pools: PoolCounts | None = None
 
     def __add__(self, other: "LayerCounts") -> "LayerCounts":
-        weight, other_weight = self.dropped_weight, other.dropped_weight
+        summed = ("calls", "dropped_weight", *TOTALS)
         return replace(
             self,
-            **{name: getattr(self, name) + getattr(other, name) for name in ("calls", *TOTALS)},
+            **{name: getattr(self, name) + getattr(other, name) for name in summed},
             load=tuple(map(operator.add, self.load, other.load)),
             peak_load=tuple(map(max, self.peak_load, other.peak_load)),
-            dropped_weight=None
-            if weight is None or other_weight is None
-            else weight + other_weight,
             pools=self.pools and other.pools and self.pools + other.pools,
         )
 
@@ -111,17 +108,11 @@ class Point(Pickled):
     @classmethod
     def pool(cls, variant: str, seeds: Sequence["Point"]) -> "Point":
         """One point with the counts of all the seeds, and the means of their losses."""
-        return cls(
-            variant=variant,
-            seeds=tuple(seeds),
-            capacity_factor=seeds[0].capacity_factor,
-            layers=tuple(layer for seed in seeds for layer in seed.layers),
-            batches=seeds[0].batches,
-            loss=_mean(seed.loss for seed in seeds),
-            untouched_loss=_mean(seed.untouched_loss for seed in seeds),
-            position_order_loss=_mean(seed.position_order_loss for seed in seeds),
-            dropless_loss=_mean(seed.dropless_loss for seed in seeds),
-            seconds_per_batch=fmean(seed.seconds_per_batch for seed in seeds),
+        losses = ("loss", "untouched_loss", "position_order_loss", "dropless_loss")
+        means = {name: _mean(seeds, name) for name in (*losses, "seconds_per_batch")}
+        layers = tuple(layer for seed in seeds for layer in seed.layers)
+        return replace(
+            seeds[0], variant=variant, seeds=tuple(seeds), layers=layers, by_position=None, **means
         )
 
     def apply(self, model: nn.Module) -> None:
@@ -234,24 +225,25 @@ class Point(Pickled):
     @property
     def loss_increase_error(self) -> float | None:
         """The standard error of `loss_increase`, from each seed's difference from its control."""
-        rises = [seed.loss_increase for seed in self.seeds if seed.loss_increase is not None]
-        if (mean := self.loss_increase) is None or len(rises) < 2:
-            return None
-        return math.dist(rises, [mean] * len(rises)) / math.sqrt(len(rises) * (len(rises) - 1))
+        std = _std(self.seeds, "loss_increase")
+        return None if std is None else std / math.sqrt(len(self.seeds))
 
     @property
     def loss_std(self) -> float | None:
         """The sample standard deviation of the seeds' losses, if there are at least two."""
-        losses = [seed.loss for seed in self.seeds if seed.loss is not None]
-        if self.loss is None or len(losses) < 2:
-            return None
-        # statistics.stdev would raise on the NaN of a run that diverged.
-        return math.dist(losses, [self.loss] * len(losses)) / math.sqrt(len(losses) - 1)
+        return _std(self.seeds, "loss")
 
 
-def _mean(losses: Iterable[float | None]) -> float | None:
-    known = [loss for loss in losses if loss is not None]
-    return sum(known) / len(known) if known else None
+def _mean(seeds: Sequence[Point], name: str) -> Any:
+    values = [getattr(seed, name) for seed in seeds]
+    return None if None in values else sum(values) / len(values)
+
+
+def _std(seeds: Sequence[Point], name: str) -> float | None:
+    if len(seeds) < 2 or (mean := _mean(seeds, name)) is None:
+        return None
+    # statistics.stdev would raise on the NaN of a run that diverged.
+    return math.hypot(*(getattr(seed, name) - mean for seed in seeds)) / math.sqrt(len(seeds) - 1)
 
 
 def seeds_of(point: Point) -> tuple[Point, ...]:

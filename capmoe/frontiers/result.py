@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 
 from capmoe.core.checks import check_weight
@@ -32,15 +31,11 @@ class Limits:
     def __post_init__(self) -> None:
         if self.max_loss_increase is not None:
             check_weight("max_loss_increase", self.max_loss_increase)
-        for name in ("max_drop_rate", "max_cost"):
-            if isinstance(value := getattr(self, name), bool) or not isinstance(value, Real):
-                raise TypeError(f"{name} must be a number, got {value!r}")
-        if not 0 <= self.max_drop_rate <= 1:
+        check_weight("max_cost", self.max_cost, positive=True)
+        if check_weight("max_drop_rate", self.max_drop_rate) > 1:
             raise ValueError(
                 f"max_drop_rate must be from 0 to 1 (0.02 is 2%), got {self.max_drop_rate}"
             )
-        if not 0 < self.max_cost < math.inf:
-            raise ValueError(f"max_cost must be finite and above 0, got {self.max_cost}")
 
     def meets_gate(self, point: Point) -> bool:
         """Whether the point is within every limit. In a sweep, each of its seeds must be."""

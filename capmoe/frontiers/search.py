@@ -11,7 +11,7 @@ from torch import nn
 
 from capmoe.core.checks import check_option
 from capmoe.core.state import forked_rng
-from capmoe.frontiers.curve import TICKS, Candidates, Curve, LayerFactors, OneFactor
+from capmoe.frontiers.curve import LEFT_BY_REROUTING, TICKS, Candidates, Curve, LayerFactors
 from capmoe.frontiers.measure import (
     Factors,
     Forward,
@@ -198,10 +198,13 @@ class _Search:
             and candidates.cost(high) - candidates.cost(low) <= candidates.resolution
         )
 
-    def first_step(self, drop_rate: Callable[[int], float], limit: float) -> int:
-        """The first step whose predicted `drop_rate` is within the limit."""
-        steps = self.candidates.steps
-        return steps.start + bisect_left(steps, True, key=lambda step: drop_rate(step) <= limit)
+    def first_step(self, limit: float, left: float = LEFT_BY_REROUTING) -> int:
+        """The first step at which the latest curve's drop rate is within the limit."""
+        steps, ticks, curve = self.candidates.steps, self.candidates.ticks, self.latest_curve
+        index = bisect_left(
+            steps, True, key=lambda step: curve.drop_rate(ticks(step), left) <= limit
+        )
+        return steps.start + index
 
     def sorted_points(self) -> list[Point]:
         return [self.points[step] for step in sorted(self.points)]
@@ -209,10 +212,10 @@ class _Search:
 
 def _search_one_factor(measure: Measure, limits: Limits) -> list[Point]:
     dropless, curve = measure(None)
-    search = _Search(OneFactor(curve), measure, limits)
+    search = _Search(Candidates(curve), measure, limits)
 
     def predict() -> int:
-        return search.first_step(search.latest_curve.least_drop_rate, limits.max_drop_rate)
+        return search.first_step(limits.max_drop_rate, left=0)
 
     reroutes = any(config.reroute for config in curve.configs.values())
     if reroutes and not diverged(dropless):
@@ -228,16 +231,11 @@ def _search_one_factor(measure: Measure, limits: Limits) -> list[Point]:
 def _search_layer_factors(candidates: Candidates, measure: Measure, limits: Limits) -> list[Point]:
     search = _Search(candidates, measure, limits)
 
-    def drop_rate(step: int) -> float:
-        return search.latest_curve.drop_rate(candidates.ticks(step))
-
     def predict() -> int | None:
         # The limit is shifted by the curve's error at the step where the curve was measured.
-        expected, actual = (
-            drop_rate(search.latest_step),
-            search.points[search.latest_step].drop_rate,
-        )
-        step = search.first_step(drop_rate, limits.max_drop_rate + expected - actual)
+        expected = search.latest_curve.drop_rate(candidates.ticks(search.latest_step))
+        actual = search.points[search.latest_step].drop_rate
+        step = search.first_step(limits.max_drop_rate + expected - actual)
         return step if search.too_low <= step <= search.enough else None
 
     search.visit(candidates.last_within(limits.max_cost))

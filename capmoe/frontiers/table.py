@@ -44,17 +44,13 @@ COLUMNS = (
     Column("buffer_bytes", "buffer MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
 )
 PERPLEXITY = Column("perplexity", "perplexity", "{:.3f}".format)
-# This many points fit beside a layer's name in a terminal.
-POINTS_BY_LAYER = 6
-
-
-def _factor_cell(point: Point) -> str:
-    return factor_text(point.capacity_factor) if point.layer_factors is None else "per layer"
+LAYER_COLUMNS = ("setting", "variant", "layer", "capacity_factor", "drop_rate")
 
 
 def _values(frontier: "Frontier", point: Point) -> dict[str, object]:
+    factor = factor_text(point.capacity_factor)
     values: dict[str, object] = {c.name: getattr(point, c.name, None) for c in COLUMNS}
-    values["capacity_factor"] = _factor_cell(point)
+    values["capacity_factor"] = "per layer" if point.layer_factors else factor
     if frontier.perplexity and point.loss is not None:
         values["perplexity"] = point.perplexity
     values["meets_gate"] = frontier.meets_gate(point)
@@ -78,25 +74,29 @@ def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[lis
     return table
 
 
+def representatives(frontier: "Frontier") -> list[Point]:
+    """Each variant's cheapest point within the limits, or else its last within the cost limit."""
+    chosen: dict[str | None, Point] = {}
+    for point in sorted(frontier.points, key=lambda point: point.cost):
+        cheaper = chosen.setdefault(point.variant, point)
+        if point.cost <= frontier.max_cost and not frontier.meets_gate(cheaper):
+            chosen[point.variant] = point
+    return [point for point in frontier.points if point is chosen[point.variant]]
+
+
+def _layer_factor(point: Point, name: str) -> str:
+    return factor_text((point.layer_factors or {}).get(name, point.capacity_factor))
+
+
 def layer_cells(frontier: "Frontier") -> list[list[str]]:
-    """A row for each layer, with its drop rate at the best point and those near the cost limit."""
-    limited, best = [point for point in frontier.points if not point.is_dropless], frontier.best
-    ranked = sorted(limited, key=lambda p: (p is not best, abs(p.cost - frontier.max_cost)))
-    shown = {id(point) for point in ranked[:POINTS_BY_LAYER]}
-    columns = [(point, point.layer_drop_rates) for point in limited if id(point) in shown]
-    names = dict.fromkeys(name for _, rates in columns for name in rates)
-    if len(names) < 2:
-        return []
-
-    def cell(name: str, point: Point, rates: dict[str, float]) -> str:
-        factor = f" at {point.layer_factors[name]}" if point.layer_factors else ""
-        return f"{rates[name]:.2%}{factor}" if name in rates else ""
-
-    return [
-        ["drop by layer", *(f"{p.variant or ''} {_factor_cell(p)}".strip() for p, _ in columns)],
-        ["(cost)", *(f"{point.cost:.3f}" for point, _ in columns)],
-        *([name, *(cell(name, *column) for column in columns)] for name in names),
+    """A row for each layer of each representative point, unless the model has only one layer."""
+    rows = [
+        [f"{point.variant or ''} {name}".strip(), _layer_factor(point, name), f"{rate:.2%}"]
+        for point in representatives(frontier)
+        if len(rates := point.layer_drop_rates) > 1
+        for name, rate in rates.items()
     ]
+    return rows and [["layer", "factor", "drop"], *rows]
 
 
 def text_tables(frontier: "Frontier") -> list[str]:
@@ -115,35 +115,21 @@ def aligned(table: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def csv_table(frontier: "Frontier") -> str:
-    return _csv([_values(frontier, point) for point in frontier.points])
-
-
-def layer_csv_table(frontier: "Frontier") -> str:
-    """A row for each layer of each point, with the point's row number in `setting`."""
-    return _csv(
-        {
-            "setting": number,
-            "variant": point.variant,
-            "layer": name,
-            "capacity_factor": factor_text(
-                (point.layer_factors or {}).get(name, point.capacity_factor)
-            ),
-            "drop_rate": rate,
-        }
+def csv_tables(frontier: "Frontier") -> list[bytes]:
+    """The table of the points, and that of the layers, whose `setting` is a row of the first."""
+    rows = [_values(frontier, point) for point in frontier.points]
+    layers = [
+        (number, point.variant, name, _layer_factor(point, name), rate)
         for number, point in enumerate(frontier.points, 1)
         for name, rate in point.layer_drop_rates.items()
-    )
+    ]
+    return [_csv([rows[0], *(row.values() for row in rows)]), _csv([LAYER_COLUMNS, *layers])]
 
 
-def _csv(rows: Iterable[dict[str, object]]) -> str:
+def _csv(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for number, row in enumerate(rows):
-        if number == 0:
-            writer.writerow(row)
-        writer.writerow(map(_escape_formula, row.values()))
-    return text.getvalue()
+    csv.writer(text, lineterminator="\n").writerows(map(_escape_formula, row) for row in rows)
+    return text.getvalue().encode()
 
 
 def _escape_formula(value: object) -> object:

@@ -5,32 +5,33 @@ sends them to rank 0 at the end or at the next start. So a killed sweep loses no
 the ranks need no shared file system.
 """
 
+import hashlib
 import json
 import re
-from contextlib import closing
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
 
 import torch
-from filelock import BaseFileLock
 from torch import nn
 
 from capmoe.core.provenance import environment
 from capmoe.core.state import forked_rng
 from capmoe.frontiers.measure import assess, collect_batches, evaluating
-from capmoe.frontiers.points import Point, factor_text
+from capmoe.frontiers.points import Point
 from capmoe.layers.model import moe_layers
 from capmoe.sweep import store
 from capmoe.sweep.ranks import Ranks
 from capmoe.sweep.store import Record, Results, TokenMap
 from capmoe.sweep.task import Run, Task
-from capmoe.sweep.tracking import Checkpoints, OnStep, RunTracker
+from capmoe.sweep.tracking import Tracker, remove_checkpoints
 
 CHECKPOINT_EVERY = 500
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Sweep:
     """A task, the folder for its results, and the ranks that train it."""
 
@@ -50,35 +51,29 @@ class Sweep:
         # The settings leave out the grid, so that a sweep over another grid can reuse the runs.
         settings = dict(self.task.settings)
         self.results = Results(task=self.task.name, settings=settings, fingerprints=fingerprints)
-        self._lock: BaseFileLock | None = None
 
-    def open(self) -> Self:
-        """Lock the folder until `close`, and start or resume its results. Only rank 0 does this."""
-        self._lock = store.lock(self.folder)
-        try:
-            self.results = store.resume(self.results, self.folder)
-        except BaseException:
-            self.close()
-            raise
-        return self
+    @contextmanager
+    def open(self) -> Iterator[bool]:
+        """Rank 0 locks the folder and resumes its results. Every rank learns whether it could."""
+        self._check_ranks_agree()
+        with ExitStack() as stack:
+            opened = False
+            try:
+                if self.ranks.rank == 0:
+                    stack.enter_context(store.lock(self.folder))
+                    self.results, opened = store.resume(self.results, self.folder), True
+            finally:  # if rank 0 raises, the other ranks must stop waiting and leave
+                opened = self.ranks.gather("opened", opened)[0]
+            yield opened
 
-    def close(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-
-    def check_ranks_agree(self) -> None:
+    def _check_ranks_agree(self) -> None:
         """Refuse ranks whose tasks differ, as when two machines have other text at one path."""
-        identity = {"the task": self.task.name, **self.task.settings}
-        if self.ranks.is_leader:  # the other ranks never read the held-out batches
-            identity |= self.results.fingerprints
-        expected, *others = self.ranks.gather("task", identity)
+        expected, *others = self.ranks.gather("task", self.results)
         for rank, other in enumerate(others, 1):
-            for name in other:
-                if other[name] != expected.get(name):
-                    raise ValueError(
-                        f"{name} must be the same on all ranks, got {expected.get(name)} on rank 0 "
-                        f"and {other[name]} on rank {rank}"
-                    )
+            if rank % self.ranks.per_run:  # only a leader reads the held-out batches
+                other = replace(other, fingerprints=expected.fingerprints)
+            if changes := store.changes(expected, other):
+                raise ValueError(f"rank {rank} has another task than rank 0: {'; '.join(changes)}")
 
     @property
     def grid(self) -> list[Run]:
@@ -97,20 +92,26 @@ class Sweep:
         has_dropless_run = None in self.task.only_at.get(variant, self.task.factors)
         return variant if has_dropless_run else self.task.controls.get(variant, variant)
 
-    def finish(self, run: Run, on_step: OnStep | None = None) -> Record | None:
-        """Train a run on this rank's group. The leader measures it, saves it and returns it."""
-        with forked_rng(run.seed):
-            model, tracker = self._train(run, on_step)
-            record = self._measure(run, model, tracker) if self.ranks.is_leader else None
-        if record is not None:
-            self.results.records[run] = record
-            store.save(self.results, self.folder, self.ranks.rank)
-        # No rank may remove its checkpoint until the leader has saved the result.
-        self.ranks.gather(f"saved {run}", None, within_group=True)
-        self.checkpoints(run).remove()
-        return record
+    def finish(self, runs: list[Run]) -> None:
+        """Train the runs that have no result. With N groups of ranks, each takes every Nth run."""
+        ranks = self.ranks
+        self._merge_rank_results("start")
+        pending = ranks.gather("pending", [r for r in runs if r not in self.results.records])[0]
+        total, finished = len(runs), len(runs) - len(pending)
+        if ranks.rank == 0:
+            print(f"{self.task.name}: {total} runs, {finished} already finished", file=sys.stderr)
+        for index in range(ranks.rank // ranks.per_run, len(pending), ranks.groups):
+            run = pending[index]
+            with forked_rng(run.seed):
+                self._train(run, f"[{finished + index + 1}/{total}]")
+            # No rank may remove its checkpoint until the leader has saved the result.
+            ranks.gather(f"saved {index}", None, within_group=True)
+            remove_checkpoints(self._checkpoint_prefix(run))
+        self._merge_rank_results("end")
+        for run in runs:  # a kill just after a result was saved leaves that run's checkpoint behind
+            remove_checkpoints(self._checkpoint_prefix(run))
 
-    def merge_rank_results(self, key: str) -> None:
+    def _merge_rank_results(self, key: str) -> None:
         """Move the runs that other ranks have saved into results.json. Every rank calls this."""
         by_rank = self.ranks.gather(key, store.load_rank_results(self.results, self.folder))
         if self.ranks.rank == 0 and any(by_rank):
@@ -118,13 +119,15 @@ class Sweep:
                 self.results.records.update(records)
             store.save(self.results, self.folder)
         self.ranks.gather(f"{key}, saved", None)
-        store.remove_rank_results(self.folder)
+        for path in self.folder.glob(store.RANK_RESULTS):
+            path.unlink(missing_ok=True)
         self.ranks.gather(f"{key}, removed", None)
 
-    def checkpoints(self, run: Run) -> Checkpoints:
-        identity = [self.task.name, self.task.settings, self.task_code, run_name(run)]
-        folder = self.folder / store.CHECKPOINT_FOLDER
-        return Checkpoints(folder, json.dumps(identity, sort_keys=True), self.ranks.per_run > 1)
+    def _checkpoint_prefix(self, run: Run) -> Path:
+        identity = [self.task.name, self.task.settings, self.task_code, str(run)]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        name = f"{digest[:16]}-rank{self.ranks.rank % self.ranks.per_run}"
+        return self.folder / store.CHECKPOINT_FOLDER / name
 
     def settings(self) -> tuple[Point, ...]:
         """Return the finished grid, with the seeds of each variant and factor pooled.
@@ -147,29 +150,34 @@ class Sweep:
             for (variant, _), runs in seeds.items()
         )
 
-    def _train(self, run: Run, on_step: OnStep | None) -> tuple[nn.Module, RunTracker]:
+    def _train(self, run: Run, counter: str) -> None:
+        """Train a run on this rank's group. The leader then measures it and saves it."""
         log_folder = None
         if self.tensorboard and self.ranks.is_leader:
-            name = re.sub(r"[^\w=,. -]", "_", run_name(run))
-            log_folder = self.folder / store.TENSORBOARD_FOLDER / name
-        tracker = RunTracker(self.checkpoints(run), self.checkpoint_every, on_step, log_folder)
-        with closing(tracker):
+            log_folder = (
+                self.folder / store.TENSORBOARD_FOLDER / re.sub(r"[^\w=,. -]", "_", str(run))
+            )
+        prefix = self._checkpoint_prefix(run)
+        tracker = Tracker(prefix, self.checkpoint_every, log_folder, self.ranks.rank == 0)
+        with closing(tracker), tracker.progress:
             model = self.task.train(replace(run, _tracker=tracker))
         if not isinstance(model, nn.Module):
             raise TypeError(f"train must return the trained nn.Module, got {model!r}")
-        return model, tracker
+        if self.ranks.is_leader:
+            record = self.results.records[run] = self._measure(run, model, tracker)
+            store.save(self.results, self.folder, self.ranks.rank)
+            print(f"{counter} {run}: {_summary(record)}", file=sys.stderr)
 
-    def _measure(self, run: Run, model: nn.Module, tracker: RunTracker) -> Record:
+    def _measure(self, run: Run, model: nn.Module, tracker: Tracker) -> Record:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        train_seconds = tracker.seconds
         _check_trained_at(model, run.capacity_factor)
         return Record(
+            train_seconds=tracker.seconds,  # this comes first, to leave out the time of measuring
             point=assess(model, self.held_out, run.capacity_factor, self.task.forward),
-            train_seconds=train_seconds,
             environment=environment(model),
             token_map=self._token_map(model, run),
-            history=tuple(tracker.history),
+            history=tracker.history,
         )
 
     def _token_map(self, model: nn.Module, run: Run) -> TokenMap | None:
@@ -188,9 +196,11 @@ class Sweep:
         return TokenMap(x=x, y=y, expert=routing.experts[:, 0].tolist(), dropped=dropped.tolist())
 
 
-def run_name(run: Run) -> str:
-    """Checkpoints are named by a hash that includes this text, so it must not change."""
-    return f"{run.variant}, factor {factor_text(run.capacity_factor)}, seed {run.seed}"
+def _summary(record: Record) -> str:
+    point = record.point
+    loss = "" if point.loss is None else f", loss {point.loss:.4f}"
+    rates = f"drops {point.drop_rate:.2%}, reroutes {point.reroute_rate:.2%}"
+    return f"{rates}{loss}, trained in {record.train_seconds:.1f} s"
 
 
 def _check_trained_at(model: nn.Module, factor: float | None) -> None:

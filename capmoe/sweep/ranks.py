@@ -9,12 +9,11 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.distributed as dist
 
-from capmoe.core.ranks import CPU, PATIENCE, Value, gather
+from capmoe.core.ranks import PATIENCE, Value
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     per_run: int = 1
-    # This is the launcher's store, or a gloo group if torch.distributed was already running.
-    channel: "dist.Store | dist.ProcessGroup | None" = None
+    store: "dist.Store | None" = None
 
     @property
     def groups(self) -> int:
@@ -41,20 +39,18 @@ class Ranks:
 
         This never uses NCCL, which would hold the GPU while waiting and time out in ten minutes.
         """
-        if self.channel is None:
+        if self.store is None:
             return [value]
-        if not isinstance(self.channel, dist.Store):
-            return gather(self.channel, CPU, value)
         leader = self.rank - self.rank % self.per_run
         ranks = range(leader, leader + self.per_run) if within_group else range(self.world_size)
         keys = [f"{key}/{rank}" for rank in ranks]
-        self.channel.set(f"{key}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        self.channel.wait(keys, PATIENCE)
-        return [pickle.loads(self.channel.get(rank_key)) for rank_key in keys]
+        self.store.set(f"{key}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        self.store.wait(keys, PATIENCE)
+        return [pickle.loads(self.store.get(rank_key)) for rank_key in keys]
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def select_local_gpu() -> None:
@@ -69,20 +65,18 @@ def select_local_gpu() -> None:
 
 @contextmanager
 def join_ranks(per_run: int, cuda: bool) -> Iterator[Ranks]:
-    """Form groups of `per_run` ranks. If torch.distributed is running, its world is one group."""
+    """Form groups of `per_run` ranks."""
     size = world_size()
-    if per_run < 1 or size % per_run:
+    if size % per_run:
         raise ValueError(
-            f"--ranks-per-run must divide the number of ranks, {size}, got {per_run}; "
-            "start them with torchrun"
+            f"--ranks-per-run, or else --expert-parallel, must divide the number of ranks, {size}, "
+            f"got {per_run}; start them with torchrun"
         )
     if size == 1:
         yield Ranks()
         return
     if dist.is_initialized():
-        gloo = cast("dist.ProcessGroup", dist.new_group(timeout=PATIENCE, backend="gloo"))
-        yield Ranks(dist.get_rank(), size, size, gloo)
-        return
+        raise ValueError("the sweep starts torch.distributed itself, so a task must not start it")
     launcher_store, rank, _ = next(dist.rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
     store = dist.PrefixStore(f"capmoe/{attempt}", launcher_store)

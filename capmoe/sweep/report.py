@@ -1,6 +1,8 @@
 """The sections and figures that a sweep adds to a frontier's report."""
 
+import json
 from collections.abc import Mapping, Sequence
+from html import escape
 from pathlib import Path
 
 import numpy as np
@@ -8,19 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from capmoe.frontiers import plots, report
-from capmoe.frontiers.plots import DROPPED, add_legend, image, panels, rate_axis, variant_style
-from capmoe.frontiers.points import Point, label
+from capmoe.frontiers.plots import DROPPED, image, line_style, panels, rate_axis, with_legend
+from capmoe.frontiers.points import Point, factor_text, label
 from capmoe.frontiers.report import section
 from capmoe.frontiers.result import Frontier
+from capmoe.frontiers.table import representatives
 from capmoe.sweep.engine import Sweep
-from capmoe.sweep.store import TokenMap
-from capmoe.sweep.task import LoggedStep, Run
+from capmoe.sweep.store import Record, TokenMap
+from capmoe.sweep.task import Run
 
-LOSS_NOTE = (
-    "The same models, measured three ways. Score order and rerouting let a later token influence "
-    "an earlier one; position order, with no rerouting, and dropless do not. The line is the mean "
-    "over seeds, and the band spans them. A difference inside it may be luck."
-)
 TRAINING_NOTE = "One setting of each variant, with a line for each seed, on the training batches."
 POSITION_NOTE = (
     "One setting of each variant, over all layers and seeds. In position order a batch fills the "
@@ -38,110 +36,66 @@ POSITION_TITLES = {"dropped": "as trained", "position_order_dropped": "in positi
 
 
 def write_report(sweep: Sweep, frontier: Frontier) -> list[Path]:
-    training = sum(sweep.results.records[run].train_seconds for run in sweep.grid)
-    summary = (
-        f"Capacity sweep · runs: {len(sweep.grid)} · seeds: {sweep.task.seeds} · "
-        f"held-out batches: {len(sweep.held_out)} · training: {training:.0f} s"
-    )
-    return report.write_report(
-        frontier, sweep.folder, sweep.task.name, summary, lambda: _sections(sweep, frontier)
-    )
-
-
-def _sections(sweep: Sweep, frontier: Frontier) -> list[str]:
-    by_variant = plots.series(frontier)
-    shown = [report.representative(frontier, points) for points in by_variant.values()]
-    settings = [point for point in shown if point.seeds]
-    loss = positions = ""
-    if any(point.loss is not None for point in frontier.points):
-        loss = image(plots.loss_plot(frontier, by_variant), "Held-out loss against cost")
-    if any(seed.by_position for setting in settings for seed in setting.seeds):
-        positions = image(_position_plot(settings), "Drop rate by position in the sequence")
-    return [
-        section("Held-out loss", LOSS_NOTE, loss),
-        section("Over training", TRAINING_NOTE, _training(sweep, settings)),
+    records = {run: sweep.results.records[run] for run in sweep.grid}
+    shown = representatives(frontier)
+    token_maps = {run: record.token_map for run, record in records.items() if record.token_map}
+    training = positions = maps = ""
+    with plots.plot_style():
+        if any(record.history for record in records.values()):
+            training = image(_training_plot(shown, records), "Drop rate and loss")
+        if counted := [point for point in shown if any(seed.by_position for seed in point.seeds)]:
+            positions = image(_position_plot(counted), "Drop rate")
+        for variant in sweep.task.variants:
+            if drawn := {run: token_maps[run] for run in token_maps if run.variant == variant}:
+                maps += image(_map_plot(drawn), variant)
+    seconds = sum(record.train_seconds for record in records.values())
+    timing = f"Training the {len(records)} runs took {seconds:.0f} s."
+    # A sweep that resumed on another machine has several lists.
+    machines = dict.fromkeys(_facts(record.environment) for record in records.values())
+    sections = [
+        section("Over training", TRAINING_NOTE, training),
         section("Drop rate by position", POSITION_NOTE, positions),
-        section("Load on each expert", report.LOAD_NOTE, "".join(map(_loads, settings))),
-        section("Where tokens are dropped", MAP_NOTE, "".join(_maps(sweep, v) for v in by_variant)),
-        section("Task settings", "", report.facts_list(sweep.results.settings)),
-        section("Versions and hardware", "", report.facts_list(_environment(sweep))),
+        section("Where tokens are dropped", MAP_NOTE, maps),
+        section("Task settings", "", _facts(sweep.results.settings)),
+        section("Versions and hardware", timing, "".join(machines)),
     ]
+    return report.write_report(frontier, sweep.folder, sweep.task.name, sections)
 
 
-def _run(setting: Point, seed: int) -> Run:
-    assert setting.variant is not None
-    return Run(variant=setting.variant, capacity_factor=setting.capacity_factor, seed=seed)
+def _facts(facts: Mapping[str, object]) -> str:
+    items = ""
+    for name, value in facts.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        items += f"<div><dt>{escape(name)}</dt><dd>{escape(text)}</dd></div>"
+    return items and f"<dl>{items}</dl>"
 
 
-def _training(sweep: Sweep, settings: list[Point]) -> str:
-    records, seeds = sweep.results.records, range(sweep.task.seeds)
-    histories = {label(s): [records[_run(s, seed)].history for seed in seeds] for s in settings}
-    if not any(any(seed_histories) for seed_histories in histories.values()):
-        return ""
-    return image(_training_plot(histories), "Drop rate and loss over training")
-
-
-def _loads(setting: Point) -> str:
-    # The busy experts differ from seed to seed, so a mean over seeds would look falsely even.
-    worst = max(setting.seeds, key=lambda seed: seed.drop_rate)
-    return plots.load_image(worst, f"{label(setting)}, worst seed ({setting.seeds.index(worst)})")
-
-
-def _maps(sweep: Sweep, variant: str) -> str:
-    maps = [
-        (setting, tokens)
-        for setting in sweep.settings()
-        if setting.variant == variant
-        and (tokens := sweep.results.records[_run(setting, 0)].token_map) is not None
-    ]
-    return image(_map_plot(maps), f"Map of the dropped tokens: {variant}") if maps else ""
-
-
-def _environment(sweep: Sweep) -> dict[str, str]:
-    """A sweep that resumed on another machine can have several values for one name."""
-    seen: dict[str, dict[str, None]] = {}
-    for run in sweep.grid:
-        for name, value in sweep.results.records[run].environment.items():
-            seen.setdefault(name, {})[value] = None
-    return {name: ", ".join(values) for name, values in seen.items()}
-
-
-def _training_plot(histories: Mapping[str, Sequence[Sequence[LoggedStep]]]) -> Figure:
-    """`histories` maps each setting's label to the logged steps of each of its seeds."""
+def _training_plot(settings: Sequence[Point], records: Mapping[Run, Record]) -> Figure:
     figure, (drops, losses) = panels(2, height=3.4)
-    lines, highest = {}, []
-    for index, (name, seeds) in enumerate(histories.items()):
-        colour = variant_style(index)["color"]
-        for history in filter(None, seeds):
-            steps, loss, drop_rate = np.array(history).T
-            (lines[name],) = drops.plot(steps, drop_rate, color=colour, alpha=0.7, linewidth=1)
-            losses.plot(steps, loss, color=colour, alpha=0.7, linewidth=1)
-            highest.append(drop_rate.max())
-    rate_axis(drops, highest)
-    losses.set_ylabel("training loss")
-    for axes in (drops, losses):
-        axes.set_xlabel("step")
-        axes.grid()
-    add_legend(figure, [(line, name) for name, line in lines.items()])
-    return figure
+    for index, setting in enumerate(settings):
+        style = line_style(index, label(setting))
+        style.update(marker="", alpha=0.7, linewidth=1)
+        for run, record in records.items():
+            if (run.variant, run.capacity_factor) == (setting.variant, setting.capacity_factor):
+                steps, loss, drop_rate = np.reshape(record.history, (-1, 3)).T
+                drops.plot(steps, drop_rate, **style)
+                losses.plot(steps, loss, **style)
+    drops.set(xlabel="step")
+    losses.set(xlabel="step", ylabel="training loss")
+    rate_axis(drops, drops.dataLim.y1)
+    return with_legend(figure)
 
 
 def _position_plot(settings: Sequence[Point]) -> Figure:
-    figure, row = panels(len(POSITION_TITLES), height=3.4, share_y=True)
-    highest, lines = [], {}
+    figure, row = panels(len(POSITION_TITLES), height=3.4)
     for axes, (quantity, title) in zip(row, POSITION_TITLES.items(), strict=True):
         for index, setting in enumerate(settings):
-            if any(seed.by_position for seed in setting.seeds):
-                positions, rates = position_rates(setting, quantity)
-                (line,) = axes.plot(positions, rates, markersize=3, **variant_style(index))
-                lines[label(setting)] = line
-                highest.append(rates.max())
+            axes.plot(*position_rates(setting, quantity), ms=3, **line_style(index, label(setting)))
         axes.set(title=title, xlabel="position in the sequence")
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-        axes.grid()
-    rate_axis(row[0], highest)
-    add_legend(figure, [(line, name) for name, line in lines.items()])
-    return figure
+    for axes in row:
+        rate_axis(axes, max(panel.dataLim.y1 for panel in row))
+    return with_legend(figure)
 
 
 def position_rates(setting: Point, quantity: str) -> tuple[np.ndarray, np.ndarray]:
@@ -157,14 +111,16 @@ def position_rates(setting: Point, quantity: str) -> tuple[np.ndarray, np.ndarra
     return centres[used] / totals[used], np.bincount(bins, dropped)[used] / totals[used]
 
 
-def _map_plot(maps: Sequence[tuple[Point, TokenMap]]) -> Figure:
+def _map_plot(maps: Mapping[Run, TokenMap]) -> Figure:
     figure, grid = panels(len(maps), height=2.6)
-    for axes, (setting, tokens) in zip(grid, maps, strict=True):
+    for axes, (run, tokens) in zip(grid, maps.items(), strict=True):
         x, y, dropped = np.array(tokens.x), np.array(tokens.y), np.array(tokens.dropped)
         colours = np.take(EXPERT_COLOURS, tokens.expert, mode="wrap")
         axes.scatter(x[~dropped], y[~dropped], c=colours[~dropped], s=11, linewidths=0)
         axes.scatter(x[dropped], y[dropped], c=DROPPED, s=16, marker="x", linewidths=0.9)
-        title = f"{label(setting)}\n{dropped.sum()} of {len(dropped)} dropped"
+        title = (
+            f"factor {factor_text(run.capacity_factor)}\n{dropped.sum()} of {len(dropped)} dropped"
+        )
         axes.set(title=title, xticks=[], yticks=[])
         axes.spines[:].set(visible=True, color="#e5e7eb")
     return figure

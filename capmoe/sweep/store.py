@@ -4,21 +4,21 @@ import ast
 import contextlib
 import hashlib
 import json
-import math
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from capmoe.core.files import remove_drafts, write_atomically
 from capmoe.frontiers.points import LayerCounts, Point, PoolCounts, PositionCounts
 from capmoe.frontiers.report import FILES, RESULTS_FILE
-from capmoe.sweep.task import LoggedStep, Run
+from capmoe.sweep.task import Run
+from capmoe.sweep.tracking import LoggedStep
 
 FORMAT_VERSION = 3
 CHECKPOINT_FOLDER, TENSORBOARD_FOLDER = "checkpoints", "tensorboard"
@@ -45,7 +45,7 @@ class Record:
     train_seconds: float
     environment: dict[str, str]
     token_map: TokenMap | None
-    history: tuple[LoggedStep, ...] = ()
+    history: list[LoggedStep]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,22 +56,21 @@ class Results:
     records: dict[Run, Record] = field(default_factory=dict)
 
 
-def lock(folder: Path) -> BaseFileLock:
-    """Reserve the folder for one sweep, until the lock is released or the process ends."""
-    if folder.exists() and not folder.is_dir():
+@contextlib.contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Reserve the folder for one sweep, until the block or the process ends."""
+    if folder.is_file():
         raise ValueError(f"--out must be a folder, but {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
-    folder_lock = FileLock(folder / ".lock", timeout=0, thread_local=False)
     try:
-        folder_lock.acquire()
+        held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ValueError(
-            f"another sweep is running in {folder}; wait for it, or choose another --out"
-        ) from None
-    for name in (RESULTS_FILE, *FILES):
-        remove_drafts(folder, name)
-    remove_drafts(folder / CHECKPOINT_FOLDER)
-    return folder_lock
+        raise ValueError(f"another sweep is running in {folder}; choose another --out") from None
+    with held:
+        for name in (RESULTS_FILE, *FILES):
+            remove_drafts(folder, name)
+        remove_drafts(folder / CHECKPOINT_FOLDER)
+        yield
 
 
 def save(results: Results, folder: Path, rank: int = 0) -> None:
@@ -79,14 +78,9 @@ def save(results: Results, folder: Path, rank: int = 0) -> None:
     path = folder / (RANK_RESULTS.replace("*", str(rank)) if rank else RESULTS_FILE)
     path.parent.mkdir(parents=True, exist_ok=True)
     runs = [_encode(run, record) for run, record in results.records.items()]
-    stored = {
-        "format_version": FORMAT_VERSION,
-        "task": results.task,
-        "settings": results.settings,
-        "fingerprints": results.fingerprints,
-        "runs": runs,
-        "checksum": _checksum(runs),
-    }
+    stored = {"format_version": FORMAT_VERSION, **vars(results), "runs": runs}
+    del stored["records"]
+    stored["checksum"] = _checksum(runs)
     write_atomically(path, json.dumps(stored, allow_nan=False).encode() + b"\n")
 
 
@@ -99,14 +93,9 @@ def load_rank_results(wanted: Results, folder: Path) -> dict[Run, Record]:
     records: dict[Run, Record] = {}
     for path in folder.glob(RANK_RESULTS):
         with contextlib.suppress(ValueError):
-            if not _changes(stored := load(path.parent, path.name), wanted):
+            if not changes(stored := load(path.parent, path.name), wanted):
                 records |= stored.records
     return records
-
-
-def remove_rank_results(folder: Path) -> None:
-    for path in folder.glob(RANK_RESULTS):
-        path.unlink(missing_ok=True)
 
 
 def load(folder: Path, name: str = RESULTS_FILE) -> Results:
@@ -139,9 +128,9 @@ def resume(wanted: Results, folder: Path) -> Results:
     if (folder / RESULTS_FILE).exists():
         stored = load(folder)
         if stored.records or any((folder / CHECKPOINT_FOLDER).glob("[!.]*")):
-            if changes := _changes(stored, wanted):
+            if changed := changes(stored, wanted):
                 raise ValueError(
-                    f"{folder} holds results made with other settings ({'; '.join(changes)}); "
+                    f"{folder} holds results made with other settings ({'; '.join(changed)}); "
                     "choose another --out, or remove it to start again"
                 )
             return stored
@@ -150,7 +139,8 @@ def resume(wanted: Results, folder: Path) -> Results:
     return wanted
 
 
-def _changes(old: Results, new: Results) -> list[str]:
+def changes(old: Results, new: Results) -> list[str]:
+    """Describe each difference that keeps the runs of the two from being comparable."""
     if old.task != new.task:
         return [f"the task was {old.task!r}, now {new.task!r}"]
     settings = [
@@ -158,11 +148,8 @@ def _changes(old: Results, new: Results) -> list[str]:
         for name in old.settings | new.settings
         if old.settings.get(name) != new.settings.get(name)
     ]
-    return settings or [
-        f"the {name.replace('_', ' ')} changed"
-        for name in old.fingerprints | new.fingerprints
-        if old.fingerprints.get(name) != new.fingerprints.get(name)
-    ]
+    differing = dict(old.fingerprints.items() ^ new.fingerprints.items())
+    return settings or [f"the {name.replace('_', ' ')} changed" for name in sorted(differing)]
 
 
 def data_fingerprint(batches: object) -> str:
@@ -196,46 +183,32 @@ def code_fingerprint(source: str, function: str) -> str:
 
 
 def _encode(run: Run, record: Record) -> dict[str, object]:
-    fields = asdict(record)
-    point = fields.pop("point")
+    values = asdict(record)
+    point = values.pop("point")
     del point["layer_factors"], point["variant"], point["seeds"]  # a run has one factor and seed
-    point |= {name: _finite_or_text(point[name]) for name in (*LOSSES, "untouched_loss")}
-    fields["history"] = [list(map(_finite_or_text, logged)) for logged in record.history]
-    return {"variant": run.variant, "seed": run.seed, **point, **fields}
-
-
-def _finite_or_text(number: float | None) -> float | str | None:
-    return number if number is None or math.isfinite(number) else str(number)  # JSON has no NaN
-
-
-def _decode_layer(layer: dict[str, Any]) -> LayerCounts:
-    if pools := layer.get("pools"):
-        pools = PoolCounts(**pools | {"peak_load": tuple(pools["peak_load"])})
-    layer = layer | {name: tuple(layer[name]) for name in ("load", "peak_load")} | {"pools": pools}
-    return LayerCounts(**layer)
+    text = json.dumps({"variant": run.variant, "seed": run.seed, **point, **values})
+    return json.loads(text, parse_constant=str.lower)  # JSON has no NaN, so it becomes a string
 
 
 def _decode(run: dict[str, Any]) -> tuple[Run, Record]:
     run = {"untouched_loss": run["dropless_loss"], "history": []} | run  # version 1 lacks these
-    names = (*LOSSES, "untouched_loss")
-    losses: dict[str, Any] = {
-        name: None if run[name] is None else float(run[name]) for name in names
-    }
-    positions = {name: tuple(counts) for name, counts in dict(run["by_position"] or {}).items()}
-    point = Point(
-        capacity_factor=run["capacity_factor"],
-        layers=tuple(map(_decode_layer, run["layers"])),
-        batches=run["batches"],
-        seconds_per_batch=run["seconds_per_batch"],
-        by_position=PositionCounts(**positions) if positions else None,
-        **losses,
-    )
+    run |= {name: run[name] and float(run[name]) for name in (*LOSSES, "untouched_loss")}
+    layers = [layer | {"pools": _build(PoolCounts, layer.get("pools"))} for layer in run["layers"]]
+    run["layers"] = [_build(LayerCounts, layer) for layer in layers]
+    run["by_position"] = _build(PositionCounts, run["by_position"])
     record = Record(
-        point=point,
+        point=_build(Point, run | {"variant": None}),
         train_seconds=run["train_seconds"],
         environment=run["environment"],
         token_map=run["token_map"] and TokenMap(**run["token_map"]),
-        history=tuple(LoggedStep(step, float(loss), rate) for step, loss, rate in run["history"]),
+        history=[(step, float(loss), float(rate)) for step, loss, rate in run["history"]],
     )
-    key = Run(variant=run["variant"], capacity_factor=point.capacity_factor, seed=run["seed"])
-    return key, record
+    return _build(Run, run), record
+
+
+def _build(cls: type, stored: dict[str, Any] | None) -> Any:
+    """Make a dataclass from those stored values that are its fields. Lists become tuples."""
+    if stored is None:
+        return None
+    values = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
+    return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})

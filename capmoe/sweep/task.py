@@ -3,35 +3,17 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from capmoe.core.checks import check_int
 from capmoe.core.records import Routing
 from capmoe.frontiers.measure import Forward, check_factors
+from capmoe.frontiers.points import factor_text
 
-
-class LoggedStep(NamedTuple):
-    step: int
-    loss: float
-    drop_rate: float
-
-
-class Stateful(Protocol):
-    """Something that a checkpoint saves, such as a model or an optimizer."""
-
-    def state_dict(self) -> object: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
-
-
-class Tracker:
-    """Receives a run's steps and losses. Outside of a sweep, this base class ignores them."""
-
-    def steps(self, count: int, state: Sequence[Stateful]) -> Iterator[int]:
-        yield from range(count)
-
-    def log(self, model: nn.Module, loss: Tensor | float) -> None:
-        pass
+if TYPE_CHECKING:
+    from capmoe.sweep.tracking import Stateful, Tracker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,19 +23,24 @@ class Run:
     variant: str
     capacity_factor: float | None
     seed: int
-    _tracker: Tracker = field(default=Tracker(), repr=False, compare=False)
+    _tracker: "Tracker | None" = field(default=None, repr=False, compare=False)  # a sweep sets it
 
-    def steps(self, count: int, *state: Stateful) -> Iterator[int]:
+    def __str__(self) -> str:
+        """Checkpoints are named by a hash that includes this text, so it must not change."""
+        return f"{self.variant}, factor {factor_text(self.capacity_factor)}, seed {self.seed}"
+
+    def steps(self, count: int, *state: "Stateful") -> Iterator[int]:
         """Iterate over `range(count)`, and move the progress bar.
 
         Pass the model, the optimizer and anything else with a `state_dict`. The sweep checkpoints
         them and the random generators, and an interrupted run resumes from its last checkpoint.
         """
-        return self._tracker.steps(count, state)
+        return self._tracker.steps(count, state) if self._tracker else iter(range(count))
 
     def log(self, model: nn.Module, loss: Tensor | float) -> None:
         """Call this in every step. About 100 of the steps go to the report and to TensorBoard."""
-        self._tracker.log(model, loss)
+        if self._tracker:
+            self._tracker.log(model, loss)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,17 +79,11 @@ class Task:
 
     def __post_init__(self) -> None:
         _check_name("name", self.name)
-        if not callable(self.train):
-            raise TypeError(f"train must be a function from a Run to a model, got {self.train!r}")
-        if isinstance(self.variants, str) or not isinstance(self.variants, Iterable):
-            raise TypeError(f"variants must be a list of names, got {self.variants!r}")
-        variants = tuple(self.variants)
-        if not variants:
-            raise ValueError("variants must hold at least one name, got none")
+        if isinstance(self.variants, str) or not (variants := tuple(self.variants)):
+            raise ValueError(f"variants must be a list of at least one name, got {self.variants!r}")
         for variant in (*variants, *self.controls.values()):
             _check_name("a variant", variant)
-        if type(self.seeds) is not int or self.seeds < 1:
-            raise ValueError(f"seeds must be a count of at least 1, got {self.seeds!r}")
+        check_int("seeds", self.seeds, 1)
         try:
             # The round trip turns tuples into lists, so the settings equal their stored copy.
             settings = json.loads(json.dumps(dict(self.settings), allow_nan=False))

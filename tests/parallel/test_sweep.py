@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import math
+import uuid
 from dataclasses import replace
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from capmoe.data import corpus
 from capmoe.data.tokens import Tokens
 from capmoe.sweep import Run
+from capmoe.sweep.ranks import Ranks
 from capmoe.sweep.tasks.language.presets import PRESETS
 from capmoe.sweep.tasks.language.task import language_task
 from tests.parallel.ranks import on_ranks, torchrun
@@ -64,7 +66,15 @@ def sweep(folder, *flags):
         *flags,
     ]
     printed = io.StringIO()
-    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+    # These ranks are already running, so they stand for the group that torchrun's would form.
+    prefix, size = gathered(uuid.uuid4().hex)[0], dist.get_world_size()
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    joined = contextlib.nullcontext(Ranks(dist.get_rank(), size, size, store))
+    with (
+        mock.patch("capmoe.cli.sweep.join_ranks", return_value=joined),
+        contextlib.redirect_stdout(printed),
+        contextlib.redirect_stderr(printed),
+    ):
         status = main(argv)
     return gathered((status, printed.getvalue()))
 
@@ -84,8 +94,11 @@ def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
     (status, printed), other = sweep(tmp_path, "--expert-parallel", "2")
     assert (status, other) == (2, (0, "")) and "expert_parallel was 1, now 2" in printed
 
+    for status, printed in sweep(tmp_path, "--expert-parallel", "2", "--experts", "3"):
+        assert status == 2 and "must divide the model's 3 experts" in printed
+
     for status, printed in sweep(tmp_path, "--steps", for_this_rank(["5", "6"])):
-        assert status == 2 and "steps must be the same on all ranks, got 5 on rank 0" in printed
+        assert status == 2 and "than rank 0: steps was 5, now 6" in printed
 
 
 @pytest.mark.exhaustive

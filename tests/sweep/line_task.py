@@ -1,6 +1,5 @@
 """A task that trains in milliseconds, for the tests of the engine and the report."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import torch
@@ -8,7 +7,6 @@ from torch import nn
 
 import capmoe
 from capmoe.sweep import Task, store
-from capmoe.sweep.console import finish_runs
 from capmoe.sweep.engine import Sweep
 
 
@@ -46,13 +44,13 @@ def sequence_task():
 
 
 def opened(task, folder):
-    with closing(Sweep(task=task, folder=folder).open()) as sweep:
+    with (sweep := Sweep(task, folder)).open():
         return sweep
 
 
 def finished(task, folder, **options):
-    with closing(Sweep(task=task, folder=folder, **options).open()) as sweep:
-        finish_runs(sweep, sweep.grid)
+    with (sweep := Sweep(task, folder, **options)).open():
+        sweep.finish(sweep.grid)
     return sweep
 
 

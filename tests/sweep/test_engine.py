@@ -76,10 +76,11 @@ def test_an_interrupted_write_leaves_the_old_results_whole(tmp_path, monkeypatch
 
 
 def test_a_second_sweep_on_a_folder_is_refused_until_the_first_ends(tmp_path):
-    first = Sweep(task=line_task(), folder=tmp_path).open()
-    with pytest.raises(ValueError, match="another sweep is running"):
+    with (
+        Sweep(line_task(), tmp_path).open(),
+        pytest.raises(ValueError, match="another sweep is running"),
+    ):
         opened(line_task(factors=[3]), tmp_path)
-    first.close()
     assert pending(opened(line_task(factors=[3]), tmp_path))
 
 
@@ -94,7 +95,7 @@ def test_a_changed_grid_reuses_the_finished_runs(tmp_path):
     finished(line_task(), tmp_path)
     sweep = opened(line_task(factors=[1], seeds=3), tmp_path)
     assert pending(sweep) == [Run(variant="default", capacity_factor=1.0, seed=2)]
-    sweep.finish(*pending(sweep))
+    sweep.finish(pending(sweep))
     assert len(sweep.settings()) == 1
     assert not pending(opened(line_task(), tmp_path))
 
@@ -203,16 +204,15 @@ def test_every_seed_must_meet_the_drop_limit(tmp_path):
     ("change", "error", "message"),
     [
         ({"name": ""}, ValueError, "name must be one line"),
-        ({"train": None}, TypeError, "train must be a function"),
         ({"train": lambda run: None}, TypeError, "train must return"),
         ({"train": lambda run: torch.nn.Linear(4, 4)}, ValueError, "no MoE layer"),
         ({"train": lambda run: train(replace(run, capacity_factor=3))}, ValueError, "has 3"),
         ({"held_out": iter([])}, ValueError, "held_out must hold at least one"),
-        ({"variants": "ab"}, TypeError, "variants must be a list"),
-        ({"variants": []}, ValueError, "variants must hold"),
+        ({"variants": "ab"}, ValueError, "variants must be a list"),
+        ({"variants": []}, ValueError, "at least one name"),
         ({"variants": ["a\nb"]}, ValueError, "a variant must be one line"),
         ({"factors": [-1]}, ValueError, "factors must be positive"),
-        ({"seeds": [0, 1]}, ValueError, "seeds must be a count"),
+        ({"seeds": [0, 1]}, TypeError, "seeds must be an integer"),
         ({"settings": {"dtype": torch.float32}}, TypeError, "settings must map names to JSON"),
     ],
 )

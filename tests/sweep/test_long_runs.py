@@ -14,7 +14,6 @@ import capmoe
 from capmoe.cli import main
 from capmoe.sweep import store
 from capmoe.sweep.ranks import Ranks
-from capmoe.sweep.tracking import Checkpoints
 from tests.parallel.ranks import torchrun
 from tests.support.texts import default_text, saved_tokenizer
 from tests.sweep.line_task import finished, line_task, loss_of, outcomes
@@ -111,12 +110,11 @@ def language_flags(folder):
 
 
 def test_a_checkpoint_that_outlived_its_finished_run_is_removed(tmp_path, monkeypatch):
-    def killed(self, keep=None):
-        if keep is None:
-            raise SystemExit
+    def killed(prefix):
+        raise SystemExit
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Checkpoints, "remove", killed)
+        patch.setattr("capmoe.sweep.engine.remove_checkpoints", killed)
         finished(long_task([]), tmp_path, checkpoint_every=3)
     assert len(outcomes(tmp_path)) == 1 and list(tmp_path.glob("checkpoints/*"))
     finished(long_task(taken := []), tmp_path)

@@ -76,9 +76,8 @@ def test_rerouting_three_losses_and_positions_are_reported(tmp_path):
             assert f"{mean:.4f}" in page.text
             assert f"{mean:.4f}" in line or name == "dropless_loss"
     assert len(terminal[0]) <= 100
-    drops, loss, positions, *_ = page.figures
+    drops, *_, positions = page.figures
     assert "rerouted: reroute rate" in drops and "plain: reroute rate" not in drops
-    assert all(way in loss for way in ("as trained", "in position order", "dropless"))
     assert "position in the sequence" in positions and "rerouted, factor 1.0" in positions
 
 
@@ -107,9 +106,9 @@ def test_markup_and_formulas_in_names_are_escaped(markup_report):
 def test_the_page_embeds_every_figure(markup_report):
     sweep, _, page = markup_report
     assert all(link.startswith("data:") for link in page.links)
-    drops, loss, *rest = page.figures
+    drops, *rest = page.figures
     assert "gate: ≤ 2% at cost ≤ 1.2" in drops
-    assert "held-out loss" in loss
+    assert "held-out loss" in drops
     assert ["C = 8" in figure for figure in rest] == [True] * 3 + [False] * 3
     dropped = sum(sweep.results.records[sweep.grid[0]].token_map.dropped)
     assert dropped > 0 and f"{dropped} of 32 dropped" in rest[3]
@@ -119,7 +118,7 @@ def test_the_page_embeds_every_figure(markup_report):
 def test_a_task_with_no_loss_one_seed_and_no_limit(tmp_path):
     _, (row,), page = report(line_task(forward=None, seeds=1, factors=[None]), tmp_path)
     assert row["loss"] == row["loss_std"] == ""
-    assert "Held-out loss" not in page.text
+    assert "held-out loss" not in page.figures[0]
 
 
 @pytest.mark.filterwarnings("error")

@@ -90,7 +90,7 @@ def test_each_loss_is_held_to_the_tolerance(reference, edited, capsys, name):
     ("changes", "flags", "message"),
     [
         ({"settings": {"backend": "torch"}}, [], "DIR must be a sweep with --backend triton"),
-        ({"settings": {"steps": 4}}, [], "the same steps, got 4 and 3"),
+        ({"settings": {"steps": 4}}, [], "steps was 3, now 4"),
         ({"seed": 1}, [], "DIR every run that it holds"),
         ({}, ["--tolerance", "inf"], "--tolerance must be finite"),
     ],

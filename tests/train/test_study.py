@@ -47,8 +47,8 @@ def test_the_study_pairs_seeds_with_the_control_and_resumes(tiny, tmp_path, caps
     assert (tmp_path / study.BATCH_SIZES_FILE).read_text() == sizes
 
 
-def test_the_manuals_tables_are_those_of_the_committed_results(tmp_path):
-    tables = study.report(DOCS / "results" / "study", study.SEEDS, tmp_path).split("\n\n")
+def test_the_manuals_tables_are_those_of_the_committed_results():
+    tables = study.report(DOCS / "results" / "study", study.SEEDS).split("\n\n")
     manual = (DOCS / "figures.md").read_text("utf-8")
     assert len(tables) == 3
     for table in tables:

@@ -10,6 +10,7 @@ from capmoe.sweep.engine import Sweep
 from capmoe.sweep.tasks.language.presets import PRESETS
 from capmoe.sweep.tasks.language.task import language_task
 from tests.support.texts import default_text
+from tests.test_cli import failure
 from train.sweep import main
 
 QUICK = "--no-control --device cpu --steps 5 --seeds 1 --factors 1.1875 --variants balanced"
@@ -81,15 +82,14 @@ def test_the_sweep_warns_when_a_run_could_memorise_the_text(capsys):
         ("--text blank.txt", "--text blank.txt is empty"),
         ("--text folder", "--text folder is empty"),
         ("--text short.txt", "--text is too short: it has 6 bytes.*at least 20,800"),
-        ("--steps 0", "--steps must be at least 1, got 0"),
-        ("--expert-parallel 0", "--expert-parallel must divide the model's 8 experts, got 0"),
-        ("--expert-parallel 3", "--expert-parallel must divide the model's 8 experts, got 3"),
+        ("--steps 0", "--steps: must be at least 1, got 0"),
+        ("--expert-parallel 0", "--expert-parallel: must be at least 1, got 0"),
         ("--expert-parallel 2", "must divide the number of ranks, 1, got 2.*torchrun"),
         ("--d-model 50", "--d-model must be a multiple of twice --heads"),
         ("--top-k 9", "top_k must be at most num_experts"),
         ("--variants reroute=x", "in the variant 'reroute=x': reroute must be an integer"),
         ("--variants balanced,rerout=1", "--variants must be among.*got 'rerout=1'"),
-        ("--ranks-per-run 2", "--ranks-per-run must divide the number of ranks, 1, got 2"),
+        ("--ranks-per-run 2", "--ranks-per-run.*must divide the number of ranks, 1, got 2"),
         ("--device cuda", "--device cuda needs a GPU"),
     ],
 )
@@ -99,8 +99,7 @@ def test_bad_input_is_one_line_before_training(tmp_path, monkeypatch, capsys, ar
     (tmp_path / "folder").mkdir()
     (tmp_path / "blank.txt").write_text(" \n")
     (tmp_path / "short.txt").write_text("short\n")
-    assert main(["--out", "out", *arguments.split()]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = failure(capsys, "sweep", "--out", "out", *arguments.split(), "--text").splitlines()
     assert re.search(message, line)
     assert not (tmp_path / "out").exists()
 
