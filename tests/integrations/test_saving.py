@@ -214,7 +214,7 @@ def test_settings_of_version_1_load(encoding, tmp_path):
         ('"reroute": 2', '"rerout": 2', "'rerout' is not among"),
         ("-0.25", "NaN", "a finite number for each expert"),
         ('"layers"', '"layer"', "'layer' is not among"),
-        ('"calibrated"', '"calibrate"', "'calibrate' is not among"),
+        ('"calibrated"', '"calibrate"', "cannot use the settings .* 'calibrate'"),
         ('"format_version": 1', '"version": 1', "it lacks 'format_version'"),
         ('"reroute": 2', '"top_k": 3', "for another model: its .* has top_k=3, not 2"),
         ("}", "", "cannot use the settings in .*capmoe.json"),

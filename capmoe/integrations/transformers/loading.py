@@ -1,13 +1,17 @@
-"""Loading a saved model. `load_checkpoint` is the one way from a folder to a model."""
+"""Loading a saved model.
+
+A loader builds the model that the config describes, calls `restructure`, loads the weights that the
+model still lacks, and then applies the settings that depend on those weights.
+"""
 
 import contextlib
 import json
 import os
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -53,11 +57,11 @@ def apply_settings(model: Model, path: str | os.PathLike[str]) -> Model:
     """
     if not (saved := read_settings(Path(path))):
         raise ValueError(f"{path} holds no settings of capmoe's")
-    _apply(base_of(model), saved[-1])
+    apply_to(base_of(model), saved[-1])
     return model
 
 
-def _apply(model: PreTrainedModel, settings: ModelSettings) -> None:
+def apply_to(model: PreTrainedModel, settings: ModelSettings) -> None:
     replacements = plan_conversion(model)
     layers, blocks = named_layers(model) if layers_in(model) else {}, {}
     for name, block, new in replacements:
@@ -135,7 +139,8 @@ def _weight_files(folder: Path, variant: str | None = None) -> dict[str, Path]:
 class Checkpoint:
     """A checkpoint's folder, with a config that transformers can build, and checked settings."""
 
-    def __init__(self, folder: Path, variant: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str, variant: str | None = None) -> None:
+        self.name = name  # adapters and TRL find the model again by this name alone
         self.folder, self.config_path = folder, folder / "config.json"
         self.settings = read_settings(folder)
         if not self.config_path.is_file():
@@ -181,32 +186,14 @@ class Checkpoint:
         return replace(settings, layers=layers)
 
 
-class WeightSource(Protocol):
-    """Where a checkpoint's weights are kept: in memory, or in mapped files."""
-
-    may_use_other_experts: bool  # whether they may come from a file that is not the checkpoint's
-
-    def build(self, checkpoint: Checkpoint) -> PreTrainedModel:
-        """The model that the config describes, with or without its weights."""
-
-    def fill(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-        """Give the model the weights that it still lacks."""
-
-
-def load_checkpoint(checkpoint: Checkpoint, source: WeightSource) -> PreTrainedModel:
-    model, saved = source.build(checkpoint), checkpoint.settings
+def restructure(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """Give the model the checkpoint's MoE layers, but no setting that depends on the weights."""
+    model.name_or_path = model.config.name_or_path = checkpoint.name
     vars(model.config).pop(KEY, None)  # from here on, the layers hold the settings
     if checkpoint.is_upcycled:
-        _upcycle(model, saved[0])
-    if saved:  # the fields that depend on the weights wait until those are there
-        _apply(model, saved[0].without("router", "order", *BIAS_FIELDS))
-    source.fill(model, checkpoint)
-    for settings in saved:
-        if settings.source == checkpoint.config_path and not source.may_use_other_experts:
-            restore_order_and_bias(model, settings)  # the weights were saved in that order
-        else:
-            _apply(model, settings)
-    return model
+        _upcycle(model, checkpoint.settings[0])
+    if checkpoint.settings:
+        apply_to(model, checkpoint.settings[0].without("router", "order", *BIAS_FIELDS))
 
 
 def _upcycle(model: nn.Module, settings: ModelSettings) -> None:
@@ -225,41 +212,36 @@ def _upcycle(model: nn.Module, settings: ModelSettings) -> None:
             model.get_submodule(name).activation = saved.activation  # type: ignore[assignment]
 
 
-@dataclass
-class _InMemory:
-    model_class: type[PreTrainedModel] | None
-    options: Options  # for `from_pretrained`
-    may_use_other_experts: bool = False
+def _load_checkpoint(
+    folder: Path, name: str, model_class: type[PreTrainedModel] | None, **options: Any
+) -> PreTrainedModel:
+    checkpoint = Checkpoint(folder, name, options.get("variant"))
+    kind = model_class or _class_named(checkpoint.config["architectures"][0], folder)
+    upcycled: tuple[str, ...] = ()  # the prefixes of the tensors that transformers cannot load
+    if checkpoint.is_upcycled:
+        upcycled = tuple(f"{mlp}." for mlp in checkpoint.settings[0].upcycled)
+        dtype = options.pop("dtype", "auto")
+        dense, options = kind.config_class.from_dict(
+            checkpoint.config, return_unused_kwargs=True, **options
+        )
+        options |= {"config": dense, "dtype": dtype, "ignore_mismatched_sizes": True}
+    with _without_loading_report() if checkpoint.settings else contextlib.nullcontext():
+        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    if upcycled or (checkpoint.settings and model_class is None):  # another class may add a head
+        missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        _refuse_missing(folder, [key for key in missing if not key.startswith(upcycled)])
 
-    def build(self, checkpoint: Checkpoint) -> PreTrainedModel:
-        folder, config, options = checkpoint.folder, checkpoint.config, dict(self.options)
-        kind = self.model_class or _class_named(config["architectures"][0], folder)
-        if not checkpoint.settings:
-            return kind.from_pretrained(folder, **options)
-        if checkpoint.is_upcycled:
-            dtype = options.pop("dtype", "auto")
-            dense, options = kind.config_class.from_dict(
-                config, return_unused_kwargs=True, **options
-            )
-            options |= {"config": dense, "dtype": dtype, "ignore_mismatched_sizes": True}
-        with _without_loading_report():
-            model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
-        if checkpoint.is_upcycled or self.model_class is None:  # another class may add a new head
-            missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-            upcycled = _upcycled_prefixes(checkpoint)
-            _refuse_missing(folder, [key for key in missing if not key.startswith(upcycled)])
-        return model
-
-    def fill(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-        if upcycled := _upcycled_prefixes(checkpoint):
-            keys = [key for key in model.state_dict() if key.startswith(upcycled)]
-            _refuse_missing(checkpoint.folder, [key for key in keys if key not in checkpoint.files])
-            model.load_state_dict({key: checkpoint.tensor(key) for key in keys}, strict=False)
-
-
-def _upcycled_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
-    names = checkpoint.settings[0].upcycled if checkpoint.is_upcycled else ()
-    return tuple(f"{name}." for name in names)
+    restructure(model, checkpoint)
+    if upcycled:
+        keys = [key for key in model.state_dict() if key.startswith(upcycled)]
+        _refuse_missing(folder, [key for key in keys if key not in checkpoint.files])
+        model.load_state_dict({key: checkpoint.tensor(key) for key in keys}, strict=False)
+    for settings in checkpoint.settings:
+        if settings.source == checkpoint.config_path:
+            restore_order_and_bias(model, settings)  # the weights were saved in that order
+        else:
+            apply_to(model, settings)
+    return model
 
 
 def _refuse_missing(folder: Path, keys: list[str]) -> None:
@@ -299,14 +281,12 @@ def load_pretrained(
     # `top_k` is left to transformers, for which it is a setting of generation.
     overrides = {key: options.pop(key) for key in OPTIONS if key in options and key != "top_k"}
     folder = find_folder(name_or_path, WEIGHTS, ADAPTER_WEIGHTS, **hub)
-    source = _InMemory(model_class, options)
     if (folder / ADAPTER_CONFIG).is_file() and not _weight_files(folder):
-        model = _load_adapter(folder, source, hub)
+        model = _load_adapter(folder, model_class, hub, **options)
     else:
-        model = load_checkpoint(Checkpoint(folder, options.get("variant")), source)
-        # Adapters and TRL find the model again by this name alone.
         is_inside = hub.get("subfolder") and Path(name_or_path).exists()
-        model.name_or_path = model.config.name_or_path = str(folder if is_inside else name_or_path)
+        name = str(folder if is_inside else name_or_path)
+        model = _load_checkpoint(folder, name, model_class, **options)
         if not layers_in(model):
             convert(model)
     for layer in layers_in(model):
@@ -314,7 +294,9 @@ def load_pretrained(
     return model
 
 
-def _load_adapter(folder: Path, source: _InMemory, hub: Options) -> "PeftModel":
+def _load_adapter(
+    folder: Path, model_class: type[PreTrainedModel] | None, hub: Options, **options: Any
+) -> "PeftModel":
     import peft
 
     if not (saved := read_settings(folder)):
@@ -329,15 +311,14 @@ def _load_adapter(folder: Path, source: _InMemory, hub: Options) -> "PeftModel":
             f"the adapter in {folder} names no base model: build that as before, call "
             "apply_settings on it with this folder, and give it to PeftModel.from_pretrained"
         )
-    if source.model_class is None and settings.class_name:
-        source.model_class = _class_named(settings.class_name, folder)
-    is_trainable = source.options.pop("is_trainable", False)
+    if model_class is None and settings.class_name:
+        model_class = _class_named(settings.class_name, folder)
+    is_trainable = options.pop("is_trainable", False)
     hub = hub | {"subfolder": "", "revision": config.get("revision")}
-    checkpoint = Checkpoint(find_folder(base_name, WEIGHTS, **hub), source.options.get("variant"))
-    base = load_checkpoint(checkpoint, source)
-    base.name_or_path = base.config.name_or_path = base_name
+    base_folder = find_folder(base_name, WEIGHTS, **hub)
+    base = _load_checkpoint(base_folder, base_name, model_class, **options)
     _upcycle(base, settings)
-    _apply(base, settings)
+    apply_to(base, settings)
     for name, layer in named_layers(base).items():
         actual, expected = sample_expert(layer), settings.layers[name].expert
         if actual and expected and not is_same_sample(actual, expected):
@@ -347,5 +328,5 @@ def _load_adapter(folder: Path, source: _InMemory, hub: Options) -> "PeftModel":
             )
     model = peft.PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)
     for later in saved[1:]:  # this capmoe.json was written for the model with its adapter
-        _apply(base, later)
+        apply_to(base, later)
     return model

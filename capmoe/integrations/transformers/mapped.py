@@ -4,7 +4,6 @@ Whatever needs the `storage` extra is imported only when it is called.
 """
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -28,8 +27,9 @@ from capmoe.integrations.transformers.conversion import convert
 from capmoe.integrations.transformers.loading import (
     WEIGHTS,
     Checkpoint,
+    apply_to,
     find_folder,
-    load_checkpoint,
+    restructure,
 )
 from capmoe.integrations.transformers.modules import origin_of
 from capmoe.integrations.transformers.saving import convert_saved_tensors
@@ -37,6 +37,7 @@ from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.router import BIAS
 
 if TYPE_CHECKING:
+    from capmoe.storage import ExpertFile
     from capmoe.storage.formats.tensors import Stored
 
 Dtype = torch.dtype | Literal["auto"]
@@ -63,6 +64,7 @@ def load_mapped(
     """
     from capmoe.integrations.transformers import gguf_model
     from capmoe.storage import ExpertFile
+    from capmoe.storage.parts import storable_layers
 
     check_option("dtype", dtype, ("auto", *FLOAT_DTYPES))
     device, options = torch.device(device), {"hints": hints, "predict": predict, "exact": exact}
@@ -78,9 +80,15 @@ def load_mapped(
         gguf_model.fill(model, file, device)
     else:
         folder = find_folder(name_or_path, *([] if experts else [WEIGHTS]))
-        source = _Mapped(name_or_path, experts, options, dtype, device)
-        model = load_checkpoint(Checkpoint(folder), source)
-        model.name_or_path = model.config.name_or_path = str(name_or_path)
+        checkpoint = Checkpoint(folder, str(name_or_path))
+        model = _build(checkpoint, dtype, device, may_be_fp8=experts is not None)
+        restructure(model, checkpoint)
+        # This check comes first, or the file's reader would blame a valid checkpoint.
+        storable_layers(model if layers_in(model) else convert(model))
+        _attach(model, checkpoint, ExpertFile(experts or folder, **options), device)
+        _load_other_weights(model, checkpoint, device)
+        for settings in checkpoint.settings:
+            apply_to(model, settings)
         if (folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.requires_grad_(False).eval()
@@ -131,87 +139,80 @@ def _empty_model(
     return model
 
 
-@dataclass
-class _Mapped:
-    name_or_path: str | os.PathLike[str]
-    experts: str | os.PathLike[str] | None
-    options: dict[str, bool]  # for `ExpertFile`
-    dtype: Dtype
-    device: torch.device
-    may_use_other_experts: bool = True
+def _build(
+    checkpoint: Checkpoint, dtype: Dtype, device: torch.device, may_be_fp8: bool
+) -> PreTrainedModel:
+    if checkpoint.is_upcycled:
+        config = AutoConfig.for_model(**checkpoint.config)
+    else:
+        config = AutoConfig.from_pretrained(checkpoint.folder)
+    quantization = vars(config).pop("quantization_config", None)
+    method = quantization.get("quant_method", "that it is quantized") if quantization else None
+    if method is not None and not (method == "fp8" and may_be_fp8):
+        raise ValueError(
+            f"{checkpoint.folder} must be an unquantized checkpoint, or an fp8 one beside a "
+            f"GGUF file of experts, but its config says {method}"
+        )
+    if dtype == "auto" and config.dtype is None:
+        norm = _open(checkpoint, {FINAL_NORM}).get(FINAL_NORM)
+        dtype = norm.checked(*norm.shape).load().dtype if norm else torch.float32
+    return _empty_model(config, config.dtype if dtype == "auto" else dtype, device)
 
-    def build(self, checkpoint: Checkpoint) -> PreTrainedModel:
-        if checkpoint.is_upcycled:
-            config = AutoConfig.for_model(**checkpoint.config)
-        else:
-            config = AutoConfig.from_pretrained(checkpoint.folder)
-        quantization = vars(config).pop("quantization_config", None)
-        method = quantization.get("quant_method", "that it is quantized") if quantization else None
-        if method is not None and not (method == "fp8" and self.experts is not None):
-            raise ValueError(
-                f"{checkpoint.folder} must be an unquantized checkpoint, or an fp8 one beside a "
-                f"GGUF file of experts, but its config says {method}"
-            )
-        dtype = config.dtype if self.dtype == "auto" else self.dtype
-        if dtype is None:
-            norm = self._open(checkpoint, {FINAL_NORM}).get(FINAL_NORM)
-            dtype = norm.checked(*norm.shape).load().dtype if norm else torch.float32
-        return _empty_model(config, dtype, self.device)
 
-    def fill(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-        from capmoe.storage import ExpertFile
-        from capmoe.storage.parts import storable_layers
+def _attach(
+    model: PreTrainedModel, checkpoint: Checkpoint, file: "ExpertFile", device: torch.device
+) -> None:
+    stored = file.catalog.layers.values()
+    has_biases = any(f"gate.{BIAS}" in layer.small for layer in stored)
+    for name, layer in moe_layers(model).items() if checkpoint.settings else ():
+        # The file may hold a bias that the settings add, or lack a shared expert of zeros.
+        bias = checkpoint.settings[0].layers[name].choice_bias
+        if has_biases and bias and not layer.choice_bias:
+            layer.expert_bias.set(torch.tensor(bias))
+        if origin_of(layer).was_upcycled and not any(x.shared for x in stored):
+            layer.shared_expert = layer.shared_expert_gate = None
+    file.attach(model, device=device)
+    model.expert_file = file
 
-        # This check comes first, or the file's reader would blame a valid checkpoint.
-        storable_layers(model if layers_in(model) else convert(model))
-        file = model.expert_file = ExpertFile(self.experts or checkpoint.folder, **self.options)
-        stored = file.catalog.layers.values()
-        has_biases = any(f"gate.{BIAS}" in layer.small for layer in stored)
-        for name, layer in moe_layers(model).items() if checkpoint.settings else ():
-            # The file may hold a bias that the settings add, or lack a shared expert of zeros.
-            bias = checkpoint.settings[0].layers[name].choice_bias
-            if has_biases and bias and not layer.choice_bias:
-                layer.expert_bias.set(torch.tensor(bias))
-            if origin_of(layer).was_upcycled and not any(x.shared for x in stored):
-                layer.shared_expert = layer.shared_expert_gate = None
-        file.attach(model, device=self.device)
-        self._load_other_weights(model, checkpoint)
 
-    def _open(self, checkpoint: Checkpoint, wanted: set[str]) -> dict[str, "Stored"]:
-        """Open only the shards that hold a wanted tensor, and download them if need be."""
-        from capmoe.storage.formats.checkpoint import INDEX, WHOLE, read_checkpoint, read_index
+def _open(checkpoint: Checkpoint, wanted: set[str]) -> dict[str, "Stored"]:
+    """Open only the shards that hold a wanted tensor, and download them if need be."""
+    from capmoe.storage.formats.checkpoint import INDEX, WHOLE, read_checkpoint, read_index
 
-        folder = checkpoint.folder
-        if self.experts:  # otherwise every shard is here already
-            shards = read_index(folder, wanted).values() if (folder / INDEX).exists() else [WHOLE]
-            find_folder(self.name_or_path, *sorted(set(shards)))
-        return read_checkpoint(folder, wanted)
+    folder, files = checkpoint.folder, set(checkpoint.files.values())
+    if not (files and all(path.exists() for path in files)):
+        shards = read_index(folder, wanted).values() if (folder / INDEX).exists() else [WHOLE]
+        find_folder(checkpoint.name, *sorted(set(shards)))
+    return read_checkpoint(folder, wanted)
 
-    def _load_other_weights(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-        empty = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_meta}
-        # Some families store a tensor under another name, or in pieces.
-        as_stored = revert_weight_conversion(model, dict(empty))
-        shapes = {name: tuple(tensor.shape) for name, tensor in (as_stored | empty).items()}
-        tensors = self._open(checkpoint, {n + end for n in shapes for end in ("", *SCALE_SUFFIXES)})
 
-        def read(name: str) -> Tensor:
-            if tensors[name].type_name in FP8:
-                return _dequantize_fp8(tensors, name, shapes[name], checkpoint)
-            return tensors[name].checked(*shapes[name]).load()
+def _load_other_weights(
+    model: PreTrainedModel, checkpoint: Checkpoint, device: torch.device
+) -> None:
+    empty = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_meta}
+    # Some families store a tensor under another name, or in pieces.
+    as_stored = revert_weight_conversion(model, dict(empty))
+    shapes = {name: tuple(tensor.shape) for name, tensor in (as_stored | empty).items()}
+    tensors = _open(checkpoint, {n + end for n in shapes for end in ("", *SCALE_SUFFIXES)})
 
-        state = {n: read(n).to(self.device, empty[n].dtype) for n in empty if n in tensors}
-        others = {name: read(name) for name in as_stored if name in tensors and name not in empty}
-        for name, values in convert_saved_tensors(model, empty, others).items():
-            if name in empty and values.shape == empty[name].shape:
-                state[name] = values.to(self.device, empty[name].dtype)
-        tied = model.all_tied_weights_keys
-        if missing := [name for name in empty if name not in state and name not in tied]:
-            raise ValueError(f"{checkpoint.folder}: {missing[0]} is missing")
-        model.load_state_dict(state, strict=False, assign=True)
-        for target, source in tied.items():
-            if target not in state:
-                owner, _, attribute = target.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
+    def read(name: str) -> Tensor:
+        if tensors[name].type_name in FP8:
+            return _dequantize_fp8(tensors, name, shapes[name], checkpoint)
+        return tensors[name].checked(*shapes[name]).load()
+
+    state = {n: read(n).to(device, empty[n].dtype) for n in empty if n in tensors}
+    others = {name: read(name) for name in as_stored if name in tensors and name not in empty}
+    for name, values in convert_saved_tensors(model, empty, others).items():
+        if name in empty and values.shape == empty[name].shape:
+            state[name] = values.to(device, empty[name].dtype)
+    tied = model.all_tied_weights_keys
+    if missing := [name for name in empty if name not in state and name not in tied]:
+        raise ValueError(f"{checkpoint.folder}: {missing[0]} is missing")
+    model.load_state_dict(state, strict=False, assign=True)
+    for target, source in tied.items():
+        if target not in state:
+            owner, _, attribute = target.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
 
 
 def _dequantize_fp8(

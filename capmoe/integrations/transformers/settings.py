@@ -7,7 +7,7 @@ else's model it is the file capmoe.json. docs/transformers.md gives the format.
 import contextlib
 import json
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
@@ -109,9 +109,8 @@ def parse(text: str | bytes, source: Path) -> ModelSettings:
             stored |= {"type": old["model_type"], "class": old["class"], "upcycled": counts}
         _check_keys(stored, FIELDS)
         stored["layers"] = {name: _parse_layer(layer) for name, layer in stored["layers"].items()}
-        for name, upcycled in stored.get("upcycled", {}).items():
-            _check_keys(upcycled, [x.name for x in fields(UpcycleSettings)])
-            stored["upcycled"][name] = UpcycleSettings(**upcycled)
+        mlps = stored.get("upcycled", {})
+        stored["upcycled"] = {name: UpcycleSettings(**mlp) for name, mlp in mlps.items()}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot use the settings in {source}: {problem}") from None
@@ -124,7 +123,6 @@ def _check_keys(stored: dict[str, object], known: Collection[str]) -> None:
 
 
 def _parse_layer(stored: dict[str, Any]) -> LayerSettings:
-    _check_keys(stored, [x.name for x in fields(LayerSettings)])
     _check_keys(stored["options"] | stored.get("replaces", {}), OPTIONS)
     RoutingConfig(num_experts=stored["num_experts"], **{"top_k": 1} | stored["options"])
     if "order" in stored and sorted(stored["order"]) != list(range(stored["num_experts"])):
