@@ -39,9 +39,9 @@ SomeTrainer = TypeVar("SomeTrainer", bound="Trainer")
 def prepare_trainer(trainer: SomeTrainer, *, bias_rate: float | None = None) -> SomeTrainer:
     """Make the trainer add the auxiliary loss, step the choice bias and log `metrics`; return it.
 
-    It then also trains, saves and resumes a model whose experts are already sharded. `bias_rate` is
-    the rate of `update_choice_bias`, for every layer. By default a frozen router's bias stays as it
-    is, and any other moves at 0.001.
+    It then also trains, saves and resumes a model whose experts are sharded. `bias_rate` is the
+    rate of `update_choice_bias`, for every layer. By default a frozen router's bias stays as it is,
+    and any other moves at 0.001.
     """
     if not hasattr(trainer, "training_step"):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
@@ -58,8 +58,7 @@ def prepare_trainer(trainer: SomeTrainer, *, bias_rate: float | None = None) -> 
     if not isinstance(trainer, _MoETrainer):
         from transformers import TrainerCallback
 
-        mixins = (_MoETrainer, _ShardedTrainer) if is_sharded(trainer.model) else (_MoETrainer,)
-        trainer.__class__ = type(type(trainer).__name__, (*mixins, type(trainer)), {})
+        trainer.__class__ = type(type(trainer).__name__, (_MoETrainer, type(trainer)), {})
         events = {
             "on_step_begin": lambda *_, **__: trainer.begin_step(),
             "on_optimizer_step": lambda *_, **__: trainer.step_choice_bias(),
@@ -187,11 +186,14 @@ class _Log:
 
 
 class _ShardedTrainer(Trainer):
-    """Trains, saves and resumes sharded experts."""
+    """Trains, saves and resumes sharded experts. It changes nothing for any other model."""
 
     gathered_state: dict[str, Tensor] | None = None
 
     def save_model(self, *args: object, **kwargs: object) -> None:
+        if not is_sharded(self.model):
+            super().save_model(*args, **kwargs)
+            return
         self.gathered_state = saving.gather_state(self.model.state_dict(), self.args.should_save)
         with writing_together():
             super().save_model(*args, **kwargs)
@@ -201,7 +203,7 @@ class _ShardedTrainer(Trainer):
         super()._save(output_dir, self.gathered_state or state_dict)
 
     def _wrap_model(self, model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
-        if model is not self.model:
+        if model is not self.model or not is_sharded(model):
             return super()._wrap_model(model, *args, **kwargs)
         # accelerate refuses DDP for a model with DTensors, so it only adds mixed precision here.
         self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
@@ -212,7 +214,7 @@ class _ShardedTrainer(Trainer):
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         optimizer = super().create_optimizer(*args, **kwargs)
-        for group in list(optimizer.param_groups):
+        for group in list(optimizer.param_groups) if is_sharded(self.model) else ():
             sharded = [p for p in group["params"] if hasattr(p, "device_mesh")]
             if 0 < len(sharded) < len(group["params"]):  # a fused step cannot mix the two kinds
                 group["params"] = [p for p in group["params"] if not hasattr(p, "device_mesh")]
@@ -220,15 +222,20 @@ class _ShardedTrainer(Trainer):
         return optimizer
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        if not is_sharded(model):
+            return super()._clip_grad_norm(model)
         self.accelerator.unscale_gradients()
         return clip_grad_norm_(model.parameters(), self.args.max_grad_norm or math.inf)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
-        if grad_norm is None:
+        if grad_norm is None and is_sharded(model):
             grad_norm = self._clip_grad_norm(model)
         return super()._get_grad_norm(model, grad_norm=grad_norm)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not is_sharded(self.model):
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
         saved, writes = self.optimizer.state_dict(), self.args.should_save
         saved["state"] = {n: saving.gather_state(x, writes) for n, x in saved["state"].items()}
         with writing_together():
@@ -238,7 +245,7 @@ class _ShardedTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         path = Path(checkpoint or "", "optimizer.pt")
-        if checkpoint is None or not path.exists():
+        if checkpoint is None or not is_sharded(self.model) or not path.exists():
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         # The Trainer would load the whole file onto each GPU. With mmap, a rank reads its share.
@@ -252,7 +259,7 @@ class _ShardedTrainer(Trainer):
         self.lr_scheduler.load_state_dict(torch.load(path.with_name("scheduler.pt")))
 
 
-class _MoETrainer(Trainer):
+class _MoETrainer(_ShardedTrainer):
     moe_log: _Log
     bias_rate: float | None
     reference_is_a_copy = False
