@@ -29,7 +29,7 @@ def clamped_swiglu(limit: float, alpha: float = 1.0, shift: float = 0.0) -> Acti
     """The name, for `MoE`'s `activation`, of g * sigmoid(alpha * g) * (u + shift).
 
     g is the gate, at most `limit`, and u is the up projection, within plus or minus `limit`.
-    DeepSeek-V4 has (10), and gpt-oss (7, 1.702, 1).
+    DeepSeek-V4 uses limit=10, and gpt-oss uses limit=7, alpha=1.702 and shift=1.
     """
     limit = check_weight("limit", limit, positive=True)
     alpha = check_weight("alpha", alpha, positive=True)

@@ -34,7 +34,7 @@ Options = dict[str, Any]  # values by the names of their options
 class Kind(enum.Enum):
     """What an option affects, which decides where it is saved."""
 
-    MODEL = "decides what the weights compute, so a file of experts states it too"
+    MODEL = "decides what the weights compute, so an exported GGUF file stores it too"
     CAPACITY = "matters only where there is a capacity"
     TRAINING = "changes no output"
     MACHINE = "belongs to where the layer runs, and is not saved with a checkpoint"
@@ -107,12 +107,12 @@ class RoutingConfig:
         checks.check_divides("pools", self.pools or 1, self.num_experts)
         # `num_groups` and `top_groups` are set one at a time, so only a call raises this error.
         groups = self.num_groups, self.top_groups, self.num_experts, self.top_k
-        training, given = as_ratio(self.capacity_factor), self.eval_capacity_factor
+        training, factor = as_ratio(self.capacity_factor), self.eval_capacity_factor
         vars(self).update(
             _groups_error=checks.error_in_groups(*groups),
             _training=_Resolved(self, training),
-            _eval=_Resolved(self, training if given == "same" else as_ratio(given)),
-            _generating=_Resolved(self, DROPLESS if given == "same" else as_ratio(given)),
+            _eval=_Resolved(self, training if factor == "same" else as_ratio(factor)),
+            _generating=_Resolved(self, DROPLESS if factor == "same" else as_ratio(factor)),
         )
 
     if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class RoutingConfig:
     def resolve(
         self, training: bool = True, generating: bool = False, symbolic: bool = True
     ) -> RouteOptions:
-        """The options of a call in this mode. Under torch.compile the factor can be `symbolic`."""
+        """The options of a call in this mode. `symbolic` lets compiled code take any factor."""
         if self._groups_error is not None:
             raise ValueError(self._groups_error)
         mode = self._generating if generating else self._training if training else self._eval

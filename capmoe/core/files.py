@@ -33,7 +33,7 @@ def drafts_in(folder: Path, name: str) -> list[Path]:
 
 
 def remove_drafts(folder: Path, name: str = "*") -> None:
-    """Those that a killed process left. The caller must be the only writer of such files."""
+    """Remove the drafts that a killed process left. No other process may be writing there."""
     for draft in drafts_in(folder, name):
         draft.unlink(missing_ok=True)
 

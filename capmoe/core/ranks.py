@@ -38,7 +38,7 @@ def compute_device(tensor: Any) -> torch.device:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """The whole of a DTensor, on its compute device, for which all its ranks call this."""
+    """Gather a DTensor on its compute device. All its ranks must call this."""
     if not hasattr(tensor, "device_mesh"):
         return tensor
     return tensor.to(compute_device(tensor)).full_tensor()

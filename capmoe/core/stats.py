@@ -22,7 +22,7 @@ class Stats(Pickled):
     dropped: Tensor
     """Assignments that found no slot."""
     rerouted: Tensor
-    """Assignments that found a slot with an expert other than their first choice."""
+    """Assignments that found a slot with another expert than the one that the router chose."""
     dropped_tokens: Tensor
     """Tokens that reached no expert."""
     load: Tensor

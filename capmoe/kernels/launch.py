@@ -61,7 +61,7 @@ def run_cached_lazily(
     # The key has all that the launches depend on, down to which inputs are the same tensor.
     cached = _cache_entry(
         stage, triton.runtime.driver.active, tensors[0].device, dot_precision(tensors[0].dtype),
-        *settings.values(), *[t is None for t in flat],
+        *settings.items(), *[t is None for t in flat],
         *[(t.shape, t.dtype) for t in tensors], *[(a % 16, addresses.index(a)) for a in addresses],
     )  # fmt: skip
     if cached:

@@ -1,8 +1,8 @@
 """A call whose input is a DTensor, with its tokens divided among ranks as in sequence parallelism.
 
 These ranks share one loss. Under data parallelism each rank has its own, and gradients are
-averaged. So inside the layer, each rank's share of the gradient is scaled up to stand for the
-whole, and the weights' gradients are averaged. Sharded experts, the auxiliary loss, and DDP or FSDP
+averaged. So inside the layer, each rank's share of the gradient is multiplied by the number of
+ranks, and the weights' gradients are averaged. Sharded experts, the auxiliary loss, and DDP or FSDP
 around the layer then work as they do for plain tensors.
 """
 

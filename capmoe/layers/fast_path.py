@@ -38,7 +38,7 @@ def may_take_fast_path(layer: "MoE", call: Call, logits: Tensor) -> bool:
 
 
 def decode(layer: "MoE", call: Call, logits: Tensor, bias: Tensor | None) -> FastResult | None:
-    """The backend's fast path, for fused experts on this device that nothing is watching."""
+    """The backend's fast path, unless a hook, a profiler or a dispatch mode would miss the call."""
     if not layer.dispatcher.is_local or ops_are_watched():
         return None
     experts, tokens = layer.experts, call.tokens

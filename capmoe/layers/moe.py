@@ -232,7 +232,7 @@ class MoE(BiasHolder):
             raise ValueError(f"routing must be for {text(*expected)}, got {text(*actual)}")
         self.dispatcher.check_routing(routing, call.options)
         call = _compat.replaced(call, options=_compat.replaced(call.options, may_repeat_experts=1))
-        # Sorting the kept assignments by minus their slot gives each its row again.
+        # With minus the slot as its score, each kept assignment gets the same row again.
         kept = Choices(routing.experts.where(routing.slots >= 0, -1), -routing.slots.float())
         gates = routing.gates.to(torch.promote_types(call.dtype, torch.float32))
         routed = _compat.replaced(

@@ -30,11 +30,11 @@ REMEMBERED_BLOCKS = 256
 Supplied = dict[str, Any]  # values of some of the `RESTORED` fields
 
 
-class Block:
+class WithBlock:
     """What one `with` block supplied to one layer, and the autograd nodes created inside it."""
 
     def __init__(
-        self, changes: Supplied, outer: "Block | None", latest: "CallRecord | None"
+        self, changes: Supplied, outer: "WithBlock | None", latest: "CallRecord | None"
     ) -> None:
         self.thread, self.outer = threading.get_ident(), outer
         self.opened_in_backward = _compat.backward_number() >= 0
@@ -102,7 +102,7 @@ class Recomputation:
         self.outer = outer  # the recomputation that started this backward pass, if one did
         self.backward = _compat.backward_number()
         self.node = _compat.node_number(_compat.running_node())
-        self.blocks: list[tuple[BlockHistory, Block]] = []  # the blocks that it has opened
+        self.blocks: list[tuple[BlockHistory, WithBlock]] = []  # the blocks that it has opened
         self.used_a_block_from_a_checkpoint = False
 
     @staticmethod
@@ -118,16 +118,16 @@ class BlockHistory:
 
     def __init__(self) -> None:
         self.training_threads: set[int] = set()  # threads whose calls backward may recompute
-        self._blocks: list[Block] = []
+        self._blocks: list[WithBlock] = []
         self._fields: set[str] = set()  # every field that any block has supplied
         self._forgotten = 0.0  # blocks before this node number may have been discarded
         self._lock = threading.Lock()
 
-    def add(self, block: Block) -> None:
+    def add(self, block: WithBlock) -> None:
         self._fields.update(block.supplied)
         if block.opened_in_backward:
             running = Recomputation.running()
-            # The block that an earlier call used may be this one, which that call was outside of.
+            # An earlier call in this recomputation may wrongly have taken this block's mask.
             if running.used_a_block_from_a_checkpoint:
                 raise RuntimeError(
                     "a checkpoint calls an MoE layer and then opens a padding_mask block, so in "
@@ -145,7 +145,7 @@ class BlockHistory:
                     self._forgotten = max(self._forgotten, oldest.end_node)
             self._blocks = blocks
 
-    def restore(self, innermost: Block | None) -> Supplied:
+    def restore(self, innermost: WithBlock | None) -> Supplied:
         """What was supplied to the call that is being recomputed, inside the `innermost` block."""
         supplied = innermost.supplied if innermost and innermost.opened_in_backward else {}
         running = Recomputation.running() if self._fields - supplied.keys() else None
@@ -158,7 +158,7 @@ class BlockHistory:
             recomputation = recomputation.outer
         return supplied
 
-    def _block_around(self, recomputation: Recomputation) -> Block | None:
+    def _block_around(self, recomputation: Recomputation) -> WithBlock | None:
         """The innermost block in which the node that asked for the recomputation was created."""
         node, outer = recomputation.node, recomputation.outer
         if outer is not None:

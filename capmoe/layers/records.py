@@ -13,7 +13,7 @@ from capmoe import _compat
 from capmoe.core.options import Layout
 from capmoe.core.records import Routed
 from capmoe.core.stats import Stats
-from capmoe.layers.recompute import Block
+from capmoe.layers.recompute import WithBlock
 
 if TYPE_CHECKING:
     from capmoe.layers.inputs import Call
@@ -28,7 +28,7 @@ _COUNTS = ("relative_load", "experts", "topk_experts", "slots", "load", "totals"
 
 @dataclass
 class LossUse:
-    """Who has taken a call's auxiliary losses. It outlives the record, in a hook on its node."""
+    """Whether a call's losses were used through `aux_loss`, or in another way."""
 
     by_aux_loss: bool = False
     otherwise: bool = False
@@ -56,10 +56,10 @@ class LossCheck:
 class CallRecord:
     """One call. It holds the routing op's outputs as they are, so recording launches nothing.
 
-    Backward has run through the call when it has run through the node of `anchor`.
+    `anchor` is an output of the call. A hook on its autograd node marks the call as finished.
     """
 
-    replaced_a_gradient = False  # it ran without gradients, after a call that awaited backward
+    hid_a_pending_call = False  # it ran without gradients, after a call that awaited backward
     finished = False  # backward has run through it
     finished_by: int | None = None  # the number of that backward pass, if it is known
     loss_use: LossUse | None = None  # set when the record is watched
@@ -116,9 +116,9 @@ class CallRecord:
     def note_predecessor(self, previous: "CallRecord | None") -> None:
         if previous is not None:
             was_pending = previous.training and previous.awaits_backward
-            self.replaced_a_gradient = was_pending or previous.replaced_a_gradient
+            self.hid_a_pending_call = was_pending or previous.hid_a_pending_call
 
-    def watch(self, check: LossCheck, block: Block | None = None) -> None:
+    def watch(self, check: LossCheck, block: WithBlock | None = None) -> None:
         """Add a hook that runs `check` in backward, and then lets go of the graph and the `block`.
 
         A record that kept its graph would keep the gradient accumulators of all earlier layers

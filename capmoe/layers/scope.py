@@ -1,8 +1,8 @@
 """The scope of a call: everything that the `with` blocks around it supply.
 
 Each layer holds a current `Scope` for each thread, and only `scoped` changes it. A global table
-would not do. Compiled code would be guarded on which layer looked itself up in the table, and so
-would compile again for each of a model's layers.
+would not do. torch.compile would guard on the layer's key in the table, and so would
+compile again for each of a model's layers.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from capmoe import _compat
-from capmoe.layers.recompute import RESTORED, Block, BlockHistory
+from capmoe.layers.recompute import RESTORED, BlockHistory, WithBlock
 from capmoe.layers.records import TWO_PASSES, CallRecord, Collector, LossCheck
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class _Current:
 
     def __init__(self) -> None:
         self.scope = Scope()
-        self.block: Block | None = None
+        self.block: WithBlock | None = None
 
 
 class _PerThread(threading.local):
@@ -58,7 +58,7 @@ class LayerState:
     def __init__(self) -> None:
         self.latest: CallRecord | None = None
         self.has_warned_of_tiny_capacity = False
-        self.rank_checks: dict[object, int] = {}  # how often each group has summed this layer
+        self.rank_checks: dict[object, int] = {}  # `check_same_layers` calls, by process group
         # Compiled code cannot hook its own autograd nodes. It leaves its last two calls here, and
         # whoever reads them next adds the hooks.
         self._unwatched: CallRecord | None = None
@@ -119,7 +119,7 @@ class LayerState:
         elif record.loss_use is not None:
             record.loss_use.by_aux_loss = True
 
-    def _open(self, changes: Mapping[str, object]) -> tuple[_Current, Scope, Block | None]:
+    def _open(self, changes: Mapping[str, object]) -> tuple[_Current, Scope, WithBlock | None]:
         """Apply the changes. Returns what `_close` needs, including any block that was opened."""
         current, block = self._threads.current, None
         if not torch.compiler.is_compiling():  # a compiled graph carries its own scope to backward
@@ -127,7 +127,7 @@ class LayerState:
                 # This is a user's thread, whose first use of the layer was in a backward pass.
                 current = self._threads.current = _Current()
             if restored := {name: changes[name] for name in RESTORED if name in changes}:
-                block = Block(restored, current.block, self.latest)
+                block = WithBlock(restored, current.block, self.latest)
                 self._history.add(block)
                 current.block = block
         outer = current.scope
@@ -136,7 +136,7 @@ class LayerState:
             self._share_with_autograd(block)
         return current, outer, block
 
-    def _close(self, current: _Current, outer: Scope, block: Block | None) -> None:
+    def _close(self, current: _Current, outer: Scope, block: WithBlock | None) -> None:
         current.scope = outer
         if block is None:
             return
@@ -149,7 +149,7 @@ class LayerState:
                 self._restore_scope_while_running(latest.anchor.grad_fn)
         block.close(latest if is_compiled else None)
 
-    def _share_with_autograd(self, block: Block | None) -> None:
+    def _share_with_autograd(self, block: WithBlock | None) -> None:
         """Compiled code that backward recomputes inside the block reads autograd's scope."""
         self._for_autograd.scope = Scope(**block.supplied) if block else Scope()
 
@@ -176,8 +176,8 @@ def scoped(layers: Iterable["MoE"], **changes: object) -> Iterator[None]:
     opened = []
     try:
         for index, layer in enumerate(layers):
-            own = {k: v[index] if isinstance(v, list) else v for k, v in changes.items()}
-            opened.append((layer.state, layer.state._open(own)))
+            layer_changes = {k: v[index] if isinstance(v, list) else v for k, v in changes.items()}
+            opened.append((layer.state, layer.state._open(layer_changes)))
         yield
     finally:
         for state, (current, outer, block) in opened[::-1]:

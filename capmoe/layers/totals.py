@@ -95,7 +95,7 @@ def _has_lost_its_gradient(record: CallRecord, layer: MoE, others_train: bool) -
     """A call with gradients off is harmless if it is a validation, or this step skips its layer."""
     if record.grad_enabled:
         return False
-    if record.reentrant or record.replaced_a_gradient:
+    if record.reentrant or record.hid_a_pending_call:
         return True
     was_skipped = others_train and not record.compiled
     router = layer.gate.parameters() if layer.has_logits else ()

@@ -1,4 +1,4 @@
-"""The router's matmul. Its logits are in fp32, and saves no fp32 copy of x."""
+"""The router's matmul. It gives fp32 logits, and saves no fp32 copy of x."""
 
 import torch
 import torch.nn.functional as F

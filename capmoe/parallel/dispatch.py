@@ -189,8 +189,8 @@ class AllToAllDispatcher(Dispatcher):
         return ExpertWeights(*shards)  # type: ignore[arg-type]
 
     @_compat.constant_when_compiled
-    def _divisor(self, given: float | None, ranks_per_loss: int) -> float:
-        return gradient_divisor(self.experts, self.mesh.size(), given, ranks_per_loss)
+    def _divisor(self, requested: float | None, ranks_per_loss: int) -> float:
+        return gradient_divisor(self.experts, self.mesh.size(), requested, ranks_per_loss)
 
     def _warn_of_other_copies(self, weights: ExpertWeights) -> None:
         is_trained = torch.is_grad_enabled() and any(
@@ -212,7 +212,7 @@ class AllToAllDispatcher(Dispatcher):
 # This op returns a result, so that a compiler can neither remove it nor send the reply before it.
 @torch.library.custom_op("capmoe::check_max_tokens", mutates_args=())
 def _check_max_tokens(experts: Tensor, excess: Tensor, max_tokens: int) -> Tensor:
-    """Stop every rank at once. A rank that raised before sending would leave the others waiting."""
+    """Raise on every rank if any has too many tokens, so that none is left waiting."""
     message = f"an MoE layer takes at most max_tokens = {max_tokens} tokens a call on each rank"
     remedy = "padding included: pass fewer, or give expert_parallel a larger max_tokens"
     if not excess.is_cpu:  # reading the value would be a host sync

@@ -49,7 +49,7 @@ def clip_grad_norm_(
 
 
 def gradient_divisor(
-    experts: nn.Module | None, ranks: int, given: float | None, ranks_per_loss: int
+    experts: nn.Module | None, ranks: int, requested: float | None, ranks_per_loss: int
 ) -> float:
     """The divisor that makes the experts' summed gradient match the rest of the model's.
 
@@ -58,7 +58,7 @@ def gradient_divisor(
     """
     inner, outer = (None, None) if experts is None else _fsdp_groups_around(experts)
     inner_divisor, copies = fsdp_divisors(inner) if inner else (None, 1)
-    stated = given or (outer and fsdp_divisors(outer)[0])
+    stated = requested or (outer and fsdp_divisors(outer)[0])
     return (stated * ranks_per_loss if stated else ranks * copies) / (inner_divisor or copies)
 
 

@@ -109,7 +109,7 @@ def _reroute(
 
 
 def _weight_sources(scored: Scored, topk_experts: Tensor, experts: Tensor) -> Tensor:
-    """The expert whose score gives each weight: the lower-scoring of the chosen and the reached.
+    """The expert that gives each weight: the chosen or the rerouted one, whichever scores lower.
 
     With a choice bias, rerouting can reach an expert whose score is far above the chosen one's.
     """
