@@ -14,12 +14,11 @@ from capmoe.core.activations import GATED_ACTIVATIONS
 from capmoe.core.checks import check_option
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS
-from capmoe.ops.backend import resolve
 from capmoe.storage.fast_path import CpuFastPath, is_plain_mlp
 from capmoe.storage.formats.catalog import StoredLayer, read_catalog, summarize
 from capmoe.storage.formats.names import match_layers
-from capmoe.storage.formats.tensors import FLOATS, Expert, Projection
-from capmoe.storage.modules import MappedExperts, MappedLinear, can_fuse, has_kernel
+from capmoe.storage.formats.tensors import Expert
+from capmoe.storage.modules import MappedExperts, MappedLinear, can_fuse
 from capmoe.storage.pager import CacheReport, Pager
 from capmoe.storage.parts import routing_of, shared_expert, small_tensors, storable_layers
 
@@ -45,8 +44,7 @@ class ExpertFile:
         check_option("predict", predict, (True, False))
         check_option("exact", exact, (True, False))
         self.path, self._predict, self.exact = Path(path), predict, exact
-        self.catalog, self._checked_types = read_catalog(self.path), False
-        self._pager = Pager(str(self.path), hints)
+        self.catalog, self._pager = read_catalog(self.path), Pager(str(self.path), hints)
         for file in self.catalog.files:
             file.start_serving(hints)
 
@@ -85,6 +83,7 @@ class ExpertFile:
             **options,
         )
         layer.gate.float()  # the router stays in fp32, whatever the experts' dtype is
+        storable_layers(layer)
         self._check_layer(number, "the layer", layer)
         self._serve(stored, layer, device)
         return layer.eval()
@@ -96,10 +95,7 @@ class ExpertFile:
         """
         named = storable_layers(model)
         stored_names = {number: stored.name for number, stored in self.catalog.layers.items()}
-        try:
-            numbers = match_layers(named, stored_names)
-        except ValueError as error:
-            raise ValueError(f"{self.path}: {error}") from None
+        numbers = match_layers(named, stored_names, self.path)
         layers = {numbers[name]: (name, layer) for name, layer in named.items()}
         for number, (name, layer) in layers.items():
             self._check_layer(number, name or "the layer", layer)
@@ -108,10 +104,9 @@ class ExpertFile:
             self._serve(self._stored(number), layer, device)
         if hasattr(model, "save_pretrained"):
             model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
-        if self._predict:
-            for (_, layer), (_, next_layer) in itertools.pairwise(layers.values()):
-                if layer.d_model == next_layer.d_model:
-                    layer.experts.next_layers = [next_layer]
+        for layer, next_layer in itertools.pairwise(named.values()):
+            if self._predict and layer.d_model == next_layer.d_model:
+                layer.experts.next_layers = [next_layer]
 
     def report(self, *, reset: bool = False) -> CacheReport:
         """Return the page cache's counts since the file was opened, or since the last `reset`."""
@@ -170,8 +165,7 @@ class ExpertFile:
         stored.routed[0]["down"].checked(layer.d_model, layer.d_hidden)
         stored.small["gate.weight"].checked(layer.num_experts, layer.d_model)
         activation, routers = layer.experts.activation, small_tensors(layer)
-        biases = (getattr(layer.experts, key, None) for key in ("down_proj_bias", "down_bias"))
-        has_biases = any(bias is not None for bias in biases)
+        has_biases = getattr(layer.experts, "down_proj_bias", None) is not None
         optional = ("gate.bias", f"gate.{BIAS}", "shared_expert_gate.weight")
         for part, in_model, in_file in (
             ("gate projection", activation in GATED_ACTIVATIONS, "gate" in stored.routed[0]),
@@ -184,10 +178,6 @@ class ExpertFile:
                 raise ValueError(
                     f"{self.path}, layer {number}: {has} has a {part}, and {lacks} has none"
                 )
-        if callable(activation):
-            raise ValueError(
-                f"mapped experts need an activation by name, but {name} has a function"
-            )
         if shared is not None:
             stored.shared["up"].checked(cast(nn.Linear, shared.up_proj).out_features, layer.d_model)
         if (stated := stored.options.get("activation", activation)) != activation:
@@ -199,13 +189,11 @@ class ExpertFile:
         like = torch.empty(0, dtype=old.dtype, device=device)
         small = {name: tensor.load() for name, tensor in stored.small.items()}
         _replace_routers(layer, small, like.device)
-        self._warn_of_slow_types(resolve(layer.backend, like))
 
         (routed, shared), fused = _experts_with_biases(stored, small), []
         if (module := shared_expert(layer)) is not None:
-            for kind, (matrix, bias) in shared.items():
-                bias = None if bias is None else bias.to(like)
-                linear = MappedLinear(matrix, bias, self._pager, layer.backend)
+            for kind, matrix in shared.items():
+                linear = MappedLinear(matrix, self._pager, layer.backend).to(like)
                 setattr(module, f"{kind}_proj", linear.train(layer.training))
             if can_fuse(shared) and is_plain_mlp(module, list(shared), activation):
                 fused = [module, *(module.get_submodule(f"{kind}_proj") for kind in shared)]
@@ -214,20 +202,6 @@ class ExpertFile:
         layer.experts, layer.order = experts.train(layer.training), None
         fast_path = CpuFastPath(layer, experts, fused)
         layer.fast_path = fast_path if experts.can_fuse else MoE.fast_path
-
-    def _warn_of_slow_types(self, backend: str) -> None:
-        if self._checked_types:
-            return
-        self._checked_types = True
-        layers = self.catalog.layers.values()
-        experts = (expert for layer in layers for expert in (*layer.routed, layer.shared))
-        kinds = {matrix.kind for expert in experts for matrix in expert.values()} - FLOATS.keys()
-        if slow := sorted(kind.name for kind in kinds if not has_kernel(kind, backend)):
-            warnings.warn(
-                f"{self.path} has experts in {', '.join(slow)}, for which capmoe has no kernel on "
-                "this device: gguf unpacks them for each call, which is very slow",
-                stacklevel=4,
-            )
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
@@ -255,10 +229,10 @@ def _experts_with_biases(
     if "experts.gate_up_proj_bias" in small:
         biases["gate"], biases["up"] = small["experts.gate_up_proj_bias"].chunk(2, 1)
     routed = [
-        {kind: Projection(expert[kind], b if b is None else b[n]) for kind, b in biases.items()}
+        {k: expert[k] if b is None else expert[k]._replace(bias=b[n]) for k, b in biases.items()}
         for n, expert in enumerate(stored.routed)
     ]
     return routed, {
-        kind: Projection(matrix, small.get(f"shared_expert.{kind}_proj.bias"))
+        kind: matrix._replace(bias=small.get(f"shared_expert.{kind}_proj.bias"))
         for kind, matrix in stored.shared.items()
     }

@@ -30,22 +30,19 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        file = self._file = path.open("rb", buffering=0)
+        file = path.open("rb", buffering=0)
         weakref.finalize(self, file.close)
-        status = self.opened = self.status()
+        self.descriptor = file.fileno()  # this stays valid if another file takes the name
+        status = self.opened = os.fstat(self.descriptor)
         if not status.st_size:
             raise ValueError(f"{path} is empty")
-        self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         self.size = len(self.memory)
         self.memory.madvise(mmap.MADV_RANDOM)
         with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only buffer
             self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         # Unless the user owns the file or may write it, Linux says that every page is resident.
         self.shows_residency = os.geteuid() in (0, status.st_uid) or os.access(path, os.W_OK)
-
-    def status(self) -> os.stat_result:
-        """Stat the file that was opened, even if another file has since taken its name."""
-        return os.fstat(self._file.fileno())
 
     def start_serving(self, hints: bool) -> None:
         """End MADV_RANDOM, under which Linux ignores accesses and evicts hot experts too.
@@ -61,7 +58,7 @@ class MappedFile:
         """A second mapping, in which a fault reads one huge page and nothing ahead of it."""
         if PAGE != 4096 or not hasattr(mmap, "MADV_HUGEPAGE"):
             return None
-        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         memory.madvise(mmap.MADV_RANDOM)
         view = np.frombuffer(memory, np.uint8)
         return None if _libc.madvise(view.ctypes.data, len(view), mmap.MADV_HUGEPAGE) else view
@@ -95,7 +92,7 @@ class Span(NamedTuple):
 
     def check_present(self, name: str) -> None:
         """Raise if the file has changed. Touching a page past its end would be a bus error."""
-        now, opened = self.file.status(), self.file.opened
+        now, opened = os.fstat(self.file.descriptor), self.file.opened
         if now.st_size < self.start + self.size:
             raise ValueError(
                 f"{self.file.path} is truncated: {name} ends at byte "
@@ -141,5 +138,4 @@ class Span(NamedTuple):
     def evict(self) -> None:
         """Drop the pages from the page cache. This is for measurements, and needs Linux."""
         _libc.madvise(*self.pages(), mmap.MADV_DONTNEED)
-        with self.file.path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), self.start, self.size, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(self.file.descriptor, self.start, self.size, os.POSIX_FADV_DONTNEED)

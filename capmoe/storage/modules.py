@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import cast
 
@@ -31,7 +32,7 @@ def has_kernel(kind: Type, backend: str) -> bool:
 
 
 def can_fuse(expert: Expert) -> bool:
-    return all(has_kernel(matrix.kind, "torch") for matrix, _ in expert.values())
+    return all(has_kernel(matrix.kind, "torch") for matrix in expert.values())
 
 
 def _multiply(
@@ -40,10 +41,13 @@ def _multiply(
     """Multiply x by the transpose of `matrix`, whose packed `rows` may be on any device."""
     kind = matrix.kind
     if kind not in FLOATS and not has_kernel(kind, backend):
+        path = matrix.span.file.path
+        warnings.warn(f"{path}: {kind.name} has no kernel here, so it is very slow", stacklevel=1)
         rows = torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind))
     rows = rows.to(x.device, non_blocking=x.is_cuda)
+    bias = None if bias is None else bias.to(x, non_blocking=x.is_cuda)
     if rows.is_floating_point():
-        return F.linear(x, rows.to(x.dtype), bias if bias is None else bias.to(x.dtype))
+        return F.linear(x, rows.to(x.dtype), bias)
     if x.dtype == torch.float64 or (backend == "torch" and not x.is_cpu):
         raise matrix.refuse(
             f"is {matrix.type_name}, which needs 16- or 32-bit floats on a CPU or on the Triton "
@@ -68,8 +72,6 @@ def _refuse_gradients(matrix: Stored, *inputs: Tensor) -> None:
 class MappedExperts(nn.Module):
     """A layer's routed experts. Only `run_fused` computes `shared`, which may be empty."""
 
-    down_proj: Tensor
-
     def __init__(
         self,
         routed: list[Expert],
@@ -84,11 +86,8 @@ class MappedExperts(nn.Module):
         self.activation, self.exact = activation, exact
         self.pool, self.can_fuse = self._new_pool(pager), all(map(can_fuse, self.stored))
         # The layer reads its device and dtype from this empty buffer, and `.to` changes them.
-        self.register_buffer("down_proj", like.new_empty(0), persistent=False)
-        for kind in routed[0]:
-            biases = [bias for expert in routed if (bias := expert[kind].bias) is not None]
-            stacked = torch.stack(biases).to(like) if biases else None
-            self.register_buffer(f"{kind}_bias", stacked, persistent=False)
+        self.down_proj = nn.Buffer(like.new_empty(0), persistent=False)
+        self.down_proj_bias = routed[0]["down"].bias  # `attach` asks whether this is None
         # With `predict`, this holds the next MoE layer. The list keeps it from being a submodule.
         self.next_layers: list[MoE] = []
 
@@ -98,7 +97,7 @@ class MappedExperts(nn.Module):
 
     def forward(self, batch: ExpertBatch) -> Tensor:
         x, gates, plan, backend, *_ = batch
-        _refuse_gradients(self.stored[0]["up"].matrix, x, gates)
+        _refuse_gradients(self.stored[0]["up"], x, gates)
         if self.can_fuse and backend == "torch" and x.is_cpu and x.dtype != torch.float64:
             return self.run_fused(x.contiguous(), numpy_plan(gates, plan), WITHOUT_SHARED)
         bounds = itertools.pairwise(plan.offsets.tolist())  # on a GPU, this is a host sync
@@ -109,13 +108,12 @@ class MappedExperts(nn.Module):
         row_gates = gates.flatten()[plan.assignment_of_row, None]
         # The output starts at zero, or at NaN for a token whose gates are NaN.
         out = gates.new_empty(x.shape).copy_(gates.sum(1, keepdim=True) * 0)
-        *ups, down = self.stored[0]
         with without_autocast(x):
             for (expert, rows), _ in zip(chosen.items(), admitted, strict=True):
-                inputs = x.index_select(0, tokens[rows])
-                pre = [self._project(inputs, expert, up, backend).to(gates.dtype) for up in ups]
+                inputs, (*ups, down) = x.index_select(0, tokens[rows]), self.stored[expert].values()
+                pre = [_multiply(inputs, m.rows(), m, m.bias, backend).to(gates.dtype) for m in ups]
                 hidden = activate(self.activation, *pre).to(x.dtype)
-                y = self._project(hidden, expert, down, backend)
+                y = _multiply(hidden, down.rows(), down, down.bias, backend)
                 # An expert's tokens are distinct, so this is deterministic on a GPU too.
                 out.index_add_(0, tokens[rows], y.to(gates.dtype).mul_(row_gates[rows]))
         self.pool.check_files()
@@ -137,8 +135,7 @@ class MappedExperts(nn.Module):
         vars(self).pop("_fused", None)
 
     def _new_pool(self, pager: Pager) -> Pool:
-        matrices = [[matrix for matrix, _ in expert.values()] for expert in self.stored]
-        return Pool(matrices, self.count, pager)
+        return Pool([list(expert.values()) for expert in self.stored], self.count, pager)
 
     def _admit(self, chosen: list[int], x: Tensor) -> Iterator[None]:
         admitted = self.pool.admit(chosen)
@@ -146,13 +143,8 @@ class MappedExperts(nn.Module):
             _prefetch_experts(layer, x)
         return admitted
 
-    def _project(self, x: Tensor, expert: int, kind: str, backend: str) -> Tensor:
-        matrix, biases = self.stored[expert][kind].matrix, self._buffers[f"{kind}_bias"]
-        bias = None if biases is None else biases[expert]
-        return _multiply(x, matrix.rows(), matrix, bias, backend)
-
     def extra_repr(self) -> str:
-        kinds = (f"{kind}={matrix.type_name}" for kind, (matrix, _) in self.stored[0].items())
+        kinds = (f"{kind}={matrix.type_name}" for kind, matrix in self.stored[0].items())
         return f"{self.count} experts, {', '.join(kinds)}"
 
 
@@ -166,35 +158,24 @@ def _prefetch_experts(layer: MoE, x: Tensor) -> None:
     cast(Pool, layer.experts.pool).prefetch(load.nonzero().flatten().tolist())
 
 
-class _StoredMatrix(nn.Module):
-    """A base for the modules that hold one stored matrix."""
-
-    rows: Tensor  # only the modules that keep their matrix in memory have this
-    bias: Tensor | None
-
-    def __init__(self, matrix: Stored) -> None:
-        super().__init__()
-        self.matrix = matrix
-
-    def _linear(self, x: Tensor, rows: Tensor, backend: str, exact: bool) -> Tensor:
-        _refuse_gradients(self.matrix, x)
-        x = x.to(autocast_dtype(x) or x.dtype)
-        with without_autocast(x):
-            tokens = x.reshape(-1, x.shape[-1])
-            y = _multiply(tokens, rows, self.matrix, self.bias, resolve(backend, x), exact)
-        return y.view(*x.shape[:-1], rows.shape[0])
-
-    def extra_repr(self) -> str:
-        return f"{self.matrix.type_name} {list(self.matrix.shape)}"
+def _linear(
+    x: Tensor, rows: Tensor, matrix: Stored, bias: Tensor | None, backend: str, exact: bool = True
+) -> Tensor:
+    """Do `_multiply` as `F.linear` would: for any number of dimensions, and under autocast."""
+    _refuse_gradients(matrix, x)
+    x = x.to(autocast_dtype(x) or x.dtype)
+    with without_autocast(x):
+        y = _multiply(x.reshape(-1, x.shape[-1]), rows, matrix, bias, resolve(backend, x), exact)
+    return y.view(*x.shape[:-1], rows.shape[0])
 
 
-class MappedLinear(_StoredMatrix):
+class MappedLinear(nn.Module):
     """A shared expert's projection. Every token needs it, so a GPU keeps its copy."""
 
-    def __init__(self, matrix: Stored, bias: Tensor | None, pager: Pager, backend: str) -> None:
-        super().__init__(matrix)
-        self.pool, self.backend = Pool([[matrix]], 0, pager), backend
-        self.register_buffer("bias", bias, persistent=False)
+    def __init__(self, matrix: Stored, pager: Pager, backend: str) -> None:
+        super().__init__()
+        self.matrix, self.pool, self.backend = matrix, Pool([[matrix]], 0, pager), backend
+        self.bias = None if matrix.bias is None else nn.Buffer(matrix.bias, persistent=False)
         self.out_features, self.in_features = matrix.shape
         self._copy: Tensor | None = None
 
@@ -204,36 +185,34 @@ class MappedLinear(_StoredMatrix):
             next(self.pool.admit([0]))
             rows = self.matrix.rows().to(x.device)
             self._copy = None if x.is_cpu else rows
-        y = self._linear(x, rows, self.backend, exact=True)
+        y = _linear(x, rows, self.matrix, self.bias, self.backend)
         self.pool.check_files()
         return y
 
 
-class PackedLinear(_StoredMatrix):
+class PackedLinear(nn.Module):
     """A dense linear layer whose `rows` are in memory, and stay quantized."""
 
     def __init__(self, matrix: Stored, rows: Tensor, bias: Tensor | None, exact: bool) -> None:
-        super().__init__(matrix)
-        self.register_buffer("rows", rows, persistent=False)
-        self.bias, self.exact = bias, exact
+        super().__init__()
+        self.rows = nn.Buffer(rows, persistent=False)
+        self.matrix, self.bias, self.exact = matrix, bias, exact
         self.out_features, self.in_features = matrix.shape
 
     def forward(self, x: Tensor) -> Tensor:
         needs_more = x.requires_grad or self.bias is not None or autocast_dtype(x)
         if x.is_cpu and x.dtype == torch.float32 and not needs_more:  # this is the usual case
             return products.multiply(x, self.rows, self.matrix.kind, self.exact)
-        return self._linear(x, self.rows, "auto", self.exact)
+        return _linear(x, self.rows, self.matrix, self.bias, "auto", self.exact)
 
 
-class PackedEmbedding(_StoredMatrix):
+class PackedEmbedding(nn.Module):
     """An embedding whose `rows` are in memory, and stay quantized."""
 
-    like: Tensor
-
     def __init__(self, matrix: Stored, rows: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(matrix)
-        self.register_buffer("rows", rows, persistent=False)
-        self.register_buffer("like", rows.new_empty(0, dtype=dtype), persistent=False)
+        super().__init__()
+        self.matrix, self.rows = matrix, nn.Buffer(rows, persistent=False)
+        self.like = nn.Buffer(rows.new_empty(0, dtype=dtype), persistent=False)
         self.num_embeddings, self.embedding_dim = matrix.shape
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,6 @@ from capmoe.storage.mapping import MINCORE, PAGE, Span
 # The pager checks for thrashing after this many uses of experts that have been read before.
 WINDOW = 256
 THRASHING_MISSES = 0.5
-THRASHING_RECLAIM_RATIO = 4.0
 _RECLAIMERS = ("kswapd", "direct", "khugepaged", "proactive")
 
 
@@ -31,20 +31,13 @@ def _counters(path: str, *names: str) -> int | None:
     return sum(values) if values else None
 
 
-def device_bytes() -> int | None:
-    return _counters("/proc/self/io", "read_bytes:")
-
-
-def reclaimed_pages() -> list[int | None]:
-    """Count the pages that the kernel has scanned, and those it has freed, on the whole machine."""
-    return [
-        _counters("/proc/vmstat", *(f"{kind}_{who}" for who in _RECLAIMERS))
-        for kind in ("pgscan", "pgsteal")
-    ]
-
-
-def _since(now: int | None, then: int | None) -> int | None:
-    return None if now is None or then is None else now - then
+def system_counters() -> dict[str, int | None]:
+    """Read this process's I/O, and the whole machine's reclaim, by their names in a report."""
+    return {
+        "device_bytes": _counters("/proc/self/io", "read_bytes:"),
+        "pages_scanned": _counters("/proc/vmstat", *(f"pgscan_{who}" for who in _RECLAIMERS)),
+        "pages_freed": _counters("/proc/vmstat", *(f"pgsteal_{who}" for who in _RECLAIMERS)),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,25 +80,10 @@ class CacheReport:
         )
 
 
-def _hint(spans: Iterable[Span]) -> None:
+def _hint(spans: list[Span]) -> None:
     for span in spans:
-        span.hint()
-
-
-class _Hinter:
-    """A background thread for hints, which can block while the device's queue is full."""
-
-    def __init__(self) -> None:
-        self._process = 0
-
-    def submit(self, spans: Iterable[Span]) -> Future[None] | None:
-        if self._process != os.getpid():  # a forked child has none of its parent's threads
-            self._process, self._thread = os.getpid(), ThreadPoolExecutor(1, "capmoe-hints")
-        try:
-            return self._thread.submit(_hint, spans)
-        except RuntimeError:  # executors stop with the main thread, but other threads may go on
-            _hint(spans)
-            return None
+        if span.resident_bytes() != span.size:
+            span.hint()
 
 
 class Pager:
@@ -113,83 +91,61 @@ class Pager:
 
     def __init__(self, name: str, hints: bool) -> None:
         self.name, self.hints = name, hints
-        self._demand_hinter, self._prefetch_hinter = _Hinter(), _Hinter()
+        self._threads: dict[object, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
         self._prefetch: Future[None] | None = None
         self._seen: set[Span] = set()
         self._warned = False
         self.reset()
 
     def reset(self) -> None:
-        self._needed, self._thrashing = 0, False
+        self._needed, self._thrashing, self._at_reset = 0, False, system_counters()
         self.hit_bytes: int | None = 0
-        self._device, self._reclaimed = device_bytes(), reclaimed_pages()
         self._miss_rates: list[float] = []  # the share of bytes missed, at each reuse of an expert
-        self._window_reclaimed = self._reclaimed
 
     def report(self) -> CacheReport:
-        scanned, freed = map(_since, reclaimed_pages(), self._reclaimed)
+        since = {
+            name: None if now is None else now - (self._at_reset[name] or 0)
+            for name, now in system_counters().items()
+        }
         return CacheReport(
-            needed_bytes=self._needed,
-            hit_bytes=self.hit_bytes,
-            device_bytes=_since(device_bytes(), self._device),
-            pages_scanned=scanned,
-            pages_freed=freed,
-            thrashing=self._thrashing,
+            needed_bytes=self._needed, hit_bytes=self.hit_bytes, thrashing=self._thrashing, **since
         )
 
-    def admit(self, experts: Sequence[Sequence[Span]], count: bool = True) -> Iterator[None]:
-        """Hint all missing spans. The iterator yields for each expert once its read has started.
+    def hint(self, spans: list[Span], queue: str = "demand") -> Future[None] | None:
+        """Hint in the queue's background thread, because a hint blocks while the device is busy."""
+        thread = self._threads[queue, os.getpid()]  # a forked child lacks its parent's threads
+        try:
+            return thread.submit(_hint, spans)
+        except RuntimeError:  # executors stop with the main thread, but other threads may go on
+            _hint(spans)
+            return None
 
-        Touching an expert any sooner would fetch it one page at a time.
-        """
-        hinted = []
-        for spans in experts:
-            resident = [span.resident_bytes() for span in spans]
-            if count:
-                hit_bytes = None if None in resident else sum(filter(None, resident))
-                self.count([spans[0]], sum(span.size for span in spans), hit_bytes)
-            missing = [s for s, size in zip(spans, resident, strict=True) if size != s.size]
-            hinted.append(self._demand_hinter.submit(missing) if missing and self.hints else None)
-        return (None if future is None else future.result() for future in hinted)
+    def prefetch(self, spans: list[Span]) -> None:
+        """Hint spans that may be needed soon, unless the previous prefetch is still running."""
+        if self._prefetch is None or self._prefetch.done():
+            self._prefetch = self.hint(spans, "prefetch")
 
-    def count(self, first_spans: list[Span], size: int, hit_bytes: int | None) -> None:
-        """Count a use of experts that total `size` bytes. Their first spans identify them."""
+    def count(self, first_span: Span, size: int, hit_bytes: int | None) -> None:
+        """Count a use of an expert of `size` bytes. Its first span identifies it."""
         self._needed += size
         if self.hit_bytes is None or hit_bytes is None:
             self.hit_bytes = None
             return
         self.hit_bytes += hit_bytes
-        if reused := self._seen.intersection(first_spans):
-            self._miss_rates += [1 - hit_bytes / size] * len(reused)
-        self._seen.update(first_spans)
+        if first_span in self._seen:
+            self._miss_rates.append(1 - hit_bytes / size)
+        self._seen.add(first_span)
         if len(self._miss_rates) >= WINDOW:
             self._check_thrashing()
 
-    def prefetch(self, spans: Sequence[Span]) -> None:
-        """Hint spans that may be needed soon, unless the previous prefetch is still running."""
-        if self._prefetch is None or self._prefetch.done():
-            missing = (span for span in spans if span.resident_bytes() != span.size)
-            self._prefetch = self._prefetch_hinter.submit(missing)
-
     def _check_thrashing(self) -> None:
         missed = sum(self._miss_rates) / len(self._miss_rates)
-        if not missed:  # a warm model then never pays for reading /proc
-            self._miss_rates, self._thrashing = [], False
-            return
-        now = reclaimed_pages()
-        scanned, freed = map(_since, now, self._window_reclaimed)
-        self._miss_rates, self._window_reclaimed = [], now
-        ratio = (scanned or 0) / max(freed or 0, 1)
-        # The ratio is the whole machine's, so it counts only if this file loses pages too.
-        self._thrashing = missed > THRASHING_MISSES or (
-            missed > 0.1 and ratio > THRASHING_RECLAIM_RATIO
-        )
+        self._miss_rates, self._thrashing = [], missed > THRASHING_MISSES
         if self._thrashing and not self._warned:
             self._warned = True
             warnings.warn(
                 f"the page cache is thrashing on {self.name}: {missed:.0%} of the experts' bytes "
-                f"were evicted before their next use, at a reclaim ratio of {ratio:.1f}; "
-                "free some memory, or use a smaller type",
+                "were evicted before their next use; free some memory, or use a smaller type",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -214,39 +170,40 @@ class Pool:
             matrix.span.check_present(matrix.name)
 
     def admit(self, chosen: list[int]) -> Iterator[None]:
-        """Do `Pager.admit` for the chosen experts, whose numbers must be in ascending order."""
+        """Hint all missing experts. The iterator yields for each expert once its read has started.
+
+        Touching an expert any sooner would fetch it one page at a time.
+        """
         self.check_files()
-        routed = [expert for expert in chosen if expert < self.num_routed]
-        if self._are_resident(chosen):
-            size = sum(self.sizes[expert] for expert in routed)
-            self.pager.count([self.spans[expert][0] for expert in routed], size, hit_bytes=size)
-            return itertools.repeat(None, len(chosen))
-        return itertools.chain(
-            self.pager.admit([self.spans[expert] for expert in routed]),
-            self.pager.admit([self.spans[expert] for expert in chosen[len(routed) :]], count=False),
-        )
+        pager, hinted = self.pager, []
+        for expert, share in zip(chosen, self._residency(chosen), strict=True):
+            spans, size = self.spans[expert], self.sizes[expert]
+            if expert < self.num_routed:
+                pager.count(spans[0], size, None if share is None else int(share * size))
+            hinted.append(pager.hint(spans) if share != 1 and pager.hints else None)
+        return (None if future is None else future.result() for future in hinted)
 
     def prefetch(self, likely: list[int]) -> None:
-        if not self._are_resident(likely):
+        if any(share != 1 for share in self._residency(likely)):
             self.pager.prefetch([span for expert in likely for span in self.spans[expert]])
 
-    def _are_resident(self, chosen: list[int]) -> bool:
+    def _residency(self, chosen: list[int]) -> list[float] | list[None]:
         if not chosen or not all(file.shows_residency for file in self.last_in_file):
-            return False
-        return _all_resident(MINCORE, self.pages[chosen].reshape(-1, 2), PAGE)
-
-    def __deepcopy__(self, memo: object) -> "Pool":
-        return self
+            return [None] * len(chosen)
+        return _resident_shares(MINCORE, self.pages[chosen], PAGE).tolist()
 
 
 @jit
-def _all_resident(mincore: int, ranges: Ints, page_size: int) -> bool:
-    """`ranges` has the address and the size of each range of pages."""
-    flags = np.zeros(ranges[:, 1].max() // page_size + 1, np.uint8)
-    for address, size in ranges:
-        call_c(mincore, (address, size, np.int64(flags.ctypes.data)))
-        for page in range(-(-size // page_size)):
-            if not flags[page] & 1:
-                return False
-            flags[page] = 0
-    return True
+def _resident_shares(mincore: int, experts: Ints, page_size: int) -> np.ndarray:
+    """Find the share of each expert that is in memory. Its matrices are (address, size) pairs."""
+    shares = np.empty(len(experts))
+    flags = np.zeros(experts[:, :, 1].max() // page_size + 1, np.uint8)
+    for expert in range(len(experts)):
+        resident = total = 0
+        for address, size in experts[expert]:
+            call_c(mincore, (address, size, np.int64(flags.ctypes.data)))
+            for page in range(-(-size // page_size)):
+                resident, total = resident + (flags[page] & 1), total + 1
+                flags[page] = 0
+        shares[expert] = resident / total
+    return shares

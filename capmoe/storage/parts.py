@@ -14,25 +14,21 @@ def storable_layers(model: nn.Module) -> dict[str, MoE]:
     layers = moe_layers(model)
     for name, layer in layers.items():
         layer.require_logits("a file of experts", name)
-        if (problem := _why_not_storable(layer)) is not None:
-            raise ValueError(f"cannot store {name or 'the layer'}: {problem}")
+        experts, gate, cannot = layer.experts, layer.gate, f"cannot store {name or 'the layer'}"
+        if experts.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"{cannot}: its {type(experts).__name__} has a layout or an activation of its own, "
+                f"not one of {', '.join(ACTIVATIONS)}"
+            )
+        is_matrix = isinstance(gate, Router) or (type(gate) is nn.Linear and gate.bias is None)
+        if not is_matrix or hasattr(layer, "balancer"):
+            raise ValueError(
+                f"{cannot}: a file holds a router as one matrix, but its gate is a "
+                f"{type(gate).__name__}; merge any adapter into it first"
+            )
+        if not layer.dispatcher.is_local:
+            raise ValueError(f"{cannot}: its experts are on other ranks")
     return layers
-
-
-def _why_not_storable(layer: MoE) -> str | None:
-    experts, gate = layer.experts, layer.gate
-    if experts.activation not in ACTIVATIONS:
-        return (
-            f"its {type(experts).__name__} has a layout or an activation of its own, "
-            f"not one of {', '.join(ACTIVATIONS)}"
-        )
-    is_matrix = isinstance(gate, Router) or (type(gate) is nn.Linear and gate.bias is None)
-    if not is_matrix or hasattr(layer, "balancer"):
-        return (
-            f"a file holds a router as one matrix, but its gate is a {type(gate).__name__}; "
-            "merge any adapter into it first"
-        )
-    return None if layer.dispatcher.is_local else "its experts are on other ranks"
 
 
 def shared_expert(layer: MoE) -> nn.Module | None:

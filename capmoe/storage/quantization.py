@@ -17,7 +17,7 @@ from torch import Tensor
 
 from capmoe.core.checks import check_float_tensor, check_option
 from capmoe.storage.cpu.products import Floats, jit_parallel, torch_threads
-from capmoe.storage.formats.tensors import block_of, row_bytes
+from capmoe.storage.formats.tensors import block_of
 
 Bytes = NDArray[np.uint8]
 
@@ -42,42 +42,34 @@ def quantize(tensor: Tensor, qtype: str = "Q4_K") -> Tensor:
     check_float_tensor("tensor", tensor)
     if tensor.dim() == 0:
         raise ValueError("tensor must have rows, got a scalar")
-    kind = fitting_type(qtype, tensor.shape[-1])
-    if kind.name != qtype:
-        warnings.warn(fallback_notice(qtype, tensor.shape[-1]), stacklevel=2)
-    return pack(tensor, kind, "tensor")
+    check_option("qtype", qtype, tuple(LARGEST))
+    return torch.from_numpy(pack(tensor, fitting_type(qtype, tensor.shape[-1]), "tensor"))
 
 
-def fitting_type(wanted: str, columns: int, argument: str = "qtype") -> Type:
+def fitting_type(wanted: str, columns: int) -> Type:
     """Return `wanted` or, as llama.cpp does, the next type whose blocks divide a row."""
-    check_option(argument, wanted, tuple(LARGEST))
     kinds = (Type[wanted], *([Type.Q5_0] if wanted == "Q4_K" else []), Type.F16)
-    return next(kind for kind in kinds if columns % block_of(kind) == 0)
+    kind = next(kind for kind in kinds if columns % block_of(kind) == 0)
+    if kind.name != wanted:
+        problem = f"rows of {columns} do not fill {wanted}'s blocks of {block_of(Type[wanted])}"
+        warnings.warn(f"{problem}, so they are stored as {kind.name}", stacklevel=3)
+    return kind
 
 
-def fallback_notice(wanted: str, columns: int) -> str:
-    return (
-        f"rows of {columns} are not a multiple of {wanted}'s block of {block_of(Type[wanted])}, "
-        f"so they are stored as {fitting_type(wanted, columns).name}"
-    )
-
-
-def packed_shape(tensor: Tensor, kind: Type) -> tuple[int, ...]:
-    return (*tensor.shape[:-1], row_bytes(kind, tensor.shape[-1]))
-
-
-def pack(tensor: Tensor, kind: Type, name: str) -> Tensor:
-    values, shape = tensor.detach().to("cpu", torch.float32), packed_shape(tensor, kind)
-    if not values.numel():
-        return values.new_empty(shape, dtype=torch.uint8)
-    if not (largest := values.abs().max().item()) <= LARGEST[kind.name]:
-        raise ValueError(
-            f"{name} must be finite and at most {LARGEST[kind.name]:.3g} in magnitude to be "
-            f"stored as {kind.name}, got {largest}"
-        )
-    rows = values.contiguous().view(-1, values.shape[-1]).numpy()
-    packed = _pack_q4_k(rows) if kind == Type.Q4_K else gguf.quantize(rows, kind).copy()
-    return torch.from_numpy(packed.view(np.uint8)).view(shape)
+def pack(tensor: Tensor, kind: Type, name: str) -> Bytes:
+    """Only one matrix at a time is in fp32."""
+    packed = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
+    for index in np.ndindex(*tensor.shape[:-2]) if tensor.numel() else ():
+        values = tensor.detach()[index].to("cpu", torch.float32)
+        if not (largest := values.abs().max().item()) <= LARGEST[kind.name]:
+            raise ValueError(
+                f"{name} must be finite and at most {LARGEST[kind.name]:.3g} in magnitude to be "
+                f"stored as {kind.name}, got {largest}"
+            )
+        rows = values.contiguous().view(-1, values.shape[-1]).numpy()
+        blocks = _pack_q4_k(rows) if kind == Type.Q4_K else gguf.quantize(rows, kind)
+        packed[index] = blocks.view(np.uint8).reshape(packed[index].shape)
+    return packed
 
 
 @_compiled

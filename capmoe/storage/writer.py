@@ -6,7 +6,6 @@ import glob
 import json
 import math
 import os
-import warnings
 from pathlib import Path
 
 import gguf
@@ -14,11 +13,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
+from capmoe.core.checks import check_option
 from capmoe.core.files import drafts_in, replacing
 from capmoe.layers.moe import MoE
 from capmoe.storage.formats.names import FORMAT_VERSION, GGUF_NAMES, number_layers
 from capmoe.storage.parts import expert_tensors, routing_of, small_tensors, storable_layers
-from capmoe.storage.quantization import fallback_notice, fitting_type, pack, packed_shape
+from capmoe.storage.quantization import LARGEST, fitting_type, pack
 
 ARCHITECTURE = "capmoe"
 # This is a whole number of pages on every platform, including Apple's.
@@ -34,8 +34,8 @@ def export(
     """
     path, named = Path(path), storable_layers(model)
     layers = {number: (name, named[name]) for name, number in number_layers(named).items()}
-    for argument, wanted in (("routed", routed), ("shared", shared)):
-        fitting_type(wanted, 1, argument)
+    check_option("routed", routed, tuple(LARGEST))
+    check_option("shared", shared, tuple(LARGEST))
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"path must name a file in a folder that exists, got {path}")
     tensors = _plan(layers, routed, shared)
@@ -54,13 +54,13 @@ def export(
             writer.add_string(f"capmoe.blk.{number}.name", f"model.{name}".rstrip("."))
             writer.add_string(f"capmoe.blk.{number}.options", json.dumps(routing_of(layer)))
         for name, (tensor, kind) in tensors.items():
-            shape = packed_shape(tensor, kind)
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, (tensor, kind) in tensors.items():
-            writer.write_tensor_data(_packed(tensor, kind, f"{path}: {name}"))
+            writer.write_tensor_data(pack(tensor, kind, f"{path}: {name}"))
 
 
 def _remove_abandoned_drafts(path: Path) -> None:
@@ -76,7 +76,6 @@ def _plan(
 ) -> dict[str, tuple[Tensor, Type]]:
     """Choose each tensor's type. Small tensors come first, so that opening reads only the start."""
     small, large = {}, {}
-    fallbacks: dict[str, list[str]] = {}
     for number, (layer_name, layer) in layers.items():
         parts = small_tensors(layer) | expert_tensors(layer)
         if "experts.down_proj" not in parts or any(t.is_meta for t in parts.values()):
@@ -84,24 +83,10 @@ def _plan(
         for part, tensor in parts.items():
             if part not in GGUF_NAMES:
                 raise ValueError(f"cannot store {layer_name}.{part}: merge or remove it first")
-            name, columns = f"blk.{number}.{GGUF_NAMES[part]}", tensor.shape[-1]
-            if not name.endswith(("exps.weight", "shexp.weight")) or "_inp" in name:
+            name = f"blk.{number}.{GGUF_NAMES[part]}"
+            if part.endswith(("_proj", "_proj.weight")):
+                wanted = routed if part.startswith("experts") else shared
+                large[name] = tensor, fitting_type(wanted, tensor.shape[-1])
+            else:
                 small[name] = tensor.flatten() if "inp_shexp" in name else tensor, Type.F32
-                continue
-            wanted = shared if "shexp" in name else routed
-            large[name] = tensor, fitting_type(wanted, columns)
-            if large[name][1].name != wanted:
-                fallbacks.setdefault(fallback_notice(wanted, columns), []).append(name)
-    for notice, (first, *others) in fallbacks.items():
-        more = f" and {len(others)} more" if others else ""
-        warnings.warn(f"{first}{more}: {notice}", stacklevel=3)
     return small | large
-
-
-def _packed(tensor: Tensor, kind: Type, name: str) -> np.ndarray:
-    if tensor.dim() < 3:
-        return pack(tensor, kind, name).numpy()
-    packed = np.empty(packed_shape(tensor, kind), np.uint8)
-    for expert, matrix in enumerate(tensor):  # only one expert at a time is in fp32
-        packed[expert] = pack(matrix, kind, name).numpy()
-    return packed

@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,7 @@ def test_unquantized_experts_give_the_models_outputs(target, path, options):
     with torch.device("meta"):
         empty = small_model(backend=target.backend, **options)
     file.attach(empty)
+    file.attach(empty)  # a model that is already mapped can take a file again
     model[1].capacity_factor = None
     assert_near([copy.deepcopy(empty)(x)], [model(x)], F32)
     assert sum(parameter.numel() for parameter in empty.parameters()) <= 2 * 5 * 32
@@ -109,12 +111,11 @@ def test_a_file_of_format_1_still_opens():
 
 
 def test_export_warns_once_for_each_kind_of_fallback(path):
-    with pytest.warns(UserWarning) as caught:
+    with warnings.catch_warnings(record=True, action="default") as caught:
         export(nn.Sequential(*(capmoe.MoE(96, 50, 2) for _ in range(2))), path)
     assert [str(warning.message) for warning in caught] == [
-        f"blk.0.ffn_{name}_exps.weight and {more} more: rows of {columns} are not a multiple of "
-        f"Q4_K's block of 256, so they are stored as {kind}"
-        for name, more, columns, kind in (("gate", 3, 96, "Q5_0"), ("down", 1, 50, "F16"))
+        f"rows of {columns} do not fill Q4_K's blocks of 256, so they are stored as {kind}"
+        for columns, kind in ((96, "Q5_0"), (50, "F16"))
     ]
 
 
@@ -234,6 +235,19 @@ def test_a_file_of_another_format_is_refused(path, content, message):
         ExpertFile(path)
 
 
+def test_a_tensor_that_is_stored_twice_is_refused(path):
+    write_gguf(path, "olmoe", mixed_tensors())
+    path.write_bytes(path.read_bytes().replace(b"ffn_down_exps", b"ffn_gate_exps"))
+    with pytest.raises(ValueError, match=r"ffn_gate_exps\.weight is stored twice"):
+        ExpertFile(path)
+
+
+def test_a_layer_cannot_have_a_function_as_its_activation(path):
+    export(small_model(activation="relu"), path, routed="F32")
+    with pytest.raises(ValueError, match="an activation of its own"):
+        ExpertFile(path).layer(0, activation=torch.tanh, gated=False)
+
+
 def test_a_later_format_is_refused(path):
     write_gguf(path, "capmoe", mixed_tensors(), format_version=2)
     with pytest.raises(ValueError, match="format version 2, and this capmoe reads 1"):
@@ -297,7 +311,7 @@ def test_a_part_of_the_model_does_not_get_another_parts_experts(path):
     [
         (b'"top_k"', b'"top_j"', "routing options that cannot be used.*top_j"),
         (b'"top_k": 2', b'"top_k": 9', "routing options that cannot be used: top_k"),
-        (b'{"activation"', b'["activation"', r"capmoe\.blk\.0\.options is missing or damaged"),
+        (b'{"activation"', b'["activation"', r"capmoe\.blk\.0\.options is damaged"),
         ((49152).to_bytes(8, "little"), (49153).to_bytes(8, "little"), "is at 49153, not 49152"),
     ],
 )
@@ -343,10 +357,9 @@ def test_inspect_reports_the_shared_experts_share_of_the_bytes(path, capsys):
     total, read = 256 * rows["Q4_K"] + rows["Q8_0"], 8 * rows["Q4_K"] + rows["Q8_0"]
     shown = capsys.readouterr().out
     for expected in (
-        f"experts: {total:,} bytes, 4.516 bits a weight",
+        f"experts: {total:,} bytes",
         "routed, Q4_K: 28,311,552 bytes, 4.500 bits",
-        "shared, Q8_0: 208,896 bytes, 8.500 bits",
-        "share of the bytes: 0.73%",
+        "shared, Q8_0: 208,896 bytes, 8.500 bits a weight, 0.73%",
         f"read for each token: {read:,} bytes",
         "resident now: ",
     ):

@@ -22,6 +22,7 @@ from tests.support.stored import (
 
 # isort: split
 from capmoe.storage import ExpertFile, export
+from capmoe.storage.formats.tensors import READABLE
 
 F32 = TOLERANCE[torch.float32]
 
@@ -117,6 +118,10 @@ def unpackable(kind):
         return False
 
 
+def test_the_readable_types_are_those_that_gguf_unpacks():
+    assert {kind.name for kind in Type if unpackable(kind)} == READABLE
+
+
 @pytest.mark.parametrize(
     "kind",
     [
@@ -140,5 +145,5 @@ def test_every_type_that_gguf_unpacks(tmp_path, kind, recwarn):
         expected = dequantized_layer(file.path, number, 2)(x)
         assert expected.any()
         assert_near([file.layer(number, device="cpu")(x)], [expected], F32)
-    notices = [w for w in recwarn if f"in {kind}, for which" in str(w.message)]
+    notices = [w for w in recwarn if f"{kind} has no kernel" in str(w.message)]
     assert len(notices) == (kind not in ON_CPU)

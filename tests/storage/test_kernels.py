@@ -142,9 +142,8 @@ def test_any_number_of_tokens_in_registers_of_either_width(kind, width, monkeypa
             monkeypatch.setattr(module, "WIDTH", width)
         monkeypatch.setattr(cpu_kernels, "TILE_REGISTERS", width // 4)
         monkeypatch.setattr(simd, "HAS_AVX2", False)
-        for name in ("kernels_of", "tile_kernels"):
-            uncached = getattr(cpu_kernels, name).__wrapped__
-            monkeypatch.setattr(products, name, functools.cache(uncached))
+        for module, name in ((products, "kernels_of"), (cpu_kernels, "compiled")):
+            monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
     packed = random_blocks(kind, 2 * products.PANEL_ROWS + 5, 2048)
     weights = dequantize(packed, kind).double()
     for count in (*range(19), 33, 49, 65, 100):

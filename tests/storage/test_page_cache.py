@@ -22,6 +22,10 @@ E, D, H = 16, 256, 512
 EXPERT_BYTES = 3 * D * H * 4
 
 
+def device_bytes():
+    return pager.system_counters()["device_bytes"]
+
+
 def evict(file):
     for mapped in file.catalog.files:
         Span(mapped, 0, mapped.size).evict()
@@ -54,7 +58,7 @@ def cold(written):
     if Span(file.catalog.files[0], 0, written.stat().st_size).resident_bytes():
         gc.collect()  # pages that an earlier test still has mapped cannot be dropped
         evict(file)
-    if resident(file, 0) or pager.device_bytes() is None:
+    if resident(file, 0) or device_bytes() is None:
         pytest.skip("needs a temporary folder on a disk, and counts of its reads")
     return written
 
@@ -89,9 +93,9 @@ def test_a_pass_reads_only_the_chosen_experts_and_only_once(cold):
 def test_one_hint_loads_a_span_larger_than_any_readahead_window_and_no_more(cold):
     mapped = ExpertFile(cold).catalog.files[0]
     span = Span(mapped, 2**20, 22 * 2**20)
-    before = pager.device_bytes()
+    before = device_bytes()
     span.hint()
-    assert pager.device_bytes() - before >= span.size
+    assert device_bytes() - before >= span.size
     around = Span(mapped, 0, span.start), Span(mapped, 23 * 2**20, 8 * 2**20)
     assert sum(span.resident_bytes() for span in around) < 2**18  # this allows for the header
 
@@ -195,7 +199,8 @@ def test_the_report_shows_missing_counters_as_not_available(written, monkeypatch
 
 @pytest.mark.parametrize(("scanned", "freed", "shown"), [(0, 0, "0/0"), (30, 20, "ratio: 1.50")])
 def test_the_reclaim_ratio(written, monkeypatch, scanned, freed, shown):
-    monkeypatch.setattr(pager, "reclaimed_pages", lambda: [100, 100])
+    counters = dict.fromkeys(pager.system_counters(), 100)
+    monkeypatch.setattr(pager, "system_counters", counters.copy)
     file = ExpertFile(written)
-    monkeypatch.setattr(pager, "reclaimed_pages", lambda: [100 + scanned, 100 + freed])
+    counters.update(pages_scanned=100 + scanned, pages_freed=100 + freed)
     assert shown in str(file.report())

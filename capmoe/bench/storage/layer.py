@@ -101,7 +101,7 @@ def _quantized_layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[
         export(layer, path, routed=routed, shared=shared)
         file = ExpertFile(path)
         layers[name], stored = file.layer(0), file.catalog.layers[0]
-        sizes[name] = [size_of([expert])[0] for expert in (stored.routed[0], stored.shared)]
+        sizes[name] = [size_of(expert) for expert in (stored.routed[0], stored.shared)]
     return layers, sizes
 
 

@@ -18,8 +18,9 @@ from pathlib import Path
 import numpy as np
 
 from capmoe.bench.report import Report, Results
+from capmoe.storage.formats.tensors import Stored
 from capmoe.storage.mapping import PAGE, MappedFile, Span
-from capmoe.storage.pager import Pager
+from capmoe.storage.pager import Pager, Pool
 
 # `python -m train.traces` writes this file.
 RECORDED = Path(__file__).with_name("traces.npz")
@@ -112,12 +113,13 @@ def _page_cache(path: Path, hints: bool) -> Iterator[Reader]:
     file = MappedFile(path)
     pager, data = Pager(str(file.path), hints), file.bytes.numpy()
     file.start_serving(hints)
+    stored = Stored("experts", "I8", (file.size,), Span(file, 0, file.size)).split(EXPERT_BYTES)
+    pool = Pool([[expert] for expert in stored], len(stored), pager)
 
     def read(experts: list[int]) -> int:
-        spans = [Span(file, expert * EXPERT_BYTES, EXPERT_BYTES) for expert in experts]
         before = pager.hit_bytes or 0
-        for span, _ in zip(spans, pager.admit([[span] for span in spans]), strict=True):
-            _touch(data[span.start : span.start + span.size])
+        for expert, _ in zip(experts, pool.admit(experts), strict=True):
+            _touch(data[expert * EXPERT_BYTES :][:EXPERT_BYTES])
         return (pager.hit_bytes or 0) - before
 
     # The pager warns of thrashing.

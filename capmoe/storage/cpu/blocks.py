@@ -1,9 +1,10 @@
 """Dequantization of ggml's block types, with exactly the results of `gguf`.
 
-Each unpacker takes a block's address, and yields 16 weights address a time with their first column.
+Each unpacker takes a block's address, and yields 16 weights at a time with their first column.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import gguf
@@ -119,24 +120,15 @@ def _q4_k(block: Value) -> Weights:
                 yield 32 * sub + first, quants.to_float().fma(scales(sub), offsets(sub))
 
 
-def _q5_k(block: Value) -> Weights:
-    scales, offsets = (factor.spill() for factor in _scales_and_offsets(block))
-    for column, quants in _by_sixteen(_q5_k_sub_blocks(block)):
-        yield column, quants.to_float().fma(scales(column // 32), offsets(column // 32))
-
-
-def _q6_k(block: Value) -> Weights:
-    sub_blocks = _q6_k_sub_blocks(block)
-    scales = sub_blocks.scales.spill()
-    for column, quants in _by_sixteen(sub_blocks, 32):
-        yield column, quants.to_float() * scales(column // 16)
-
-
-def _by_sixteen(sub_blocks: SubBlocks, centre: int = 0) -> Weights:
+def _k_quant(read: Callable[[Value], SubBlocks], block: Value) -> Weights:
+    quants_of, scales, offsets = read(block)
+    scale_of, offset_of = scales.spill(), offsets.spill() if offsets else None
     for sub in range(8):
-        quants = sub_blocks.quants(sub) - centre
+        quants = quants_of(sub) - (0 if offset_of else 32)
         for first in (0, 16):
-            yield 32 * sub + first, quants.shuffle(range(first, first + 16))
+            column, values = 32 * sub + first, quants.shuffle(range(first, first + 16)).to_float()
+            scale = scale_of(column * scales.lanes // 256)
+            yield column, values.fma(scale, offset_of(sub)) if offset_of else values * scale
 
 
 def _iq4_xs(block: Value) -> Weights:
@@ -152,7 +144,8 @@ def _iq4_xs(block: Value) -> Weights:
 
 UNPACKERS: dict[Type, Callable[[Value], Weights]] = {
     Type.Q8_0: _q8_0, Type.Q4_0: _q4_0, Type.Q5_0: _q5_0, Type.MXFP4: _mxfp4,
-    Type.Q4_K: _q4_k, Type.Q5_K: _q5_k, Type.Q6_K: _q6_k, Type.IQ4_XS: _iq4_xs,
+    Type.Q4_K: _q4_k, Type.IQ4_XS: _iq4_xs,
+    Type.Q5_K: partial(_k_quant, _q5_k_sub_blocks), Type.Q6_K: partial(_k_quant, _q6_k_sub_blocks),
 }  # fmt: skip
 # Each K-quant type has its reader of sub-blocks, and the number of bits in a quant.
 K_QUANTS = {

@@ -41,16 +41,16 @@ class FusedExperts:
     def __init__(self, experts: list[Expert], activation: str, exact: bool) -> None:
         self.experts = experts  # these keep alive the memory that the descriptions point to
         matrices = [
-            [products.describe(matrix.rows(), matrix.kind, exact) for matrix, _ in expert.values()]
+            [products.describe(matrix.rows(), matrix.kind, exact) for matrix in expert.values()]
             for expert in experts
         ]
-        widths = [expert["up"].matrix.shape[0] for expert in experts]
-        has_bias = any(bias is not None for expert in experts for _, bias in expert.values())
-        longest = max(*widths, experts[0]["down"].matrix.shape[0]) if has_bias else 0
+        widths = [expert["up"].shape[0] for expert in experts]
+        has_bias = any(m.bias is not None for expert in experts for m in expert.values())
+        longest = max(*widths, experts[0]["down"].shape[0]) if has_bias else 0
         biases = np.zeros((len(experts), len(experts[0]), longest), np.float32)
         for number, expert in enumerate(experts):
-            for projection, (_, bias) in enumerate(expert.values()):
-                if bias is not None:
+            for projection, matrix in enumerate(expert.values()):
+                if (bias := matrix.bias) is not None:
                     biases[number, projection, : len(bias)] = bias.float().numpy()
         self.layer = np.array(matrices), np.array(widths), biases, _FUNCTIONS[activation]
 

@@ -26,18 +26,15 @@ ROUNDER = 1.5 * 2**23
 
 @functools.cache
 def kernels_of(kind: Type, exact: bool) -> list[int]:
-    """The addresses of the kernel that only unpacks, and of the dot kernel for each token count."""
-    dots = [functools.partial(_dot, kind, tokens) for tokens in range(1, MAX_DOT_TOKENS + 1)]
+    """The addresses of the kernel that only unpacks, and of the dot and tile kernels by size."""
     rounds = HAS_AVX2 and not exact
     if kind in K_QUANTS and (rounds or WIDTH == 8):
-        dots[0] = functools.partial(_dot_of_quants, kind, rounds)
-    return [compiled(emit, 6) for emit in (functools.partial(_unpack, kind), *dots)]
-
-
-@functools.cache
-def tile_kernels() -> list[int]:
-    """The addresses of the tile kernels for 1 to `TILE_REGISTERS` registers of tokens."""
-    return [compiled(functools.partial(_tile, n), 6) for n in range(1, TILE_REGISTERS + 1)]
+        one_token = compiled(_dot_of_quants, kind, rounds)
+    else:
+        one_token = compiled(_dot, kind, 1)
+    dots = [compiled(_dot, kind, tokens) for tokens in range(2, MAX_DOT_TOKENS + 1)]
+    tiles = [compiled(_tile, registers) for registers in range(1, TILE_REGISTERS + 1)]
+    return [compiled(_unpack, kind), one_token, *dots, *tiles]
 
 
 def _registers(
@@ -162,6 +159,6 @@ def _dot_of_quants(kind: Type, rounds: bool, *arguments: Value) -> None:
                 products = (_rounded_sums if rounds else _exact_sums)(quants(sub), bits, slot)
                 scale = scale_of(sub << halved)
                 if halved:
-                    scale = scale.broadcast(4).concat(scale_of(2 * sub + 1).broadcast(4))
+                    scale = scale.broadcast(4).shuffle(range(8), scale_of(2 * sub + 1).broadcast(4))
                 sums[sub % 2] = products.fma(scale, sums[sub % 2]).pinned()
         (out + row * 4).store((sums[0] + sums[1] + sums[2]).reduce())

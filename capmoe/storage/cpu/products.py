@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capmoe.storage.cpu.kernels import MAX_DOT_TOKENS, TILE_ROWS, kernels_of, tile_kernels
+from capmoe.storage.cpu.kernels import MAX_DOT_TOKENS, TILE_ROWS, kernels_of
 from capmoe.storage.cpu.simd import WIDTH
 
 Floats = NDArray[np.float32]
@@ -47,7 +47,7 @@ def torch_threads() -> Iterator[int]:
 
 
 def describe(packed: Tensor, kind: Type, exact: bool) -> list[int]:
-    return [packed.data_ptr(), packed.shape[-1], WIDTH, *kernels_of(kind, exact), *tile_kernels()]
+    return [packed.data_ptr(), packed.shape[-1], WIDTH, *kernels_of(kind, exact)]
 
 
 @intrinsic

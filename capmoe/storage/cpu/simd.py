@@ -14,6 +14,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
+
 I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 FEATURES = llvm.get_host_cpu_features()
 HAS_AVX2 = bool(FEATURES.get("avx2"))
@@ -61,14 +65,11 @@ class Value:
         vector = ir.VectorType(self.element, 1)(None)
         return self._new(self.builder.insert_element(vector, self.ir, I32(0))).shuffle([0] * lanes)
 
-    def shuffle(self, lanes: Iterable[int]) -> "Value":
+    def shuffle(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
+        """Pick these lanes. The lanes of `second` are numbered after this vector's."""
         order = list(lanes)
         constant = ir.VectorType(I32, len(order))(order)
-        return self._new(self.builder.shuffle_vector(self.ir, self.ir, constant))
-
-    def concat(self, other: "Value") -> "Value":
-        order = ir.VectorType(I32, 2 * self.lanes)(list(range(2 * self.lanes)))
-        return self._new(self.builder.shuffle_vector(self.ir, other.ir, order))
+        return self._new(self.builder.shuffle_vector(self.ir, (second or self).ir, constant))
 
     def registers(self) -> list["Value"]:
         return [self.shuffle(range(at, at + WIDTH)) for at in range(0, self.lanes, WIDTH)]
@@ -201,23 +202,17 @@ def loop(stop: Value, step: int, sums: list[Value]) -> Iterator[Value]:
 
 
 @functools.cache
-def _target() -> llvm.Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(llvm.get_process_triple())
-
-
 @global_compiler_lock
-def compiled(emit: Callable[..., None], num_arguments: int) -> int:
-    """Compile what `emit` emits, as a function of 64-bit integers, and return its address."""
+def compiled(emit: Callable[..., None], *constants: object) -> int:
+    """Compile a function of six integers, which `emit` gets after `constants`. Give its address."""
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * num_arguments), "kernel")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 6), "kernel")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit(*(Value(builder, argument) for argument in function.args))
+    emit(*constants, *(Value(builder, argument) for argument in function.args))
     builder.ret_void()
     cpu, features = llvm.get_host_cpu_name(), FEATURES.flatten()
-    machine = _target().create_target_machine(cpu, features, opt=3, jit=True)
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(cpu, features, opt=3, jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
     engine.finalize_object()
     _engines.append(engine)

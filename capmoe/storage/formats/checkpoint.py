@@ -34,20 +34,19 @@ def read_safetensors(file: MappedFile) -> dict[str, Stored]:
     return tensors
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
     try:
-        return {**json.loads(path.read_bytes())}
+        return {**json.loads(text)}
     except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise ValueError(f"{source} is damaged: {error}") from None
 
 
 def read_index(folder: Path, wanted: Collection[str] | None = None) -> dict[str, str]:
     """Return the name of the shard that holds each tensor, or each `wanted` tensor."""
-    shards = read_json(folder / INDEX).get("weight_map")
+    index = folder / INDEX
+    shards = parse_json(index.read_bytes(), index).get("weight_map")
     if not (isinstance(shards, dict) and shards and all(type(v) is str for v in shards.values())):
-        raise ValueError(
-            f"{folder / INDEX} is damaged: its weight_map must name each tensor's file"
-        )
+        raise ValueError(f"{index} is damaged: its weight_map must name each tensor's file")
     return {name: file for name, file in shards.items() if wanted is None or name in wanted}
 
 

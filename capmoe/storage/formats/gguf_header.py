@@ -4,10 +4,9 @@
 tokenizer, and it cannot say which tensor a truncated file lacks.
 """
 
-import math
 import re
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
@@ -15,14 +14,9 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
 from capmoe.core.config import Options
-from capmoe.storage.formats.tensors import MAX_HEADER_BYTES, Stored, row_bytes
+from capmoe.storage.formats.tensors import MAX_HEADER_BYTES, Stored, bytes_of
 from capmoe.storage.mapping import MappedFile, Span
 
-_SCALARS = {
-    Value.UINT8: "B", Value.INT8: "b", Value.UINT16: "H", Value.INT16: "h", Value.UINT32: "I",
-    Value.INT32: "i", Value.FLOAT32: "f", Value.BOOL: "?", Value.UINT64: "Q", Value.INT64: "q",
-    Value.FLOAT64: "d",
-}  # fmt: skip
 MAX_RANK = 32
 
 # llama.cpp hard-codes this for each architecture, so its files omit it. All of these use SwiGLU.
@@ -45,23 +39,15 @@ SIZE_KEYS = (
 OF_EXPERTS = re.compile(r"(expert|moe|swiglu)\w*|interleave_moe_layer_step")
 
 
-class Entry(NamedTuple):
-    offset: int
-    name: str
-    shape: tuple[int, ...]
-    type_code: int
-
-
 class _Cursor:
     def __init__(self, file: MappedFile) -> None:
-        self.memory, self.position, self.end = file.memory, 4, min(file.size, MAX_HEADER_BYTES)
+        self.file, self.position, self.end = file, 4, min(file.size, MAX_HEADER_BYTES)
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if self.position > self.end:
-            too_long = self.position <= len(self.memory)
-            raise ValueError(f"it is over {self.end:,} bytes" if too_long else "it ends too soon")
-        return self.memory[start : self.position]
+            raise ValueError(f"it goes on past byte {self.end:,}")
+        return self.file.memory[start : self.position]
 
     def number(self, code: str) -> int:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
@@ -69,27 +55,27 @@ class _Cursor:
     def text(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
 
-    def value(self, kind: int) -> object:
+    def values(self, kind: Value, count: int) -> list[object]:
         if kind == Value.STRING:
-            return self.text()
-        if kind != Value.ARRAY:
-            return self.number(_SCALARS[Value(kind)])  # this can also be a float or a bool
-        kind, count = self.number("I"), self.number("Q")
-        if kind in (Value.STRING, Value.ARRAY) or not count:
-            return [self.value(kind) for _ in range(count)]
-        dtype = np.dtype(f"<{_SCALARS[Value(kind)]}")
+            return [self.text() for _ in range(count)]
+        if kind == Value.ARRAY:
+            return [self.values(Value(self.number("I")), self.number("Q")) for _ in range(count)]
+        dtype = np.dtype(gguf.GGUFReader.gguf_scalar_to_np[kind])
         return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
 
-    def entry(self) -> Entry:
+    def tensor(self) -> Stored:
+        """Read a tensor's entry. Its span counts from the start of the data, not of the file."""
         name, rank = self.text(), self.number("I")
         if rank > MAX_RANK:
             raise ValueError(f"{name!r} has {rank} dimensions")
         shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
-        code = self.number("I")
-        return Entry(self.number("Q"), name, shape, code)
+        code, offset = self.number("I"), self.number("Q")
+        known = code in gguf.GGML_QUANT_SIZES
+        span = Span(self.file, offset, bytes_of(Type(code), shape) if known else 0)
+        return Stored(name, Type(code).name if known else f"number {code}", shape, span)
 
 
-def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Stored]]:
+def read_gguf(file: MappedFile) -> tuple[dict[str, Any], list[Stored]]:
     """Return the metadata and the tensors."""
     cursor, metadata = _Cursor(file), {}
     try:
@@ -101,47 +87,39 @@ def read_gguf(file: MappedFile) -> tuple[dict[str, Any], dict[str, Stored]]:
         for _ in range(num_keys):
             if (key := cursor.text()) in metadata:
                 raise ValueError(f"it has {key!r} twice")
-            metadata[key] = cursor.value(cursor.number("I"))
-        entries: dict[str, Entry] = {}
-        for _ in range(num_tensors):
-            entry = cursor.entry()
-            if entries.setdefault(entry.name, entry) is not entry:
-                raise ValueError(f"it has {entry.name!r} twice")
+            (metadata[key],) = cursor.values(Value(cursor.number("I")), 1)
+        entries = [cursor.tensor() for _ in range(num_tensors)]
         alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1:
             raise ValueError(f"its alignment is {alignment!r}")
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file.path} has a truncated or damaged GGUF header: {error}") from None
-    tensors = _tensors(file, list(entries.values()), cursor.position, alignment)
+    tensors = _placed(file, entries, cursor.position, alignment)
     # `export` pads so widely that a damaged, smaller shape could leave every offset valid.
-    for tensor in tensors.values() if "capmoe.format_version" in metadata else ():
+    for tensor in tensors if "capmoe.format_version" in metadata else ():
         end = tensor.span.start + tensor.span.size
         if file.memory[end : end + -end % alignment].strip(b"\0"):
             raise tensor.refuse("is damaged: its bytes go on past its end")
     return metadata, tensors
 
 
-def _tensors(file: MappedFile, entries: list[Entry], end: int, alignment: int) -> dict[str, Stored]:
-    """Tensors follow each other to the end of the file, so damage shows as a gap."""
-    tensors, data = {}, end + -end % alignment
+def _placed(file: MappedFile, entries: list[Stored], end: int, alignment: int) -> list[Stored]:
+    """Tensors follow each other from the header's `end` to the file's, so damage shows as a gap."""
+    tensors, data = [], end + -end % alignment
     expected: int | None = 0
-    for offset, name, shape, code in sorted(entries, key=lambda e: (e.offset, 0 not in e.shape)):
+    for entry in sorted(entries, key=lambda entry: (entry.span.start, 0 not in entry.shape)):
+        _, offset, size = entry.span
         if expected not in (None, offset):
-            raise ValueError(
-                f"{file.path} has a damaged GGUF header: {name} is at {offset}, not {expected}"
-            )
-        known, (*rows, columns) = code in gguf.GGML_QUANT_SIZES, shape or (1,)
-        size = math.prod(rows) * row_bytes(Type(code), columns) if known else 0
-        expected = offset + size + -size % alignment if known else None
+            raise entry.refuse(f"is at {offset}, not {expected}, so the GGUF header is damaged")
+        is_known = entry.type_name in Type.__members__
+        expected = offset + size + -size % alignment if is_known else None
         span = Span(file, data + offset, size)
-        span.check_present(name)
-        tensors[name] = Stored(name, Type(code).name if known else f"number {code}", shape, span)
+        span.check_present(entry.name)
+        tensors.append(entry._replace(span=span))
         end = span.start + size
     # A writer either pads the last tensor to the alignment with zeros, or does not pad it.
     rest = file.size - end
-    if expected is not None and (
-        rest not in (0, -(end - data) % alignment) or any(file.memory[end:])
-    ):
+    if expected is not None and (rest not in (0, -end % alignment) or any(file.memory[end:])):
         raise ValueError(f"{file.path} is damaged: it has {rest:,} bytes after its last tensor")
     return tensors
 

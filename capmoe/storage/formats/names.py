@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 FORMAT_VERSION = 1
 PROJECTIONS = ("gate", "up", "down")
@@ -73,7 +74,9 @@ def _is_one_stack(names: Collection[str]) -> bool:
     return len(set(map(_stem, names))) == 1 and len(lasts) == len(names)
 
 
-def match_layers(names: Collection[str], stored: Mapping[int, str | None]) -> dict[str, int]:
+def match_layers(
+    names: Collection[str], stored: Mapping[int, str | None], file: Path
+) -> dict[str, int]:
     """Find the number that each of a model's layers has in a file, from the `stored` names.
 
     A checkpoint may change the prefix and the last part of a name. If either side has several
@@ -98,8 +101,8 @@ def match_layers(names: Collection[str], stored: Mapping[int, str | None]) -> di
         is_consistent = stem is not None and stems.setdefault(_stem(name), stem) == stem
         if not is_consistent or best[0] in matches.values():
             raise ValueError(
-                f"cannot tell which of its layers is {name or 'the layer'}: attach the whole model "
-                "that it was made from, or use .layer()"
+                f"{file}: cannot tell which of its layers is {name or 'the layer'}: attach the "
+                "whole model that it was made from, or use .layer()"
             )
         matches[name] = best[0]
     return matches

@@ -1,11 +1,9 @@
 """A tensor in a mapped file, and the types that it can have."""
 
-import functools
 import math
 from typing import NamedTuple
 
 import gguf
-import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
@@ -14,28 +12,17 @@ from capmoe.storage.mapping import Span
 
 MAX_HEADER_BYTES = 100_000_000  # this is the safetensors format's limit
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-
-
-@functools.cache
-def _is_readable(type_name: str) -> bool:
-    """Whether `gguf` can dequantize this type."""
-    if type_name not in Type.__members__:
-        return False
-    kind = Type[type_name]
-    try:
-        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except NotImplementedError:
-        return False
-    return True
+# `gguf.quants` has a class for each quantized type that it can unpack.
+READABLE = {kind.name for kind in Type if kind in FLOATS or hasattr(gguf.quants, kind.name)}
 
 
 def block_of(kind: Type) -> int:
     return gguf.GGML_QUANT_SIZES[kind][0]
 
 
-def row_bytes(kind: Type, columns: int) -> int:
+def bytes_of(kind: Type, shape: tuple[int, ...]) -> int:
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    return columns // weights * size
+    return math.prod(shape) // weights * size
 
 
 class Stored(NamedTuple):
@@ -43,6 +30,7 @@ class Stored(NamedTuple):
     type_name: str
     shape: tuple[int, ...]
     span: Span
+    bias: Tensor | None = None  # an expert's matrix gets its bias when its layer is served
 
     @property
     def kind(self) -> Type:
@@ -52,23 +40,19 @@ class Stored(NamedTuple):
         return ValueError(f"{self.span.file.path}: {self.name} {problem}")
 
     def checked(self, *shape: int) -> "Stored":
-        if not _is_readable(self.type_name):
+        if self.type_name not in READABLE:
             raise self.refuse(f"has type {self.type_name}, which gguf cannot unpack")
         if self.shape != shape or 0 in shape:
             raise self.refuse(f"has shape {list(self.shape)}, where {list(shape)} is needed")
-        size = math.prod(shape[:-1]) * row_bytes(self.kind, shape[-1])
-        if shape[-1] % block_of(self.kind) or size != self.span.size:
+        if shape[-1] % block_of(self.kind) or bytes_of(self.kind, shape) != self.span.size:
             raise self.refuse(f"is damaged: its bytes are not {self.type_name} rows of {shape[-1]}")
         return self
 
-    def split(self, count: int) -> list["Stored"]:
-        """Split the first dimension into equal parts."""
-        size, shape = self.span.size // count, (self.shape[0] // count, *self.shape[1:])
-        spans = (Span(self.span.file, self.span.start + n * size, size) for n in range(count))
+    def split(self, *shape: int) -> list["Stored"]:
+        """Cut the tensor into consecutive tensors of this shape."""
+        (file, first, total), size = self.span, bytes_of(self.kind, shape)
+        spans = (Span(file, start, size) for start in range(first, first + total, size))
         return [Stored(self.name, self.type_name, shape, span) for span in spans]
-
-    def unbind(self) -> list["Stored"]:
-        return [part._replace(shape=self.shape[1:]) for part in self.split(self.shape[0])]
 
     def rows(self) -> Tensor:
         """View the tensor in its file, as floats or as packed rows of bytes."""
@@ -92,10 +76,5 @@ class Stored(NamedTuple):
         return torch.from_numpy(gguf.dequantize(self.copy().numpy(), self.kind))
 
 
-class Projection(NamedTuple):
-    matrix: Stored
-    bias: Tensor | None
-
-
 # An expert has "gate" if its activation is gated, then "up", and then "down".
-Expert = dict[str, Projection]
+Expert = dict[str, Stored]
