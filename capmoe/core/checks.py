@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument, its value and what is allowed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 import torch
@@ -43,6 +43,19 @@ def check_weight(name: str, value: float, *, positive: bool = False) -> float:
 def check_divides(name: str, count: int, num_experts: int) -> None:
     if num_experts % count:
         raise ValueError(f"{name} must divide num_experts ({num_experts}), got {count}")
+
+
+def check_layout(layout: Iterable[int] | Tensor | None, num_experts: int) -> tuple[int, ...] | None:
+    if layout is None:
+        return None
+    if hasattr(layout, "tolist"):
+        layout = layout.tolist()
+    if not isinstance(layout, Iterable):
+        raise TypeError(f"layout must be a sequence of experts, or None, got {layout!r}")
+    experts = tuple(check_int("each expert in layout", expert, 0) for expert in layout)
+    if sorted(experts) != list(range(num_experts)):
+        raise ValueError(f"layout must list each of the {num_experts} experts once, got {experts}")
+    return experts
 
 
 def error_in_groups(

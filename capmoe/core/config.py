@@ -85,6 +85,8 @@ class RoutingConfig:
     )
     min_capacity: int = _option(0, Kind.CAPACITY, _between(0, checks.MAX_ASSIGNMENTS))
     pools: int | None = _option(None, Kind.CAPACITY, _check_count)
+    # `__post_init__` checks the layout, which depends on the number of experts.
+    layout: tuple[int, ...] | None = _option(None, Kind.CAPACITY, lambda *_: None)
     normalize_gates: bool | None = _option(None, Kind.MODEL, _among(None, True, False), True)
     priority: Priority = _option("score", Kind.CAPACITY, _among(*PRIORITIES))
     reroute: int = _option(0, Kind.CAPACITY, _between(0, checks.MAX_REROUTE), True)
@@ -108,7 +110,10 @@ class RoutingConfig:
         # `num_groups` and `top_groups` are set one at a time, so only a call raises this error.
         groups = self.num_groups, self.top_groups, self.num_experts, self.top_k
         training, factor = as_ratio(self.capacity_factor), self.eval_capacity_factor
+        layout = checks.check_layout(self.layout, self.num_experts)
         vars(self).update(
+            layout=layout,
+            layout_table=LayoutTable(layout),
             _groups_error=checks.error_in_groups(*groups),
             _training=_Resolved(self, training),
             _eval=_Resolved(self, training if factor == "same" else as_ratio(factor)),
@@ -116,6 +121,7 @@ class RoutingConfig:
         )
 
     if TYPE_CHECKING:
+        layout_table: ClassVar["LayoutTable"]
         _groups_error: ClassVar[str | None]
         _training: ClassVar["_Resolved"]
         _eval: ClassVar["_Resolved"]
@@ -160,6 +166,38 @@ class RoutingConfig:
 
 
 OPTIONS = {option.name: option for option in fields(RoutingConfig) if option.metadata}
+
+
+class LayoutTable:
+    """A layout as the tensor that `Layout` and the ops take, kept on the device that last used it.
+
+    If the layout were a constant, torch.compile would compile each of a model's layers anew.
+    """
+
+    def __init__(self, layout: tuple[int, ...] | None) -> None:
+        self._on_cpu = self._latest = None if layout is None else layout_table(layout, "cpu")
+        self._layout = layout
+
+    def on(self, device: torch.device) -> torch.Tensor | None:
+        if self._on_cpu is None or self._latest is None or self._latest.device == device:
+            return self._latest
+        if torch.compiler.is_compiling():
+            return self._on_cpu.to(device)
+        self._latest = layout_table(self._layout, device)
+        return self._latest
+
+
+@constant_when_compiled
+def layout_table(layout: tuple[int, ...], device: torch.device | str) -> torch.Tensor:
+    return _cached_table(layout, device)
+
+
+# The cache also keeps a table alive for a CUDA graph that was captured with it.
+@functools.lru_cache(maxsize=4096)
+@torch.inference_mode(False)
+def _cached_table(layout: tuple[int, ...], device: torch.device | str) -> torch.Tensor:
+    order = torch.tensor(layout, device="cpu")
+    return torch.stack([order, order.argsort()]).to(device, torch.int32)
 
 
 class _Resolved:

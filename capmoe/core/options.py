@@ -10,6 +10,7 @@ from numbers import Rational, Real
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from capmoe.core.checks import MAX_EXPERTS, check_int, check_top_k
 
@@ -110,25 +111,39 @@ class RouteOptions(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Which device, or pool, holds each expert. Each holds an equal, consecutive range."""
+    """Which device, or pool, holds each expert.
+
+    The experts are put in an order, and each device holds an equal, consecutive range of it.
+    """
 
     num_experts: int
     num_devices: int
+    # [2, E] int32: the expert at each position, and each expert's position. None is 0, 1, 2...
+    table: Tensor | None = None
 
     @property
     def experts_per_device(self) -> int:
         return self.num_experts // self.num_devices
 
-    def device_of(self, experts: torch.Tensor) -> torch.Tensor:
+    def position_of(self, experts: Tensor) -> Tensor:
+        """An index that is out of range stays as it is."""
+        if self.table is None:
+            return experts
+        in_range = experts.clamp(0, self.num_experts - 1)
+        return experts.where(in_range != experts, self.table[1][in_range])
+
+    def device_of(self, experts: Tensor) -> Tensor:
         """An index below or above the experts' range gives one below or above the devices'."""
-        return experts.div(self.experts_per_device, rounding_mode="floor")
+        return self.position_of(experts).div(self.experts_per_device, rounding_mode="floor")
 
-    def index_on(self, device: int, experts: torch.Tensor) -> torch.Tensor:
+    def index_on(self, device: int, experts: Tensor) -> Tensor:
         """Each expert's index among `device`'s own. Other devices' experts are out of range."""
-        return experts - device * self.experts_per_device
+        return self.position_of(experts) - device * self.experts_per_device
 
-    def sum_by_device(self, per_expert: torch.Tensor) -> torch.Tensor:
-        return per_expert.view(self.num_devices, -1).sum(1)
+    def sum_by_device(self, per_expert: Tensor) -> Tensor:
+        """[..., E] to [..., P]."""
+        in_order = per_expert if self.table is None else per_expert[..., self.table[0]]
+        return in_order.unflatten(-1, (self.num_devices, -1)).sum(-1)
 
 
 def expert_capacity(

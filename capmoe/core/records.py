@@ -39,6 +39,8 @@ class Routing(Pickled):
     """The unweighted z-loss: the mean of logsumexp(logits) squared."""
     pools: int | None = None
     """The number of pools, if experts shared their slots."""
+    layout: tuple[int, ...] | None = None
+    """The order in which the pools took the experts, if one was given."""
 
 
 class RowPlan(NamedTuple):
@@ -108,7 +110,7 @@ class Routed(NamedTuple):
     def plan(self) -> RowPlan:
         return RowPlan(self.offsets, self.assignment_of_row, self.row_of_assignment)
 
-    def public(self, options: RouteOptions) -> Routing:
+    def public(self, options: RouteOptions, layout: tuple[int, ...] | None) -> Routing:
         num_experts = self.load.shape[0]
         return Routing(
             experts=self.experts,
@@ -120,6 +122,7 @@ class Routed(NamedTuple):
             balance_loss=self.balance_loss,
             z_loss=self.z_loss,
             pools=num_experts // options.pool_size if options.pool_size > 1 else None,
+            layout=layout,
         )
 
 

@@ -18,6 +18,7 @@ def decode(
     logits: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
+    layout: Tensor | None,
     weights: ExpertWeights,
     options: RouteOptions,
     activation: str,
@@ -27,16 +28,16 @@ def decode(
     if not (0 < x.shape[0] <= tiles.FEW_TOKENS[-1] and can_cache(chosen)):
         return None
     (y,), routing = run_cached_lazily(
-        _step, 1, x, logits, mask, bias, weights,
+        _step, 1, x, logits, mask, bias, layout, weights,
         options=options, activation=activation, tiles=chosen,
     )  # fmt: skip
     return y, lambda: Routed(*routing())
 
 
 def _step(
-    x: Tensor, logits: Tensor, mask: Tensor | None, bias: Tensor | None, weights: ExpertWeights,
-    options: RouteOptions, activation: str, tiles: MatmulTiles,
+    x: Tensor, logits: Tensor, mask: Tensor | None, bias: Tensor | None, layout: Tensor | None,
+    weights: ExpertWeights, options: RouteOptions, activation: str, tiles: MatmulTiles,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    routed = route_forward(logits, mask, bias, options)
+    routed = route_forward(logits, mask, bias, options, None, layout)
     y, _ = forward_launches(x, routed.gates, weights, routed.plan, activation, False, tiles)
     return y, *routed

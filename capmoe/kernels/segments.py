@@ -10,6 +10,11 @@ def most_blocks(rows: int, num_experts: int, block: int) -> int:
 
 
 @triton.jit
+def segment_lengths(offsets_ptr, experts, live):
+    return tl.load(offsets_ptr + experts + 1, live, 0) - tl.load(offsets_ptr + experts, live, 0)
+
+
+@triton.jit
 def count_blocks(offsets_ptr, E: tl.constexpr, BLOCK: tl.constexpr):
     """The running count of blocks at the end of each segment, and their total."""
     experts = tl.arange(0, triton.next_power_of_2(E))

@@ -54,7 +54,9 @@ def decode(layer: "MoE", call: Call, logits: Tensor, bias: Tensor | None) -> Fas
         return None
     with triton_device(tokens) if call.backend == "triton" else contextlib.nullcontext():
         stage = stages(call.backend).decode
-        result = stage(tokens, logits, call.mask, bias, weights, call.options, activation)
+        result = stage(
+            tokens, logits, call.mask, bias, call.layout, weights, call.options, activation
+        )
     if result is None:
         return None
     y, route = result

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     tokens: Tensor  # [T, d], with zeros for padding that is not routed
     mask: Tensor | None  # [T] bool
     forced_experts: Tensor | None  # [T, k]
+    layout: Tensor | None  # the table of a `Layout`, if the layer has pools and a layout
     shape: torch.Size  # the leading shape of x
     dtype: torch.dtype  # the dtype that the experts compute in
     autocast: torch.dtype | None  # autocast's dtype, if it applies
@@ -71,8 +72,9 @@ def prepare_call(layer: "MoE", x: Tensor, mask: Tensor | None, scope: Scope) -> 
             # Multiplying by the mask would let a NaN in padding reach the router's gradient.
             tokens = tokens.masked_fill(~mask[:, None], 0.0)
     forced = None if scope.forced_experts is None else _forced_experts(x, scope, options)
+    layout = config.layout_table.on(x.device) if options.pool_size > 1 else None
     return Call(
-        tokens, mask, forced, shape, autocast or x.dtype, autocast, options, backend, scope,
+        tokens, mask, forced, layout, shape, autocast or x.dtype, autocast, options, backend, scope,
         layer.training, config.recompute, layer.flops_per_row,
     )  # fmt: skip
 

@@ -1,6 +1,6 @@
 """The mixture-of-experts layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
@@ -57,8 +57,10 @@ class MoE(BiasHolder):
         bias: Whether the experts' projections have biases.
         eval_capacity_factor: The factor in eval mode: None for dropless, "same", or a number.
         min_capacity: The fewest slots that an expert has.
-        pools: The experts form this many equal, consecutive pools, which share their slots: one for
-            each device, say. By default each expert has its own.
+        pools: The experts form this many equal pools, which share their slots: one for each
+            device, say. By default each expert has its own.
+        layout: All the experts, in the order that the pools take them. `place` finds one. By
+            default each pool has consecutive experts.
         normalize_gates: Whether routing weights are divided by their sum. None means top_k > 1.
         priority: The order in which slots are filled: "score", or "position", which is causal.
         reroute: The number of rounds in which an assignment without a slot tries another expert.
@@ -113,6 +115,7 @@ class MoE(BiasHolder):
         eval_capacity_factor: float | Literal["same"] | None = None,
         min_capacity: int = 0,
         pools: int | None = None,
+        layout: Sequence[int] | None = None,
         normalize_gates: bool | None = None,
         priority: Priority = "score",
         reroute: int = 0,
@@ -167,6 +170,7 @@ class MoE(BiasHolder):
         self.dispatcher, self.state = Dispatcher(), LayerState()
         self.expert_bias = ExpertBias(self, is_present=choice_bias)
         self.expert_bias.reset_load()
+        self._move_layout()
 
     @overload
     def forward(
@@ -201,7 +205,8 @@ class MoE(BiasHolder):
             self.state.record(FastPathRecord(fast.route, call), scope)
             return fast.output if x.dim() == 2 else _compat.reshaped(fast.output, x.shape)
 
-        routed = route_logits(logits, call.mask, options, backend, bias, call.forced_experts)
+        tables = bias, call.forced_experts, call.layout
+        routed = route_logits(logits, call.mask, options, backend, *tables)
         of_sequences = sequence_loss(logits, routed, call) if by_sequence else None
         shared = self.shared_output if self.has_shared_expert else None
         y = apply_experts(self.dispatcher, self.experts, tokens, routed, call, shared)
@@ -214,8 +219,8 @@ class MoE(BiasHolder):
             return (y, routed.gates) if self.returns_gates else y  # type: ignore[return-value]
         if options.routes_padding:  # the routing that users see gives padding no slot
             options = _compat.replaced(options, routes_padding=0)
-            routed = route_logits(logits, call.mask, options, backend, bias, call.forced_experts)
-        return y, routed.public(options)
+            routed = route_logits(logits, call.mask, options, backend, *tables)
+        return y, routed.public(options, self.routing.layout)
 
     def run_experts(self, x: Tensor, routing: Routing) -> Tensor:
         """Run the experts on x, for a `routing` that `assign_slots` or `route` has made.
@@ -264,6 +269,11 @@ class MoE(BiasHolder):
 
     def configured(self, **options: Any) -> RoutingConfig:
         """A checked copy of the layer's config with these options. The layer does not change."""
+        if options.get("layout") is not None and not self.dispatcher.is_local:
+            raise ValueError(
+                "a layer that has been through expert_parallel can take no layout, since its "
+                "experts are already on their ranks: place it before, or give it replicas"
+            )
         return replace(self.routing, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -282,6 +292,13 @@ class MoE(BiasHolder):
             if name == "experts" and "dispatcher" in vars(self) and not self.dispatcher.is_local:
                 _check_same_weights(self.experts, value)
             super().__setattr__(name, value)
+            if name == "routing" and "dispatcher" in vars(self):
+                self._move_layout()
+
+    def _move_layout(self) -> None:
+        """A table that is on the device before the call spares compiled code a copy in each."""
+        if self.routing.layout is not None:
+            self.routing.layout_table.on(self.compute_device)
 
     def _set_activation(self, activation: Activation | Nonlinearity) -> None:
         experts = unwrapped(self.experts)
@@ -324,6 +341,7 @@ class MoE(BiasHolder):
         super()._apply(fn, recurse)
         if self.choice_bias:
             self.expert_bias.load_on_device()  # moving it now spares compiled code the move
+        self._move_layout()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:

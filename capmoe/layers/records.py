@@ -76,7 +76,8 @@ class CallRecord:
     ) -> None:
         options, self.shape, self.training = call.options, call.shape, call.training
         self.min_capacity, self.routed_padding = options.min_capacity, options.routes_padding
-        self.pool_size, self.flops_per_row = options.pool_size, call.flops_per_row
+        self.pool_size, self.layout = options.pool_size, call.layout
+        self.flops_per_row = call.flops_per_row
         self.beam_search, self.sequence_loss = call.scope.beam_search, sequence_loss
         self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
         self.dtype = call.dtype
@@ -177,7 +178,8 @@ class CallRecord:
             capacity, kept, served = real_tokens.maximum(load.amax()), assignments, tokens
         even_share = (real_tokens * top_k + num_experts - 1) // num_experts
         capacity_at_factor_one = even_share.clamp(min=self.min_capacity).minimum(real_tokens)
-        pool_loads = Layout(num_experts, num_experts // self.pool_size).sum_by_device(load)
+        pools = Layout(num_experts, num_experts // self.pool_size, self.layout)
+        pool_loads = pools.sum_by_device(load)
 
         def flops(rows: Tensor) -> Tensor:
             return rows.to(torch.float64) * self.flops_per_row

@@ -1,5 +1,6 @@
 """The routing ops: from logits, or from another router's choices, to slots, weights and losses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from capmoe._compat import replaced
 from capmoe.core import checks
-from capmoe.core.config import route_options
+from capmoe.core.config import layout_table, route_options
 from capmoe.core.options import Backend, Priority, RouteOptions, Score
 from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, Routing
 from capmoe.ops.backend import as_dtype, resolve, stages
@@ -22,6 +23,7 @@ def route(
     mask: Tensor | None = None,
     min_capacity: int = 0,
     pools: int | None = None,
+    layout: Sequence[int] | None = None,
     normalize_gates: bool | None = None,
     priority: Priority = "score",
     reroute: int = 0,
@@ -66,8 +68,10 @@ def route(
     if mask is not None:
         mask = checks.flat_mask(mask, "logits", logits)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    routed = route_logits(logits, mask, options, resolve(backend, logits), choice_bias)
-    return routed.public(options)
+    layout = checks.check_layout(layout, num_experts)
+    table = None if layout is None else layout_table(layout, logits.device)
+    routed = route_logits(logits, mask, options, resolve(backend, logits), choice_bias, None, table)
+    return routed.public(options, layout)
 
 
 def assign_slots(
@@ -79,6 +83,7 @@ def assign_slots(
     mask: Tensor | None = None,
     min_capacity: int = 0,
     pools: int | None = None,
+    layout: Sequence[int] | None = None,
     priority: Priority = "score",
     backend: Backend = "auto",
 ) -> Routing:
@@ -89,7 +94,8 @@ def assign_slots(
             asks for no slot.
         weights: [T, k]: the routing weights, which also order each expert's slots. A NaN or an
             infinity means what it does in a logit.
-        num_experts, capacity_factor, mask, min_capacity, pools, priority, backend: As for `route`.
+        num_experts, capacity_factor, mask, min_capacity, pools, layout, priority, backend:
+            As for `route`.
 
     There are no logits, so both losses are zero.
     """
@@ -110,9 +116,10 @@ def assign_slots(
     checks.check_assignments(num_tokens, top_k)
     if mask is not None:
         mask = checks.flat_mask(mask, "weights", weights)
-    choices = Choices(experts, weights)
-    routed = route_choices(choices, mask, num_experts, options, resolve(backend, weights))
-    return routed.public(options)
+    choices, layout = Choices(experts, weights), checks.check_layout(layout, num_experts)
+    table = None if layout is None else layout_table(layout, weights.device)
+    routed = route_choices(choices, mask, num_experts, options, resolve(backend, weights), table)
+    return routed.public(options, layout)
 
 
 def route_logits(
@@ -122,22 +129,30 @@ def route_logits(
     backend: str,
     choice_bias: Tensor | None = None,
     forced: Tensor | None = None,
+    layout: Tensor | None = None,
 ) -> Routed:
     """`route` for arguments that are already checked. The result includes the row plan.
 
     `forced` [T, k] replaces the top-k experts of each token whose first entry is not negative.
+    `layout` is the table of a `Layout`.
     """
     bias = None if choice_bias is None else choice_bias.detach().to(logits)
-    return Routed(*_route(logits, mask, bias, forced, list(options), backend))
+    return Routed(*_route(logits, mask, bias, forced, layout, list(options), backend))
 
 
 def route_choices(
-    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions, backend: str
+    choices: Choices,
+    mask: Tensor | None,
+    num_experts: int,
+    options: RouteOptions,
+    backend: str,
+    layout: Tensor | None = None,
 ) -> Routed:
     """`assign_slots` for arguments that are already checked. The result includes the row plan."""
     keeps_fp64 = backend == "torch" and choices.weights.dtype == torch.float64
     weights = choices.weights if keeps_fp64 else as_dtype(choices.weights, torch.float32)
-    return Routed(*_assign(choices.experts.long(), weights, mask, num_experts, [*options], backend))
+    experts = choices.experts.long()
+    return Routed(*_assign(experts, weights, mask, layout, num_experts, [*options], backend))
 
 
 def route_all(choices: Choices, num_experts: int, backend: str, priority: Priority) -> Routed:
@@ -153,10 +168,12 @@ def _route_forward(
     mask: Tensor | None,
     bias: Tensor | None,
     forced: Tensor | None,
+    layout: Tensor | None,
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
-    return tuple(stages(backend).route_forward(logits, mask, bias, RouteOptions(*options), forced))
+    stage = stages(backend).route_forward
+    return tuple(stage(logits, mask, bias, RouteOptions(*options), forced, layout))
 
 
 def _route_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -164,7 +181,7 @@ def _route_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _route_setup(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    logits, mask, _, _, *ctx.settings = inputs
+    (logits, mask), ctx.settings = inputs[:2], inputs[-2:]
     routed = Routed(*output)
     ctx.mark_non_differentiable(routed.relative_load)
     ctx.set_materialize_grads(False)
@@ -176,7 +193,7 @@ def _route_setup(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor,
 def _route_backward(ctx: Context, *grads: Tensor | None) -> Gradients:
     differentiable = grads[: len(RoutedGrads._fields)]
     d_logits = _logit_gradient(*ctx.saved_tensors, *differentiable, *ctx.settings)
-    return d_logits, None, None, None, None, None
+    return d_logits, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _logit_gradient_forward(
@@ -202,21 +219,24 @@ def _assign_forward(
     experts: Tensor,
     weights: Tensor,
     mask: Tensor | None,
+    layout: Tensor | None,
     num_experts: int,
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
-    choices = Choices(experts, weights)
-    return tuple(stages(backend).assign_choices(choices, mask, num_experts, RouteOptions(*options)))
+    stage = stages(backend).assign_choices
+    return tuple(
+        stage(Choices(experts, weights), mask, num_experts, RouteOptions(*options), layout)
+    )
 
 
 def _assign_fake(experts: Tensor, weights: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    _, num_experts, options, _ = args
+    *_, num_experts, options, _ = args
     return tuple(Routed.empty(weights, num_experts, RouteOptions(*options)))
 
 
 def _assign_setup(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    experts, weights, mask, ctx.num_experts, options, _ = inputs
+    experts, weights, mask, *_, ctx.num_experts, options, _ = inputs
     routed, mask = Routed(*output), None if RouteOptions(*options).routes_padding else mask
     ctx.mark_non_differentiable(routed.mean_probs, routed.z_loss, routed.relative_load)
     ctx.set_materialize_grads(False)
@@ -233,7 +253,7 @@ def _assign_backward(
     if d_scores is not None:
         is_valid = (experts >= 0) & (experts < ctx.num_experts) & (weights > -torch.inf)
         grad = grad + d_scores.where(is_valid if mask is None else is_valid & mask[:, None], 0.0)
-    return None, grad, None, None, None, None
+    return None, grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 def _schema(inputs: str) -> str:
@@ -243,12 +263,12 @@ def _schema(inputs: str) -> str:
 
 _route = register(
     "route", _route_forward, _route_fake, _route_setup, _route_backward,
-    _schema("Tensor logits, Tensor? mask, Tensor? bias, Tensor? forced"),
+    _schema("Tensor logits, Tensor? mask, Tensor? bias, Tensor? forced, Tensor? layout"),
 )  # fmt: skip
 _logit_gradient = register(
     "route_backward", _logit_gradient_forward, lambda logits, *_: logits.new_empty(logits.shape)
 )
 _assign = register(
     "assign", _assign_forward, _assign_fake, _assign_setup, _assign_backward,
-    _schema("Tensor experts, Tensor weights, Tensor? mask, int num_experts"),
+    _schema("Tensor experts, Tensor weights, Tensor? mask, Tensor? layout, int num_experts"),
 )  # fmt: skip

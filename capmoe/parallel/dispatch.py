@@ -79,6 +79,8 @@ class AllToAllDispatcher(Dispatcher):
     def check_routing(self, routing: Routing, options: RouteOptions) -> None:
         if routing.pools is not None:
             check_whole_pools(routing.pools, self.ranks)
+            if routing.layout is not None:
+                raise ValueError("each rank holds consecutive experts, but routing has a layout")
         if self.max_tokens is None:
             return
         num_tokens, top_k = routing.slots.shape

@@ -97,6 +97,7 @@ def decode(
     logits: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
+    layout: Tensor | None,
     weights: ExpertWeights,
     options: RouteOptions,
     activation: str,

@@ -6,7 +6,7 @@ from torch import Tensor
 from capmoe.core.options import Layout, RouteOptions
 from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, RowPlan
 from capmoe.reference.scores import Scored, choose, top_k
-from capmoe.reference.slots import admit, fill_slots, plan_of, queue
+from capmoe.reference.slots import admit, fill_slots, plan_of, pools_of, queue
 
 
 def route_forward(
@@ -15,6 +15,7 @@ def route_forward(
     bias: Tensor | None,
     options: RouteOptions,
     forced: Tensor | None = None,
+    layout: Tensor | None = None,
 ) -> Routed:
     (num_tokens, num_experts), k = logits.shape, options.top_k
     scored = Scored(logits, mask, options)
@@ -35,11 +36,13 @@ def route_forward(
         slots = queues.ranks
         plan = RowPlan(queues.starts.int(), queues.order.int(), queues.positions.int())
     else:
-        slots, filled, capacity = fill_slots(queues, scores, num_real, options)
+        slots, filled, capacity = fill_slots(queues, scores, num_real, options, layout)
         for _ in range(options.reroute):
             is_waiting = (slots < 0) & (asking < num_experts)
+            pools = pools_of(num_experts, options, layout)
+            room = pools.experts_per_device * capacity - pools.sum_by_device(filled)
             experts, slots, filled = _reroute(
-                experts, slots, filled, is_waiting, selection, scored.scores, capacity, options
+                experts, slots, filled, is_waiting, selection, scored.scores, pools, room, options
             )
         if options.reroute:
             scores = scored.scores.gather(1, experts)
@@ -80,7 +83,8 @@ def _reroute(
     is_waiting: Tensor,
     selection: Tensor,
     scores: Tensor,
-    capacity: int,
+    pools: Layout,
+    room: Tensor,
     options: RouteOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One round, in which each assignment without a slot tries its token's next expert with room.
@@ -88,9 +92,7 @@ def _reroute(
     A pool that has refused a token is full, so no token tries the same expert twice. Returns the
     new `experts`, `slots` and `filled`.
     """
-    num_experts, size = len(filled), options.competing_experts
-    pools = Layout(num_experts, num_experts // size)
-    room = size * capacity - pools.sum_by_device(filled)
+    num_experts = len(filled)
     has_room = room[pools.device_of(torch.arange(num_experts, device=room.device))] > 0
 
     tokens = is_waiting.any(1).nonzero().squeeze(1)
@@ -103,7 +105,7 @@ def _reroute(
 
     scores = scores.gather(1, candidates)
     queues = queue(candidates.where(is_trying, num_experts), scores, num_experts, options)
-    ranks, admitted = admit(queues, scores, room, options)
+    ranks, admitted = admit(queues, scores, pools, room, options)
     slots = (ranks + filled[candidates]).where(ranks >= 0, slots)
     return candidates.where(ranks >= 0, experts), slots, filled + admitted
 
@@ -118,7 +120,11 @@ def _weight_sources(scored: Scored, topk_experts: Tensor, experts: Tensor) -> Te
 
 
 def assign_choices(
-    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions
+    choices: Choices,
+    mask: Tensor | None,
+    num_experts: int,
+    options: RouteOptions,
+    layout: Tensor | None = None,
 ) -> Routed:
     experts, weights = choices
     is_real = experts.new_ones(len(experts), dtype=torch.bool) if mask is None else mask
@@ -129,7 +135,7 @@ def assign_choices(
     num_real, num_counted = int(is_real.sum()), int((is_real & ~is_nan[:, 0]).sum())
 
     queues = queue(experts.where(is_valid, num_experts), weights, num_experts, options, signed=True)
-    slots, filled, capacity = fill_slots(queues, weights, num_real, options, signed=True)
+    slots, filled, capacity = fill_slots(queues, weights, num_real, options, layout, signed=True)
     load = experts[is_valid & is_real[:, None]].bincount(minlength=num_experts)
     no_loss = 0.0 if num_counted == num_real else torch.nan
     return Routed(

@@ -61,7 +61,12 @@ def queue(
 
 
 def admit(
-    queues: Queues, scores: Tensor, room: Tensor, options: RouteOptions, signed: bool = False
+    queues: Queues,
+    scores: Tensor,
+    pools: Layout,
+    room: Tensor,
+    options: RouteOptions,
+    signed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Give each pool's free slots, `room` [P], to the assignments with the highest priority.
 
@@ -71,7 +76,7 @@ def admit(
     num_experts, admitted = len(queues.lengths), queues.lengths
     if options.competing_experts == 1:
         admitted = admitted.minimum(room)
-    elif ((pools := Layout(num_experts, len(room))).sum_by_device(admitted) > room).any():
+    elif (pools.sum_by_device(admitted) > room).any():
         pooled = queue(pools.device_of(queues.experts), scores, len(room), options, signed)
         is_kept = pooled.ranks < F.pad(room, (0, 1)).take(pooled.experts)
         admitted = queues.experts[is_kept].bincount(minlength=num_experts)
@@ -89,13 +94,24 @@ def plan_of(experts: Tensor, slots: Tensor, filled: Tensor, options: RouteOption
     return RowPlan(offsets.int(), assignments[:-1].int(), rows.int())
 
 
+def pools_of(num_experts: int, options: RouteOptions, layout: Tensor | None) -> Layout:
+    """The experts that compete for slots. If each has its own, the layout does not matter."""
+    size = options.competing_experts
+    return Layout(num_experts, num_experts // size, layout if size > 1 else None)
+
+
 def fill_slots(
-    queues: Queues, scores: Tensor, num_real: int, options: RouteOptions, signed: bool = False
+    queues: Queues,
+    scores: Tensor,
+    num_real: int,
+    options: RouteOptions,
+    layout: Tensor | None,
+    signed: bool = False,
 ) -> tuple[Tensor, Tensor, int]:
     """The slots [T, k], the number that each expert filled, and the capacity."""
-    num_experts, size = len(queues.lengths), options.competing_experts
-    capacity = options.capacity(num_real, num_experts)
+    pools = pools_of(len(queues.lengths), options, layout)
+    capacity = options.capacity(num_real, pools.num_experts)
     if options.dropless:  # routed padding, or a repeated choice, can make a queue longer than that
         capacity = max(capacity, int(queues.lengths.max()))
-    room = queues.lengths.new_full((num_experts // size,), size * capacity)
-    return *admit(queues, scores, room, options, signed), capacity
+    room = queues.lengths.new_full((pools.num_devices,), pools.experts_per_device * capacity)
+    return *admit(queues, scores, pools, room, options, signed), capacity

@@ -130,6 +130,8 @@ def test_the_other_defaults_fit(arch):
         ("decode64", {"route_few"}),
         ("qwen3:bfloat16:swiglu::pools", {"pool_limit", "pool_slot"}),
         ("decode64:bfloat16:swiglu::pools", {"route_few"}),
+        ("qwen3:bfloat16:swiglu::layout", {"pool_limit", "propose"}),
+        ("decode64:bfloat16:swiglu::layout", {"route_few"}),
     ],
     ids=[
         "router options",
@@ -143,6 +145,8 @@ def test_the_other_defaults_fit(arch):
         "decoding",
         "pools",
         "decoding with pools",
+        "a layout",
+        "decoding with a layout",
     ],
 )
 def test_the_other_paths_do_not_spill(case, names):

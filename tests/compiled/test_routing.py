@@ -27,6 +27,9 @@ ROUTERS = {
     ),
     "pools": (128, 8, 1.0, "skewed", {"pools": 8}),
     "pools with rerouting": (15, 3, 0.9, "skewed", {"pools": 5, "reroute": 2, "mask": True}),
+    "a layout": (
+        15, 3, 0.9, "skewed", {"pools": 5, "reroute": 1, "layout": [i * 7 % 15 for i in range(15)]}
+    ),
 }  # fmt: skip
 
 

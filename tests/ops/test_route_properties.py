@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import capmoe
 from capmoe.bench.agreement import without_near_ties
-from capmoe.core.config import route_options
+from capmoe.core.config import layout_table, route_options
 from capmoe.ops.routing import route_logits
 from tests.support import oracle
 from tests.support.marks import exhaustive, exhaustive_on_triton, pairwise, triton_is_exhaustive
@@ -56,7 +56,11 @@ def check_routing(
     options = route_options(
         experts, top_k, factor, min_capacity=min_capacity, priority=priority, **router
     )
-    routed = route_logits(logits.to(target.device), mask, options, target.backend, bias)
+    layout = router.get("layout")
+    table = layout and layout_table(layout, target.device)
+    routed = route_logits(
+        logits.to(target.device), mask, options, target.backend, bias, None, table
+    )
 
     limit = oracle.capacity(sum(real), experts, top_k, factor, min_capacity)
     usable = [keep and oracle.is_usable(row) for keep, row in zip(real, rows, strict=True)]
@@ -75,7 +79,7 @@ def check_routing(
         return scores[token][expert] if priority == "score" else 0
 
     chosen, slots, load = oracle.assign(
-        rows, rankings, priority_of, top_k, limit, options.reroute, router.get("pools")
+        rows, rankings, priority_of, top_k, limit, options.reroute, router.get("pools"), layout
     )
     assert routed.experts.tolist() == chosen
     assert routed.slots.tolist() == slots
@@ -181,7 +185,9 @@ def test_pools_equal_brute_force(
     kind = "plain" if router and kind == "collapsed" else kind
     bias = 0.2 * torch.randn(experts) if biased and kind != "collapsed" else None
     logits = make_logits(kind, tokens, experts, seed)
-    check_routing(target, logits, top_k, factor, mask, 0, priority, bias, pools=pools, **router)
+    layout = tuple(torch.randperm(experts).tolist()) if seed % 2 else None
+    router = {"pools": pools, "layout": layout, **router}
+    check_routing(target, logits, top_k, factor, mask, 0, priority, bias, **router)
 
 
 @pytest.mark.parametrize("tokens", [40, 200])

@@ -28,6 +28,7 @@ ROUTERS = {
     "": {},
     "deepseek": {"score": "sigmoid", "num_groups": 8, "top_groups": 4, "reroute": 1},
     "pools": {"pools": 8},
+    "layout": {"pools": 8, "reroute": 1},
 }
 
 
@@ -47,7 +48,9 @@ def training_step(
     weights = ExpertWeights(*(weight(*shape) for shape in shapes), *biases)
     x, logits = leaf(tokens, d), leaf(tokens, experts, dtype=torch.float32)
     options = route_options(experts, top_k, 1.25, **ROUTERS[router])
-    routed = route_logits(logits, None, options, "triton", torch.empty(experts) if router else None)
+    choice_bias = torch.empty(experts) if router else None
+    layout = torch.empty(2, experts, dtype=torch.int32) if router == "layout" else None
+    routed = route_logits(logits, None, options, "triton", choice_bias, None, layout)
     y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
     leaves = [x, logits, *(weight for weight in weights if weight is not None)]
     torch.autograd.grad([y, routed.balance_loss], leaves, [torch.empty_like(y), None])

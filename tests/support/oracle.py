@@ -44,13 +44,13 @@ def ranking(row, score="softmax", bias=None, num_groups=1, top_groups=1, **_):
     return sorted(allowed, key=lambda expert: (-values[expert], expert))
 
 
-def has_room(filled, expert, limit, pools):
-    size = len(filled) // (pools or len(filled))
-    first = expert - expert % size
-    return sum(filled[first : first + size]) < size * limit
+def has_room(filled, expert, limit, pools, layout):
+    size, order = len(filled) // (pools or len(filled)), list(layout or range(len(filled)))
+    first = order.index(expert) // size * size
+    return sum(filled[member] for member in order[first : first + size]) < size * limit
 
 
-def assign(logits, rankings, priority_of, top_k, limit, reroute, pools=None):
+def assign(logits, rankings, priority_of, top_k, limit, reroute, pools=None, layout=None):
     """Returns the experts, slots and load. Padding and unusable tokens have no ranking."""
     experts = [ranked[:top_k] if ranked else list(range(top_k)) for ranked in rankings]
     tried, slots = [set(row) for row in experts], [[-1] * top_k for _ in logits]
@@ -68,7 +68,7 @@ def assign(logits, rankings, priority_of, top_k, limit, reroute, pools=None):
         for token, choice, expert in sorted(
             requests, key=lambda r: (-priority_of(r[0], r[2]), r[0])
         ):
-            if has_room(filled, expert, limit, pools):
+            if has_room(filled, expert, limit, pools, layout):
                 experts[token][choice], slots[token][choice] = expert, filled[expert]
                 filled[expert] += 1
         requests = []
@@ -78,7 +78,7 @@ def assign(logits, rankings, priority_of, top_k, limit, reroute, pools=None):
                 if (
                     possible
                     and expert not in tried[token]
-                    and has_room(filled, expert, limit, pools)
+                    and has_room(filled, expert, limit, pools, layout)
                 ):
                     tried[token].add(expert)
                     requests.append((token, choice, expert))
@@ -86,7 +86,9 @@ def assign(logits, rankings, priority_of, top_k, limit, reroute, pools=None):
     return experts, slots, load
 
 
-def assign_choices(experts, weights, real, num_experts, factor, priority="score", pools=None):
+def assign_choices(
+    experts, weights, real, num_experts, factor, priority="score", pools=None, layout=None
+):
     """The slots, the load, and which tokens have a NaN or +inf weight, as in `assign_slots`."""
     top_k = len(experts[0])
     limit = math.inf if factor is None else capacity(sum(real), num_experts, top_k, factor)
@@ -100,7 +102,7 @@ def assign_choices(experts, weights, real, num_experts, factor, priority="score"
     filled = [0] * num_experts
     for _, token, choice in sorted(requests):
         expert = experts[token][choice]
-        if has_room(filled, expert, limit, pools):
+        if has_room(filled, expert, limit, pools, layout):
             slots[token][choice] = filled[expert]
             filled[expert] += 1
         load[expert] += 1

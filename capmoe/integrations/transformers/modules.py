@@ -233,7 +233,9 @@ class OwnRouterLayer(ModelLayer):
         call = prepare_call(self, tokens, None, scope)
         if not (self.training or call.options.dropless):
             warn_if_capacity_is_tiny(self, call)
-        routed = route_choices(choices, call.mask, self.num_experts, call.options, call.backend)
+        routed = route_choices(
+            choices, call.mask, self.num_experts, call.options, call.backend, call.layout
+        )
         gates = routed.gates.to(torch.promote_types(call.dtype, torch.float32))
         routed = replaced(routed, gates=gates)
         run = functools.partial(run_batch, self.experts)

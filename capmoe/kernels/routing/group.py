@@ -17,6 +17,7 @@ from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import Partials
 from capmoe.kernels.routing.scores import ordered
+from capmoe.kernels.segments import segment_lengths
 
 DROPLESS_FACTOR = tl.constexpr(DROPLESS[0])
 
@@ -47,18 +48,6 @@ def _capacity(counts, num_real, factor, E: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def free_slots(capacity, filled_ptr, first, live, POOL: tl.constexpr):
-    """The free slots of the pool that starts at expert `first`.
-
-    `filled_ptr` has the offsets of the slots that earlier rounds have filled, or is None.
-    """
-    free = capacity.to(tl.int64) * POOL
-    if filled_ptr is not None:
-        free += tl.load(filled_ptr + first, live, 0) - tl.load(filled_ptr + first + POOL, live, 0)
-    return free
-
-
-@triton.jit
 def store_ends(ends_ptr, lengths, E: tl.constexpr):
     """Store 0, and then the running sum of the experts' `lengths`."""
     experts = tl.arange(0, lengths.shape[0])
@@ -82,8 +71,10 @@ def summarize(
     store_ends(starts_ptr, counts, E)
     # These offsets give each expert its own slots. With pools, a later stage replaces them.
     experts = tl.arange(0, counts.shape[0])
-    free = free_slots(capacity, filled_ptr, experts, experts < E, 1)
-    store_ends(out.offsets, tl.minimum(counts, free).to(tl.int32), E)
+    free = capacity
+    if filled_ptr is not None:  # it has the offsets of the slots that earlier rounds have filled
+        free -= segment_lengths(filled_ptr, experts, experts < E)
+    store_ends(out.offsets, tl.minimum(counts, free), E)
 
     load = counts
     if loads_ptr is not None:  # the counts include padding, which the load must not

@@ -15,7 +15,7 @@ from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv
 from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import Partials, router_constants
-from capmoe.kernels.routing.group import free_slots
+from capmoe.kernels.routing.pools import first_position, free_slots
 from capmoe.kernels.routing.scores import (
     EXCLUDED,
     FORBIDDEN,
@@ -51,8 +51,8 @@ def _next_best(keys, chosen, waiting, K: tl.constexpr):
 
 @triton.jit(do_not_specialize=["T", "tokens_per_program"])
 def propose_kernel(
-    logits_ptr, mask_ptr, bias_ptr, offsets_ptr, totals_ptr, topk_ptr, experts_ptr, slots_ptr,
-    filled_ptr, proposed_ptr, new_scores_ptr, new_gates_ptr, new_rows_ptr, counts_ptr,
+    logits_ptr, mask_ptr, bias_ptr, layout_ptr, offsets_ptr, totals_ptr, topk_ptr, experts_ptr,
+    slots_ptr, filled_ptr, proposed_ptr, new_scores_ptr, new_gates_ptr, new_rows_ptr, counts_ptr,
     T, tokens_per_program, scale,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, POOL: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -60,8 +60,8 @@ def propose_kernel(
     program = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(E))
     choices = tl.arange(0, triton.next_power_of_2(K))[None, :]
-    capacity = tl.load(totals_ptr + 2)
-    has_room = free_slots(capacity, offsets_ptr, experts // POOL * POOL, experts < E, POOL) > 0
+    pools = first_position(tl.minimum(experts, E - 1), layout_ptr, E, POOL)
+    has_room = free_slots(tl.load(totals_ptr + 2), offsets_ptr, pools, layout_ptr, E, POOL) > 0
     if program == 0:
         tl.store(filled_ptr, 0)
         tl.store(
@@ -141,6 +141,7 @@ def propose(
     logits: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
+    layout: Tensor | None,
     options: RouteOptions,
     out: Routed,
     partials: Partials,
@@ -150,9 +151,9 @@ def propose(
     new = Routed.empty(logits, logits.shape[1], options._replace(reroute=0))
     launch(
         propose_kernel, (len(partials.counts),),
-        logits, mask, bias, out.offsets, out.totals, out.topk_experts, out.experts, out.slots,
-        filled, new.experts, new.scores, new.gates, new.row_of_assignment, partials.counts,
-        len(logits), partials.tokens_per_program, options.gate_scale,
+        logits, mask, bias, layout, out.offsets, out.totals, out.topk_experts, out.experts,
+        out.slots, filled, new.experts, new.scores, new.gates, new.row_of_assignment,
+        partials.counts, len(logits), partials.tokens_per_program, options.gate_scale,
         POOL=options.competing_experts, **router_constants(logits.shape[1], options),
     )  # fmt: skip
     return new, filled

@@ -16,7 +16,8 @@ from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
 from capmoe.kernels.routing.choose import choose_kernel, copy_choices_kernel, router_constants
-from capmoe.kernels.routing.group import free_slots, sort_key, summarize
+from capmoe.kernels.routing.group import sort_key, summarize
+from capmoe.kernels.routing.pools import first_position, free_slots, rows_before
 from capmoe.kernels.routing.rank import LAST_KEY, place
 from capmoe.kernels.routing.reroute import admit_kernel, propose_kernel
 
@@ -25,19 +26,16 @@ EXPERT_SHIFT = tl.constexpr(48)
 
 
 @triton.jit
-def _in_pool(keys, POOL: tl.constexpr):
-    """The keys, with each one's expert replaced by that expert's pool."""
-    pools = (keys >> EXPERT_SHIFT) // POOL
-    return tl.where(keys == LAST_KEY, keys, pools << EXPERT_SHIFT | keys & (2**EXPERT_SHIFT - 1))
-
-
-@triton.jit
-def _pool_offsets(keys, expert, starts_ptr, filled_ptr, out, E: tl.constexpr, POOL: tl.constexpr):
+def _pool_offsets(
+    keys, expert, starts_ptr, filled_ptr, layout_ptr, out, E: tl.constexpr, POOL: tl.constexpr
+):
     """Store the row offsets under pools. A sort by pool finds the first key that each refuses."""
-    first, pooled, last = expert // POOL * POOL, _in_pool(keys, POOL), keys.shape[0] - 1
-    free = free_slots(tl.load(out.totals + 2), filled_ptr, first, True, POOL)
+    first, last = first_position(expert, layout_ptr, E, POOL), keys.shape[0] - 1
+    pooled = first.to(tl.int64) << EXPERT_SHIFT | keys & (2**EXPERT_SHIFT - 1)
+    pooled = tl.where(keys == LAST_KEY, keys, pooled)
+    free = free_slots(tl.load(out.totals + 2), filled_ptr, first, layout_ptr, E, POOL)
     # If all of a pool's keys fit, `refused` is a later pool's key, which is larger than them all.
-    cut = tl.load(starts_ptr + first) + free
+    cut = rows_before(first, starts_ptr, layout_ptr, E) + free
     refused = tl.gather(tl.sort(pooled), tl.minimum(cut, last).to(tl.int32), 0)
     kept = pooled < tl.where(cut > last, LAST_KEY, refused)
     experts = tl.arange(0, triton.next_power_of_2(E))
@@ -49,7 +47,7 @@ def _pool_offsets(keys, expert, starts_ptr, filled_ptr, out, E: tl.constexpr, PO
 
 @triton.jit
 def _fill_slots(
-    out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, starts_ptr, filled_ptr, T, factor,
+    out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, starts_ptr, filled_ptr, layout_ptr, T, factor,
     E: tl.constexpr, K: tl.constexpr, BY_POSITION: tl.constexpr, POOL: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -72,7 +70,7 @@ def _fill_slots(
     live = keys != LAST_KEY
     expert = tl.where(live, keys >> EXPERT_SHIFT, 0).to(tl.int32)
     if POOL > 1:
-        _pool_offsets(keys, expert, starts_ptr, filled_ptr, out, E, POOL)
+        _pool_offsets(keys, expert, starts_ptr, filled_ptr, layout_ptr, out, E, POOL)
     assignments = keys.to(tl.int32) & (2**INDEX_BITS - 1)
     plan = out.offsets, out.slots, out.gates, out.row_of_assignment, out.assignment_of_row
     place(assignments, places - tl.load(starts_ptr + expert), live, expert, plan)
@@ -80,8 +78,8 @@ def _fill_slots(
 
 @triton.jit(do_not_specialize=["T", "R", "numerator", "denominator", "min_capacity"])
 def route_few_kernel(
-    logits_ptr, given, mask_ptr, bias_ptr, forced_ptr, out, new, filled_ptr, counts_ptr, probs_ptr,
-    T, R, scale, numerator, denominator, min_capacity,
+    logits_ptr, given, mask_ptr, bias_ptr, forced_ptr, layout_ptr, out, new, filled_ptr,
+    counts_ptr, probs_ptr, T, R, scale, numerator, denominator, min_capacity,
     E: tl.constexpr, K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BY_POSITION: tl.constexpr,
     REROUTE: tl.constexpr, POOL: tl.constexpr, ROUTES_PADDING: tl.constexpr,
@@ -107,21 +105,21 @@ def route_few_kernel(
             TOP_GROUPS, BLOCK_T,
         )  # fmt: skip
     _fill_slots(
-        out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, starts_ptr, None, T, factor,
+        out, counts_ptr, loads_ptr, probs_ptr, sums_ptr, starts_ptr, None, layout_ptr, T, factor,
         E, K, BY_POSITION, POOL, KEYS,
     )  # fmt: skip
     if REROUTE > 0:
         for _ in range(REROUTE):
             tl.debug_barrier()
             propose_kernel(
-                logits_ptr, mask_ptr, bias_ptr, out.offsets, out.totals, topk_ptr, out.experts,
-                out.slots, filled_ptr, new.experts, new.scores, new.gates, new.row_of_assignment,
-                counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS, TOP_GROUPS, POOL,
-                BLOCK_T,
+                logits_ptr, mask_ptr, bias_ptr, layout_ptr, out.offsets, out.totals, topk_ptr,
+                out.experts, out.slots, filled_ptr, new.experts, new.scores, new.gates,
+                new.row_of_assignment, counts_ptr, T, T, scale, E, K, NORMALIZE, SIGMOID, GROUPS,
+                TOP_GROUPS, POOL, BLOCK_T,
             )  # fmt: skip
             _fill_slots(
-                new, counts_ptr, None, probs_ptr, sums_ptr, starts_ptr, filled_ptr, T, factor,
-                E, K, BY_POSITION, POOL, KEYS,
+                new, counts_ptr, None, probs_ptr, sums_ptr, starts_ptr, filled_ptr, layout_ptr,
+                T, factor, E, K, BY_POSITION, POOL, KEYS,
             )  # fmt: skip
             tl.debug_barrier()
             admit_kernel(
@@ -153,6 +151,7 @@ def route_few(
     mask: Tensor | None,
     bias: Tensor | None,
     forced: Tensor | None,
+    layout: Tensor | None,
     options: RouteOptions,
     out: Routed,
 ) -> None:
@@ -164,7 +163,7 @@ def route_few(
         filled = out.offsets.new_empty(num_experts + 1)
     launch(
         route_few_kernel, (1,),
-        logits, given, mask, bias, forced, out, new, filled,
+        logits, given, mask, bias, forced, layout, out, new, filled,
         out.offsets.new_empty(3 * num_experts + 1), out.scores.new_empty(num_experts + 3),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,

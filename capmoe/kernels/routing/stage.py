@@ -22,14 +22,20 @@ def route_forward(
     bias: Tensor | None,
     options: RouteOptions,
     forced: Tensor | None = None,
+    layout: Tensor | None = None,
 ) -> Routed:
-    return Routed(*run_cached(_route, logits, mask, bias, forced, options=options))
+    return Routed(*run_cached(_route, logits, mask, bias, forced, layout, options=options))
 
 
 def assign_choices(
-    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions
+    choices: Choices,
+    mask: Tensor | None,
+    num_experts: int,
+    options: RouteOptions,
+    layout: Tensor | None = None,
 ) -> Routed:
-    return Routed(*run_cached(_assign, choices, mask, num_experts=num_experts, options=options))
+    settings = {"num_experts": num_experts, "options": options}
+    return Routed(*run_cached(_assign, choices, mask, layout, **settings))
 
 
 def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
@@ -41,36 +47,43 @@ def _route(
     mask: Tensor | None,
     bias: Tensor | None,
     forced: Tensor | None,
+    layout: Tensor | None,
     options: RouteOptions,
 ) -> Routed:
     out = Routed.empty(logits, logits.shape[1], options)
     if (num_tokens := logits.shape[0]) <= tiles.FEW_TOKENS[-1]:
-        route_few(logits, None, mask, bias, forced, options, out)
+        route_few(logits, None, mask, bias, forced, layout, options, out)
         return out
     partials = choose(logits, mask, bias, forced, options, out)
-    _fill_slots(partials, num_tokens, options, out)
+    _fill_slots(partials, num_tokens, layout, options, out)
     for _ in range(options.reroute):
         # The assignments that have no slot propose other experts, and compete as the first did.
-        proposals, filled = propose(logits, mask, bias, options, out, partials)
-        _fill_slots(partials, num_tokens, options, proposals, filled)
+        proposals, filled = propose(logits, mask, bias, layout, options, out, partials)
+        _fill_slots(partials, num_tokens, layout, options, proposals, filled)
         admit(proposals, filled, out)
     return out
 
 
 def _assign(
-    choices: Choices, mask: Tensor | None, num_experts: int, options: RouteOptions
+    choices: Choices,
+    mask: Tensor | None,
+    layout: Tensor | None,
+    num_experts: int,
+    options: RouteOptions,
 ) -> Routed:
     out = Routed.empty(choices.weights, num_experts, options)
     if out.slots.shape[0] <= tiles.FEW_TOKENS[-1]:
-        route_few(None, choices, mask, None, None, options, out)
+        route_few(None, choices, mask, None, None, layout, options, out)
     else:  # a token may name one expert in all its choices
-        _fill_slots(copy_choices(choices, mask, options, out), out.slots.numel(), options, out)
+        partials = copy_choices(choices, mask, options, out)
+        _fill_slots(partials, out.slots.numel(), layout, options, out)
     return out
 
 
 def _fill_slots(
     partials: Partials,
     longest: int,
+    layout: Tensor | None,
     options: RouteOptions,
     out: Routed,
     filled: Tensor | None = None,
@@ -83,4 +96,4 @@ def _fill_slots(
     ranked = torch.empty_like(keys) if options.competing_experts > 1 else None
     rank(keys, starts, longest, ranked, out)
     if ranked is not None:
-        assign_pool_slots(ranked, starts, longest, filled, options.competing_experts, out)
+        assign_pool_slots(ranked, starts, longest, filled, layout, options.competing_experts, out)
