@@ -7,43 +7,38 @@ every rank that is given the same one finds the same order.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
 def best_order(together: Tensor, pools: int, groups: int = 1) -> Tensor:
-    """For each new place, the expert that goes there. `groups` consecutive groups stay whole."""
-    count = len(together)
-    places, pool_size, group_size = (
-        torch.arange(count, device="cpu"),
-        count // pools,
-        count // groups,
-    )
-    order = places
+    """The expert at each position. Each of `groups` consecutive groups of experts stays whole."""
+    order = torch.arange(len(together), device="cpu")
+    pool_size, group_size = len(order) // pools, len(order) // groups
+    same_group = (order // group_size)[:, None] == order // group_size
     if groups > 1 and pool_size % group_size == 0:  # a pool holds whole groups, which move as one
         of_groups = together.view(groups, group_size, groups, group_size).sum((1, 3))
-        order = places.view(groups, -1)[best_order(of_groups, pools)].flatten()
-    same_group = (places // group_size)[:, None] == places // group_size
-    return order[_swapped(together[order][:, order], places // pool_size, same_group)]
+        return order.view(groups, -1)[best_order(of_groups, pools)].flatten()
+    while swaps := _helpful_swaps(together[order][:, order], pools, same_group):
+        pairs = torch.tensor(swaps, device="cpu")
+        order[pairs] = order[pairs.flip(1)]
+    return order
 
 
-def _swapped(together: Tensor, pool_of_place: Tensor, allowed: Tensor) -> Tensor:
-    """Makes the best of all swaps, until none helps. A good order barely changes."""
-    pool_of, own = pool_of_place.clone(), together.diagonal()
-    order = torch.arange(len(together), device="cpu")
-    place_of = order.clone()
-    apart = own[:, None] + own - 2 * together
-    with_pool = together @ F.one_hot(pool_of).double()  # [E, P]
-    while True:
-        # Half the change in the sum of squares, if expert i and expert j were to trade pools.
-        moved = with_pool[:, pool_of] - with_pool.gather(1, pool_of[:, None])
-        change = (moved + moved.T + apart).where(allowed & (pool_of[:, None] != pool_of), 0.0)
-        i, j = divmod(int(change.argmin()), len(order))
-        # Past 2^53 the sums round, and a swap could seem to help in both directions.
-        if change[i, j] >= -1e-12 * own.max():
-            order[place_of] = order.clone()
-            return order
-        with_pool[:, pool_of[i]] += together[:, j] - together[:, i]
-        with_pool[:, pool_of[j]] += together[:, i] - together[:, j]
-        for each in (pool_of, place_of):
-            each[[i, j]] = each[[j, i]]
+def _helpful_swaps(together: Tensor, pools: int, allowed: Tensor) -> list[tuple[int, int]]:
+    """Pairs of positions to swap. No two involve the same pool, so their gains add up."""
+    size, squares = len(together) // pools, together.diagonal()
+    with_pool = together.view(pools, size, pools, size).sum(3, keepdim=True)
+    with_own_pool = with_pool.diagonal(dim1=0, dim2=2).permute(2, 0, 1).reshape(pools, size, 1, 1)
+    one_way = (with_pool - with_own_pool).expand(-1, -1, -1, size).reshape(together.shape)
+    one_way = one_way - together + squares[:, None]
+    # This is half the change in the sum of squares, if the experts at two positions were swapped.
+    change = (one_way + one_way.T).mul_(allowed).view(pools, size, pools, size)
+    best, members = change.transpose(1, 2).flatten(2).min(2)
+    # Past 2^53 the sums round, and a swap could seem to help in both directions.
+    swaps, threshold = [], -1e-12 * float(squares.max())
+    for pool in best.amin(1).argsort(stable=True).tolist():
+        if best[pool, other := int(best[pool].argmin())] < threshold:
+            first, second = divmod(int(members[pool, other]), size)
+            swaps.append((pool * size + first, other * size + second))
+            best[[pool, other]], best[:, [pool, other]] = 0, 0
+    return swaps
