@@ -7,6 +7,7 @@ nothing, so a missing wait between two of them goes unseen, as does a copy from 
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -120,16 +121,15 @@ def _set_sync_debug_mode(mode):
     _watcher.set(_watcher.graph, {"default": False, "error": True}[mode])
 
 
+def run_launch(launch, *args, **kwargs):
+    """Launch a kernel, as part of the graph that is being captured, if there is one."""
+    graph = _watcher.graph
+    with _disable_current_modes():
+        return graph.record(launch, args, kwargs) if graph else launch(*args, **kwargs)
+
+
 def _launcher(kernel, grid):
-    def launch(*args, **kwargs):
-        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
-
-    def watched(*args, **kwargs):
-        graph = _watcher.graph
-        with _disable_current_modes():
-            return graph.record(launch, args, kwargs) if graph else launch(*args, **kwargs)
-
-    return watched
+    return functools.partial(run_launch, functools.partial(kernel.run, grid=grid, warmup=False))
 
 
 def _syncing(name):

@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
@@ -19,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from capmoe.bench.dry_run import MAX_GRID, SHARED_BYTES
 from capmoe.kernels import device
+from tests.support.cuda_stand_ins import run_launch
 from tests.support.emulator.instructions.tma import tensor_map
 from tests.support.emulator.kernel import Kernel
 from tests.support.emulator.races import Fault
@@ -69,7 +71,9 @@ class _Loaded:
     def __getitem__(self, grid):
         def run(*args, stream):
             pairs = zip(self.forms.items(), args, strict=True)
-            self.gpu.launch(self.compiled, grid, {k: _at(form, arg) for (k, form), arg in pairs})
+            with _disable_current_modes():
+                values = {name: _at(form, arg) for (name, form), arg in pairs}
+            run_launch(functools.partial(self.gpu.launch, self.compiled, grid), values)
 
         return run
 
