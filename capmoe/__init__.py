@@ -13,6 +13,7 @@ from capmoe.layers.balancing import global_batch, update_choice_bias
 from capmoe.layers.collection import collect
 from capmoe.layers.model import padding_mask, replay
 from capmoe.layers.moe import MoE
+from capmoe.layers.renumbering import renumbered_state_dict
 from capmoe.layers.totals import aux_loss, metrics, stats
 from capmoe.ops.routing import assign_slots, route
 from capmoe.placement.place import Placement, place
@@ -39,6 +40,7 @@ __all__ = [
     "metrics",
     "padding_mask",
     "place",
+    "renumbered_state_dict",
     "replay",
     "route",
     "stats",

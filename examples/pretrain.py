@@ -3,8 +3,8 @@
 torchrun --nproc-per-node 2 examples/pretrain.py --out DIR [--steps N] [--every N]
 
 It has FSDP2 in bf16, expert parallelism with a pool for each rank, accumulation, the global-batch
-balance loss and recomputation. Now and then it places the experts again and saves a distributed
-checkpoint, from which the same command resumes to the same bits.
+balance loss and recomputation. Now and then it saves a distributed checkpoint, from which
+the same command resumes to the same bits.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import capmoe
 from capmoe.parallel import clip_grad_norm_, expert_parallel, expert_parameters, sum_stats
 
 WIDTH, HEADS, LAYERS, EXPERTS_PER_RANK, TOP_K = 64, 2, 2, 8, 4
-BATCH, CONTEXT, ACCUMULATE, PLACING_BATCHES = 2, 64, 2, 5
+BATCH, CONTEXT, ACCUMULATE = 2, 64, 2
 TEXT = torch.tensor(list("".join(topics.values()).encode()))
 
 
@@ -105,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out/pretrain"))
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--every", type=int, default=10, help="steps between placing and saving")
+    parser.add_argument("--every", type=int, default=10, help="steps between checkpoints")
     args = parser.parse_args()
 
     # On CUDA, attention and cuBLAS are deterministic only with these settings.
@@ -127,8 +127,6 @@ def main() -> None:
         drop_rate = sum_stats(capmoe.stats(model)).drop_rate
         print_on_rank_0(f"step {step}: loss {loss:.3f}, {drop_rate:.2%} dropped")
         if step % args.every == 0:
-            sample = list(batches(mesh, step, PLACING_BATCHES))
-            print_on_rank_0(capmoe.place(model, sample, mesh.size(), optimizer=optimizer))
             save(model, optimizer, args.out / str(step))
 
     digest = hashlib.sha256()

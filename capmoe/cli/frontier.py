@@ -40,6 +40,7 @@ def add_frontier(parser: argparse.ArgumentParser) -> None:
     add("--reroute", type=int, metavar="N", help="rounds of rerouting")
     add("--pools", type=flags.count, metavar="P", help="let each of P devices' experts share slots")
     add("--place", action="store_true", help="first choose which experts share, on other tokens")
+    add("--save-model", type=Path, metavar="DIR", help="export a checkpoint in the placed order")
     add(
         "--per-layer",
         nargs="?",
@@ -97,8 +98,9 @@ def _frontier(args: argparse.Namespace) -> None:
         )
     result = replace(result, perplexity=True)
     print(f"{result}\n\nWrote {', '.join(map(str, result.write(args.out, args.model)))}")
-    if not args.settings:
-        _save_choice(model, result, args)
+    has_settings = not args.settings and _save_choice(model, result, args)
+    if args.save_model:
+        _save_model(model, has_settings, args)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -117,6 +119,12 @@ def _check_flags(args: argparse.Namespace) -> None:
         check_factors(args.factors)
     if args.place and not args.pools:
         raise ValueError("--place needs --pools: the number of devices that will hold the experts")
+    if args.save_model and (not args.place or Path(args.model).is_file()):
+        raise ValueError("--save-model needs --place, and a checkpoint that is not a GGUF file")
+    if args.save_model and args.save_model.resolve() in map(
+        Path.resolve, (args.out, Path(args.model))
+    ):
+        raise ValueError("--save-model needs a folder of its own, apart from MODEL and --out")
     searching = ("factors", "reroute", "per_layer", "calibrate", "pools")
     search_flags = [name for name in searching if getattr(args, name) is not None]
     if args.settings and search_flags:
@@ -194,14 +202,14 @@ class _LossWithProgress:
         return torch.stack(losses).mean()
 
 
-def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Namespace) -> None:
+def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Namespace) -> bool:
     from capmoe.integrations.transformers import settings
 
     chosen, path = result.best, args.out / settings.FILE
     earlier = f" {path} is from an earlier run." if path.exists() else ""
     if chosen is None:
         print(f"No settings were saved, since none meets the gate.{earlier}")
-        return
+        return False
     if args.lowest_loss:
         chosen = min(filter(result.meets_gate, result.points), key=lambda point: point.loss or 0)
     if is_harmful(chosen) and not args.save_harmful:
@@ -209,7 +217,21 @@ def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Name
             f"No settings were saved, since {label(chosen)} harms the model: give "
             f"--max-loss-increase to find one that does not, or --save-harmful.{earlier}"
         )
-        return
+        return False
     chosen.apply(model)
     settings.write_file(model, args.out)
     print(f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {path}")
+    return True
+
+
+def _save_model(placed: "PreTrainedModel", has_settings: bool, args: argparse.Namespace) -> None:
+    """Load the checkpoint again, since the measured model may be mapped or in another dtype."""
+    from capmoe.integrations.transformers import apply_settings, load_pretrained, save_renumbered
+    from capmoe.integrations.transformers.mapped import load_tokenizer
+
+    model = load_pretrained(args.model, dtype="auto")
+    for layer, measured in zip(layers_in(model), layers_in(placed), strict=True):
+        layer.pools, layer.layout = args.pools, measured.layout
+    save_renumbered(apply_settings(model, args.out) if has_settings else model, args.save_model)
+    load_tokenizer(args.model).save_pretrained(args.save_model)
+    print(f"Saved the model in the placed order: {args.save_model}")

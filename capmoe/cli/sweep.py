@@ -23,7 +23,7 @@ from capmoe.sweep import Task, store
 from capmoe.sweep.engine import CHECKPOINT_EVERY, Sweep
 from capmoe.sweep.ranks import join_ranks, select_local_gpu, world_size
 from capmoe.sweep.tasks import clusters
-from capmoe.sweep.tasks.language.presets import DEFAULT_VARIANTS, PLACED, PRESETS, Preset
+from capmoe.sweep.tasks.language.presets import DEFAULT_VARIANTS, PRESETS, Preset
 
 # Each flag maps to its field in `ModelConfig` or `Preset`, and to its help text.
 SIZES = {
@@ -89,7 +89,6 @@ def _add_language_flags(parser: argparse.ArgumentParser) -> None:
         add("--backend", choices=BACKENDS, help="of the MoE layers (default: auto)"),
         add("--compile", action="store_true", default=None, help="train under torch.compile"),
         add("--pools", type=flags.count, metavar="P", help="give every variant this many pools"),
-        add("--place", action="store_true", default=None, help="and place them during training"),
         add_count("--expert-parallel", help="divide a run's experts over N ranks"),
     ]
     for flag, variant in (("--choice-bias", "biased"), ("--position-order", "position")):
@@ -213,7 +212,7 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
         ignore=[args.out / name for name in store.OUTPUTS],
     )
     variants = [*(args.variants or DEFAULT_VARIANTS), *(args.added or ())]
-    more = [f"pools={args.pools}"] * bool(args.pools) + [PLACED] * bool(args.place)
+    more = [f"pools={args.pools}"] * bool(args.pools)
     variants = [",".join([name, *more]) for name in variants]
     stack.enter_context(deterministic())
     if size != "large":

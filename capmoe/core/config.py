@@ -176,7 +176,7 @@ class LayoutTable:
 
     def __init__(self, layout: tuple[int, ...] | None) -> None:
         self._on_cpu = self._latest = None if layout is None else layout_table(layout, "cpu")
-        self._layout = layout
+        self._layout = layout or ()
 
     def on(self, device: torch.device) -> torch.Tensor | None:
         if self._on_cpu is None or self._latest is None or self._latest.device == device:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from capmoe.core.config import RoutingConfig
+from capmoe.core.config import RoutingConfig, layout_table
 from capmoe.core.options import MAX_DENOMINATOR, Layout, RouteOptions
 from capmoe.frontiers.points import LayerCounts
 
@@ -30,8 +30,9 @@ class Curve:
 
     def add(self, call: LayerCounts) -> None:
         """Take in the counts of a single call."""
-        experts = len(call.load)
-        layout = Layout(experts, self.configs[call.name].pools or experts)
+        experts, config = len(call.load), self.configs[call.name]
+        table = None if config.layout is None else layout_table(config.layout, "cpu")
+        layout = Layout(experts, config.pools or experts, table)
         loads = self._pool_loads[call.name].setdefault(call.tokens, [])
         loads.append(layout.sum_by_device(torch.tensor(call.load, device="cpu")))
         self._flops_per_slot[call.name, call.tokens] += call.buffer_flops // max(call.capacity, 1)

@@ -87,6 +87,10 @@ def evaluating(
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
+            # FSDP keeps its root gathered after a forward pass. An optimizer that was made next
+            # would hold those copies, and never train the shards.
+            if callable(reshard := getattr(module, "reshard", None)):
+                undo.callback(reshard)
         model.eval()
         yield
 
@@ -182,7 +186,7 @@ def _count_call(name: str, layer: MoE, record: CallRecord) -> LayerCounts:
 def _count_pools(layer: MoE, record: CallRecord) -> PoolCounts:
     """The bytes are those of fixed-size messages, as with `expert_parallel`'s `max_tokens`."""
     routed, options, pools = record.routed, layer.routing.resolve(record.training), layer.pools
-    layout = Layout(layer.num_experts, pools)
+    layout = Layout(layer.num_experts, pools, record.layout)
     load = layout.sum_by_device(routed.load).tolist()
     kept = load if options.dropless else layout.sum_by_device(routed.offsets.diff()).tolist()
     tokens_sent, rows_received = options.max_message_sizes(len(routed.slots), layout)
@@ -193,6 +197,7 @@ def _count_pools(layer: MoE, record: CallRecord) -> PoolCounts:
         slowest_rows=pools * max(kept),
         sent_bytes=(pools - 1) * tokens_sent * row_bytes,
         buffer_bytes=pools * rows_received * row_bytes,
+        layout=layer.layout,
     )
 
 

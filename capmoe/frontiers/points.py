@@ -33,9 +33,11 @@ class PoolCounts(Pickled):
     slowest_rows: int  # like `busiest_load`, but counting only the assignments that were kept
     sent_bytes: int  # summed over calls
     buffer_bytes: int  # of the largest call
+    layout: tuple[int, ...] | None = None
 
     def __add__(self, other: "PoolCounts") -> "PoolCounts":
-        return PoolCounts(
+        return replace(
+            self,
             peak_load=tuple(map(max, self.peak_load, other.peak_load)),
             busiest_load=self.busiest_load + other.busiest_load,
             slowest_rows=self.slowest_rows + other.slowest_rows,
@@ -116,7 +118,7 @@ class Point(Pickled):
         )
 
     def apply(self, model: nn.Module) -> None:
-        """Give the model's MoE layers this point's factors and pools, in training and eval mode."""
+        """Give the MoE layers this point's factors, pools and layouts, in both modes."""
         layers = moe_layers(model)
         factors = self.layer_factors or dict.fromkeys(layers, self.capacity_factor)
         if differing := sorted(factors.keys() ^ layers.keys()):
@@ -124,10 +126,14 @@ class Point(Pickled):
                 f"model must have the MoE layers that were measured, but {differing[0]!r} is in "
                 "only one of them"
             )
-        pools = {layer.name: layer.pools and len(layer.pools.peak_load) for layer in self.layers}
+        pools = {layer.name: layer.pools for layer in self.layers}
         for name, layer in layers.items():
             layer.capacity_factor, layer.eval_capacity_factor = factors[name], "same"
-            layer.pools = pools.get(name, layer.pools)
+            if name in pools:
+                counts = pools[name]
+                layer.pools = counts and len(counts.peak_load)
+                if counts and layer.dispatcher.is_local:  # sharding has used the layout already
+                    layer.layout = counts.layout
 
     def of(self, name: str) -> "Point":
         """This point with the counts of one layer alone."""

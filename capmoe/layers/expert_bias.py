@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 
 class Snapshot(NamedTuple):
-    """A bias to restore later. It is indexed by the experts' numbers from before any placement."""
+    """A bias to restore later."""
 
     value: Tensor | None
     calibrated: bool
     uncalibrated: Tensor | None
+    original_numbers: tuple[int, ...] | None
 
 
 class ExpertBias:
@@ -96,20 +97,24 @@ class ExpertBias:
         self.set(bias)
         self.calibrated, self.uncalibrated = True, before
 
+    @torch.inference_mode(False)
     def snapshot(self) -> Snapshot:
-        positions = self._order().argsort()
-        value, before = (_indexed(bias, positions) for bias in (self.value, self.uncalibrated))
-        return Snapshot(value, self.calibrated, before)
+        value = None if self.value is None else self.value.clone()
+        return Snapshot(value, self.calibrated, self.uncalibrated, self.layer.original_numbers)
 
     def restore(self, snapshot: Snapshot) -> None:
-        value, now = _indexed(snapshot.value, self._order()), self.value
+        if snapshot.original_numbers != self.layer.original_numbers:
+            raise ValueError("the earlier bias no longer fits, since the experts were renumbered")
+        value, now = snapshot.value, self.value
         if value is None or now is None or not torch.equal(value.to(now), now):
             self.set(value)
-        self.calibrated = snapshot.calibrated
-        self.uncalibrated = _indexed(snapshot.uncalibrated, self._order())
+        self.calibrated, self.uncalibrated = snapshot.calibrated, snapshot.uncalibrated
 
-    def _order(self) -> Tensor:
-        return torch.tensor(self.layer.order or range(self.layer.num_experts), device="cpu")
+    def renumber(self, order: list[int]) -> None:
+        """The value itself is a buffer, which is renumbered with the router's other tensors."""
+        self.load, self.master, self.uncalibrated = (
+            None if x is None else x[order] for x in (self.load, self.master, self.uncalibrated)
+        )
 
     @contextlib.contextmanager
     def without_calibration(self) -> Iterator[None]:
@@ -156,11 +161,6 @@ class ExpertBias:
         self.note_changed()
         self.master = bias.add_(steps.to(bias)).clone()
         self.load_on_device().zero_()
-
-
-@torch.inference_mode(False)
-def _indexed(bias: Tensor | None, index: Tensor) -> Tensor | None:
-    return None if bias is None else bias[index.to(bias.device)]
 
 
 # This is an op, so that compiled code also decides at run time whether it is a recomputation.

@@ -88,8 +88,8 @@ class MoE(BiasHolder):
     num_experts: int
     shared_hidden: int | None
     shared_gate: bool
-    # After `place`, this holds the number that each expert had before.
-    order: tuple[int, ...] | None = None
+    # If `expert_parallel` renumbered the experts, this holds the number that each had before.
+    original_numbers: tuple[int, ...] | None = None
 
     # Integrations change the following, where their blocks differ.
     has_logits = True  # false if the layer is given each token's experts, and has no router
@@ -291,6 +291,15 @@ class MoE(BiasHolder):
         else:
             if name == "experts" and "dispatcher" in vars(self) and not self.dispatcher.is_local:
                 _check_same_weights(self.experts, value)
+            if (
+                name in ("gate", "router")
+                and self.original_numbers
+                and not self.dispatcher.is_local
+            ):
+                raise ValueError(
+                    "expert_parallel has renumbered this placed layer, so an adapter on its router "
+                    "would not fit the base model: export the placed model, and start from that"
+                )
             super().__setattr__(name, value)
             if name == "routing" and "dispatcher" in vars(self):
                 self._move_layout()

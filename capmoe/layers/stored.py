@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from capmoe.core.config import OPTIONS, Kind, RoutingConfig
 from capmoe.layers.dispatch import Dispatcher
 from capmoe.layers.expert_bias import ExpertBias
-from capmoe.layers.router import BIAS, original_router
+from capmoe.layers.router import BIAS
 from capmoe.layers.scope import LayerState
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def _from_0_3(old: State) -> State:
     ]
     state["expert_bias"] = dict(zip(_BIAS_FIELDS, values, strict=True))
     state["options"] = state.pop("routing").values(*Kind)
+    state["original_numbers"] = state.pop("order", None)
     state["routes_padding"] = state.pop("computes_padding", False)
     return state
 
@@ -98,23 +99,7 @@ def prepare_to_load(layer: "MoE", state_dict: dict[str, Tensor], prefix: str) ->
         plural, singular = f"{prefix}shared_experts.", f"{prefix}shared_expert."
         for key in [key for key in state_dict if key.startswith(plural)]:
             state_dict[singular + key.removeprefix(plural)] = state_dict.pop(key)
-    loads_experts = any(key.startswith(f"{prefix}experts.") for key in state_dict)
-    if layer.order is not None and loads_experts and _may_change_router(layer, state_dict, prefix):
-        layer.order = None  # a state dict does not say which order its experts are in
     if any(key.startswith(prefix) and key.endswith(BIAS) for key in state_dict):
         if not layer.choice_bias:  # the saved layer got its bias from `calibrate`
             layer.expert_bias.set(torch.zeros(layer.num_experts))
         layer.expert_bias.note_changed()
-
-
-def _may_change_router(layer: "MoE", state_dict: dict[str, Tensor], prefix: str) -> bool:
-    """A sharded router is not compared, and counts as changed."""
-    router = set(original_router(layer.gate).parameters())
-    for name, weight in layer.named_parameters(prefix.removesuffix(".")):
-        if weight in router and name in state_dict:
-            new = state_dict[name]
-            if any(tensor.is_meta or hasattr(tensor, "device_mesh") for tensor in (weight, new)):
-                return True
-            if not torch.equal(new.to(weight), weight):
-                return True
-    return False

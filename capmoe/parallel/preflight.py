@@ -13,6 +13,7 @@ from capmoe.core.checks import MAX_ASSIGNMENTS, check_int, check_weight
 from capmoe.core.config import Kind
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.renumbering import checked_rules, layouts_of
 from capmoe.parallel.dispatch import AllToAllDispatcher, check_whole_pools
 
 
@@ -78,6 +79,7 @@ def _checked_settings(
                 f"{layer.dispatcher.mesh}: move to another mesh through a checkpoint"
             )
         check_whole_pools(layer.pools or layer.num_experts, mesh.size(index))
+        facts[f"layout of {where}"] = layer.layout
         for key, weight in layer.experts.named_parameters():
             state = (
                 f"{weight.dtype} {list(weight.shape)}",
@@ -90,6 +92,7 @@ def _checked_settings(
                 {"top_k": layer.top_k} | layer.routing.values(Kind.CAPACITY)
             ).items():
                 facts[f"{option} of {where}"] = value
+    checked_rules(model, layouts_of(model))
     return facts
 
 

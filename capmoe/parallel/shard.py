@@ -9,6 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from capmoe._compat import hide_from_ddp
 from capmoe.layers.model import moe_layers
+from capmoe.layers.renumbering import layouts_of, renumber_in_place
 from capmoe.parallel.dispatch import AllToAllDispatcher
 from capmoe.parallel.preflight import check_on_all_ranks
 
@@ -27,6 +28,7 @@ def expert_parallel(
 
     Every rank of the mesh calls this, before DDP or `fully_shard` and before the optimizer is
     made. The values are those of the mesh's first rank. A later call may change `max_tokens`.
+    A layer that has a `layout` is renumbered in that order, and then has none.
 
     Args:
         model: A module that holds MoE layers, or one layer.
@@ -40,6 +42,7 @@ def expert_parallel(
             other weights' yourself. By default it is FSDP's divisor, or the number of ranks.
     """
     index = check_on_all_ranks(model, mesh, dim, max_tokens, gradient_divisor)
+    renumber_in_place(model, layouts_of(model))
     placements = [Shard(0) if d == index else Replicate() for d in range(mesh.ndim)]
     # Layers may share experts or weights, which must be sharded only once. The weights are known by
     # their ids, so that each unsharded tensor is freed as soon as its shard replaces it.

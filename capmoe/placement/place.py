@@ -1,7 +1,7 @@
-"""`capmoe.place`: renumbering the experts, so that consecutive pools of them have even loads."""
+"""`capmoe.place`: choosing each layer's layout, so that its pools have even loads."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,16 +26,18 @@ from capmoe.frontiers.table import aligned
 from capmoe.layers.balancing import sum_by_layer
 from capmoe.layers.collection import collect
 from capmoe.layers.model import device_of, moe_layers
-from capmoe.layers.moe import MoE
 from capmoe.layers.records import CallRecord
-from capmoe.placement.moves import ROUTERS, block_of, renumber
-from capmoe.placement.rehearsal import problems_with
+from capmoe.layers.renumbering import block_of, router_groups
 from capmoe.placement.solver import best_order
 
 # Loads are counted on pieces of this many tokens, about as long as a topic lasts.
 PIECE = 256
 # The second batch and every fourth after it are held out, until there are this many.
 MOST_HELD_OUT = 8
+HOW_TO_EXPORT = (
+    "No weight has moved. To carry the gain to another engine, export the model with "
+    "capmoe.renumbered_state_dict, save_renumbered, or `capmoe frontier --place --save-model DIR`."
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -44,23 +46,26 @@ class Placement:
 
     before: Point
     after: Point
-    orders: dict[str, tuple[int, ...]]
-    """For each layer, the number that the expert at each place had before."""
     undo: Callable[[], None] = field(compare=False)
-    """Call it to give the experts, and the optimizer's state, their earlier numbers."""
+    """Call it to give the layers their earlier layouts."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """For each layer that could not be placed, the reason."""
 
     def __repr__(self) -> str:
         table = [["", "busiest pool before", "after", "drop before", "after"]]
-        pairs = {
-            name or "layer": (self.before.of(name), self.after.of(name)) for name in self.orders
-        }
+        names = [name for name in self.before.layer_drop_rates if self.after.of(name).layers]
+        pairs = {name or "layer": (self.before.of(name), self.after.of(name)) for name in names}
         for name, pair in [*pairs.items(), ("all", (self.before, self.after))]:
             busiest, drops = ([getattr(p, k) for p in pair] for k in ("busiest_pool", "drop_rate"))
             table.append([name, *(f"{x:.3f}" for x in busiest), *(f"{x:.2%}" for x in drops)])
-        return (
+        lines = [
             f"{aligned(table)}\n\nMeasured at cost {self.after.cost:.4g}, on {self.after.batches} "
             "held-out batches. A pool's load is given over the mean."
-        )
+        ]
+        for reason in dict.fromkeys(self.skipped.values()):
+            names = [name or "the layer" for name, why in self.skipped.items() if why == reason]
+            lines.append(f"Not placed, since {reason}: {', '.join(names)}.")
+        return "\n".join([*lines, HOW_TO_EXPORT])
 
 
 def place(
@@ -69,13 +74,11 @@ def place(
     pools: int,
     *,
     forward: Forward | None = None,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     group: "dist.ProcessGroup | None" = None,
 ) -> Placement:
-    """Renumber each MoE layer's experts, so that `pools` consecutive pools have even loads.
+    """Set each MoE layer's `layout`, so that `pools` pools have even loads.
 
-    The experts, the router's rows and any bias move together, so dropless the model computes the
-    same function. The layers' own `pools` option does not change. A failure leaves all as it was.
+    No tensor moves, and the layers' `pools` option does not change. A failure leaves all as it was.
 
     Args:
         model: Any module that holds MoE layers.
@@ -83,62 +86,47 @@ def place(
             up to eight are kept, which are not placed on but measured.
         pools: How many pools, as a rule the number of devices that will hold the experts.
         forward: As for `frontier`.
-        optimizer: During training, the one or several whose state must move too.
         group: If torch.distributed is running, the ranks that all call this with as many batches
-            of their own, and get the same order. By default, the whole world.
+            of their own, and get the same layouts. By default, the whole world.
     """
     layers = moe_layers(model)
     check_forward(forward)
     check_batches(batches, "batches")
     pools = check_int("pools", pools, 1)
-    optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
-    for each in optimizers:
-        if not hasattr(each, "param_groups"):
-            raise TypeError(f"optimizer must be a torch optimizer, got {type(each).__name__}")
-    for layer in layers.values():
-        layer.configured(pools=pools)  # raises if they do not divide the experts
+    for layer in layers.values():  # this raises for bad pools, and for a sharded layer
+        layer.configured(pools=pools, layout=range(layer.num_experts))
     gather = functools.partial(ranks.gather, group, device_of(layers))
     together, held_out = _loads(model, batches, forward)
     if not all(gather(len(held_out))):
         raise ValueError("batches must hold at least two batches: one to place on, one to measure")
     totals = sum_by_layer(layers, list(together.values()), group)
-    orders = {
-        name: best_order(total.cpu(), pools, _groups(layers[name], block_of(model, name)))
-        for name, total in zip(layers, totals, strict=True)
-    }
-    for problems in gather(problems_with(model, orders, held_out, forward)):
-        if problems:
-            raise ValueError(problems[0])
+    layouts, skipped = {}, {}
+    for (name, layer), total in zip(layers.items(), totals, strict=True):
+        groups = router_groups(layer, block_of(model, layer))
+        if not total.any():
+            skipped[name] = "no batch reached them in eval mode"
+        elif groups == pools:
+            skipped[name] = f"each pool is one of the router's {groups} groups, which stay whole"
+        else:
+            layouts[layer] = best_order(total.cpu(), pools, groups)
+    earlier = {layer: layer.layout for layer in layouts}
 
     def measured() -> Point:
         factors = {name: reported_factor(layer) for name, layer in layers.items()}
         return sum_over_ranks(gather(evaluate(model, held_out, forward, factors, {"pools": pools})))
 
-    before = measured()
-    renumber(model, orders, optimizers)
-    waiting = [{name: order.argsort() for name, order in orders.items()}]
-
     def undo() -> None:
-        if waiting:
-            renumber(model, waiting[0], optimizers)
-            waiting.clear()
+        for layer, layout in earlier.items():
+            layer.layout = layout
 
+    before = measured()
     try:
-        after = measured()
+        for layer, layout in layouts.items():
+            layer.layout = layout
+        return Placement(before=before, after=measured(), undo=undo, skipped=skipped)
     except BaseException:
         undo()
         raise
-    as_tuples = {name: tuple(order.tolist()) for name, order in orders.items()}
-    return Placement(before=before, after=after, orders=as_tuples, undo=undo)
-
-
-def _groups(layer: MoE, block: Any) -> int:
-    if layer.has_logits:
-        options = layer.routing.resolve()
-        return options.num_groups if options.limits_groups else 1
-    holders = [block, *(getattr(block, name, None) for name in ROUTERS)]
-    stated = (getattr(each, name, None) for each in holders for name in ("num_group", "n_group"))
-    return next(filter(None, stated), 1)
 
 
 def _loads(

@@ -199,7 +199,7 @@ class ExpertFile:
                 fused = [module, *(module.get_submodule(f"{kind}_proj") for kind in shared)]
         shared = shared if fused else {}
         experts = MappedExperts(routed, shared, activation, self._pager, like, self.exact)
-        layer.experts, layer.order = experts.train(layer.training), None
+        layer.experts = experts.train(layer.training)
         fast_path = CpuFastPath(layer, experts, fused)
         layer.fast_path = fast_path if experts.can_fuse else MoE.fast_path
 

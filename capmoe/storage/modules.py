@@ -84,7 +84,8 @@ class MappedExperts(nn.Module):
         super().__init__()
         self.stored, self.count = [*routed, shared] if shared else routed, len(routed)
         self.activation, self.exact = activation, exact
-        self.pool, self.can_fuse = self._new_pool(pager), all(map(can_fuse, self.stored))
+        self.pool = Pool([list(expert.values()) for expert in self.stored], self.count, pager)
+        self.can_fuse = all(map(can_fuse, self.stored))
         # The layer reads its device and dtype from this empty buffer, and `.to` changes them.
         self.down_proj = nn.Buffer(like.new_empty(0), persistent=False)
         self.down_proj_bias = routed[0]["down"].bias  # `attach` asks whether this is None
@@ -127,15 +128,6 @@ class MappedExperts(nn.Module):
         y = self._fused(x, plan, shared_gates)
         self.pool.check_files()
         return y
-
-    def reorder(self, order: Tensor) -> None:
-        """The file cannot change, so this changes which of its experts each number means."""
-        self.stored = [self.stored[n] for n in order.tolist()] + self.stored[self.count :]
-        self.pool = self._new_pool(self.pool.pager)
-        vars(self).pop("_fused", None)
-
-    def _new_pool(self, pager: Pager) -> Pool:
-        return Pool([list(expert.values()) for expert in self.stored], self.count, pager)
 
     def _admit(self, chosen: list[int], x: Tensor) -> Iterator[None]:
         admitted = self.pool.admit(chosen)

@@ -65,7 +65,7 @@ def test_dropless_is_the_original_and_a_capacity_drops(name):
 @pytest.mark.parametrize(
     "name", sampled(FUSED + OWN, "longcat_flash", "deepseek_v4", "ernie4_5_moe")
 )
-def test_placing_keeps_the_outputs(name):
+def test_an_export_keeps_the_outputs(name):
     model, generator = convert(built(name)), torch.Generator().manual_seed(0)
     for key, tensor in model.state_dict().items():  # as built, these are the same for all experts
         if re.search("correction_bias|expert_bias|balancing_biases|per_expert_scale", key):
@@ -73,6 +73,7 @@ def test_placing_keeps_the_outputs(name):
     with torch.no_grad():
         expected = model(**inputs_of(model))[0]
         capmoe.place(model, [inputs_of(model)] * 2, 4)
+        model.load_state_dict(capmoe.renumbered_state_dict(model))
         assert_near([model(**inputs_of(model))[0]], [expected], 1e-4)
 
 

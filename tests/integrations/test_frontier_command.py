@@ -53,6 +53,23 @@ def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path,
     assert model.model.layers[0].mlp.choice_bias == ("--calibrate" in flags)
 
 
+def test_the_exported_model_gives_the_chosen_point_and_can_be_placed_again(folder, tmp_path):
+    flags, exported = (
+        ("--max-cost", 2.5, "--save-harmful", "--place", "--pools"),
+        tmp_path / "model",
+    )
+    rows_of(folder, tmp_path / "first", *flags, 2, "--save-model", exported)
+    assert "layout" in (tmp_path / "first/capmoe.json").read_text()
+    assert "layout" not in (exported / "config.json").read_text()
+    shutil.copy(folder / "text.txt", exported)
+    (placed,) = rows_of(folder, tmp_path / "a", "--settings", tmp_path / "first")
+    (again,) = rows_of(exported, tmp_path / "b", "--settings", exported)
+    assert all(again[key] == placed[key] for key in ("cost", "drop_rate", "slowest_device"))
+    assert float(again["loss"]) == pytest.approx(float(placed["loss"]), rel=1e-5)
+    rows_of(exported, tmp_path / "second", *flags, 3, "--factors", 2.5)
+    apply_settings(transformers.AutoModelForCausalLM.from_pretrained(exported), tmp_path / "second")
+
+
 def test_the_settings_may_replace_those_of_an_upcycled_checkpoint(folder, tmp_path):
     checkpoint = shutil.copytree(folder, tmp_path / "model")
     upcycle(tiny_model("Llama", vocab_size=300), 4, layers=[1]).save_pretrained(checkpoint)
@@ -96,6 +113,7 @@ def test_a_harmful_setting_is_saved_only_if_asked(folder, tmp_path, capsys, monk
         (["--calibrate", 2], "--calibrate must be from 0 to 1"),
         (["--tokens-per-batch", 64000], "--text is too short"),
         (["--place"], "--place needs --pools"),
+        (["--save-model", "unused"], "--save-model needs --place"),
         (["--settings", "x", "--reroute", 1], "cannot go with --reroute"),
     ],
 )

@@ -1,16 +1,18 @@
 """Pools and placing, with the experts on several ranks."""
 
+import copy
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import capmoe
-from capmoe.parallel import expert_parallel, expert_parameters, sum_stats
+from capmoe.parallel import expert_parallel, sum_stats
 from tests.parallel.ranks import on_ranks
 from tests.parallel.reference import (
     Net,
     assert_same_step,
-    average_plain_gradients,
     batches,
     for_this_rank,
     gathered,
@@ -18,7 +20,7 @@ from tests.parallel.reference import (
     moe,
     with_reference,
 )
-from tests.support.compare import assert_near
+from tests.support.compare import assert_near, assert_same_bits
 
 
 @pytest.mark.parametrize("max_tokens", [None, 12])
@@ -43,27 +45,47 @@ def test_a_pool_that_spans_ranks_is_refused():
         layer(x)
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-@on_ranks(2)
-def test_experts_and_their_optimizer_state_move_between_ranks(fsdp):
-    def losses(placed):
-        torch.manual_seed(0)
-        model, found = expert_parallel(Net(capacity_factor=None), mesh_1d()), []
-        if fsdp:
-            for part in (*model.blocks, model):
-                fully_shard(part, mesh=mesh_1d(), ignored_params=set(expert_parameters(model)))
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
-        data = [for_this_rank(batches((40, 30))) for _ in range(6)]
-        for step, x in enumerate(data):
-            found.append(loss := model(x).square().mean())
-            (loss + capmoe.aux_loss(model)).backward()
-            average_plain_gradients(model)
-            optimizer.step()
-            optimizer.zero_grad()
-            if placed and step == 2:
-                orders = capmoe.place(model, data, 2, optimizer=optimizer).orders
-                assert gathered(orders) == [orders] * 2
-                assert any(max(order[:4]) > 3 for order in orders.values())
-        return found
+LAYOUT = (5, 0, 7, 2, 1, 6, 3, 4)
 
-    assert_near(losses(True), losses(False), 1e-9)
+
+@on_ranks(2)
+def test_a_placed_layer_is_sharded_in_the_placed_order_with_its_bias():
+    layer, x = moe(capacity_factor=0.75, pools=2, choice_bias=True, layout=LAYOUT), batches()[0]
+    calibration = capmoe.calibrate(layer, [x], strength=0.5)
+    layer(x)  # this leaves counts for the next update of the bias
+    whole = copy.deepcopy(layer)
+    expert_parallel(layer, mesh_1d())
+    assert layer.layout is None
+    assert_same_bits([layer.experts.down_proj.full_tensor()], [whole.experts.down_proj[[*LAYOUT]]])
+    assert_same_bits([layer.expert_bias.load], [whole.expert_bias.load[[*LAYOUT]]])
+    assert_same_bits([layer.expert_bias.uncalibrated], [whole.expert_bias.uncalibrated[[*LAYOUT]]])
+    assert_near([layer(x)], [whole(x)], 1e-12)
+    assert layer.stats.dropped == whole.stats.dropped > 0
+    with pytest.raises(ValueError, match="experts were renumbered"):
+        calibration.undo()
+    with pytest.raises(ValueError, match="replicas"):
+        capmoe.place(layer, batches(), 2)
+
+
+@on_ranks(2)
+def test_ranks_with_different_layouts_are_refused():
+    with pytest.raises(ValueError, match="layout of the layer must be the same on all ranks"):
+        expert_parallel(moe(layout=LAYOUT if dist.get_rank() else None), mesh_1d())
+
+
+@on_ranks(2)
+def test_an_fsdp_model_is_placed_and_stays_sharded():
+    torch.manual_seed(0)
+    model = Net(capacity_factor=None)
+    fully_shard(model, mesh=mesh_1d())
+    shards, data = set(model.parameters()), [for_this_rank(batches((40, 30))) for _ in range(3)]
+    capmoe.place(model, data, 2)
+    assert set(model.parameters()) == shards
+    layouts = [layer.layout for layer in model.modules() if isinstance(layer, capmoe.MoE)]
+    assert gathered(layouts) == [layouts] * 2 and all(layouts)
+    with pytest.raises(ValueError, match="its weights are sharded"):
+        capmoe.renumbered_state_dict(model)
+    capmoe.calibrate(model, data)
+    assert set(model.parameters()) == shards
+    capmoe.frontier(model, data, factors=[1.0])
+    assert set(model.parameters()) == shards

@@ -244,7 +244,6 @@ def test_the_example_resumes_to_the_same_bits(tmp_path):
         printed = torchrun(2, ROOT / "examples" / "pretrain.py", *flags)
         return printed, next(line for line in printed.splitlines() if line.startswith("weights"))
 
-    (printed, uninterrupted), _ = last_line("whole", 6), last_line("resumed", 2)
-    assert "busiest pool" in printed
+    (_, uninterrupted), _ = last_line("whole", 6), last_line("resumed", 2)
     printed, resumed = last_line("resumed", 6)
     assert resumed == uninterrupted and "step 1:" not in printed and "step 3:" in printed

@@ -20,7 +20,7 @@ from tests.support.compare import assert_near
 from tests.support.tiny_models import FAMILIES, sampled, text_batch, tiny_model
 
 # isort: split
-from capmoe.integrations.transformers import apply_settings, convert
+from capmoe.integrations.transformers import apply_settings, convert, load_pretrained, save_adapter
 
 # Relative error in norm between two fp32 runs of a whole model.
 TOLERANCE = 1e-4
@@ -68,6 +68,29 @@ def test_one_rank_saves_what_all_have_gathered_of_a_placed_model():
             model.save_pretrained(folder, state_dict=state)
             loaded = apply_settings(tiny_model("Mixtral").eval(), folder)
         assert_near([loaded(**rows()[0]).logits], [expected], TOLERANCE)
+
+
+@on_ranks(2)
+def test_an_adapter_of_a_model_that_was_placed_and_sharded_fits_its_base_or_is_refused():
+    peft = pytest.importorskip("peft")
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory() as adapter:
+        tiny_model("Mixtral").save_pretrained(base)
+        folders = [base]
+        dist.broadcast_object_list(folders)
+
+        def sharded():
+            options = {"capacity_factor": 0.75, "eval_capacity_factor": "same", "pools": 2}
+            model = load_pretrained(folders[0], layout=(4, 0, 5, 2, 1, 3), **options)
+            return expert_parallel(model, mesh_1d())
+
+        with pytest.raises(ValueError, match="would not fit the base model"):
+            config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["mlp.gate"])
+            peft.get_peft_model(sharded(), config)
+        config = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
+        save_adapter(model := peft.get_peft_model(sharded(), config).eval(), adapter)
+        loaded = load_pretrained(adapter)
+        assert_near([loaded(**rows()[0]).logits], [model(**rows()[0]).logits], TOLERANCE)
+        dist.barrier()
 
 
 @on_ranks(2)

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import capmoe
 from capmoe.placement.solver import best_order
@@ -35,6 +36,10 @@ class Skewed(nn.Module):
 def batches(count=6, seed=1):
     noise = torch.randn(count, 2, 256, 8, generator=torch.Generator().manual_seed(seed)).double()
     return list(noise.index_fill(3, torch.tensor(0), 1.5))
+
+
+def layouts_of(model):
+    return [layer.layout for layer in model.layers]
 
 
 def squares(loads, order, pools):
@@ -76,16 +81,26 @@ def test_it_evens_the_pools_keeps_the_function_and_can_be_undone(options):
         model.layers[0].gate.e_score_correction_bias.uniform_(0, 0.02)
     original = copy.deepcopy(model)
     placement = capmoe.place(model, iter(batches()), 4)
-    assert_near([model(x)], [original(x)], 1e-12)
+    assert_same_bits([model(x)], [original(x)])
+    assert_same_bits(model.state_dict().values(), original.state_dict().values())
+    original.load_state_dict(capmoe.renumbered_state_dict(model))
+    assert_near([original(x)], [model(x)], 1e-12)
+    exported, placed = (
+        capmoe.frontier(m, [x], factors=[1.0], pools=4).points[0] for m in (original, model)
+    )
+    assert (exported.drop_rate, exported.busiest_pool) == (placed.drop_rate, placed.busiest_pool)
     assert placement.after.busiest_pool < placement.before.busiest_pool
     if "num_groups" not in options:
         assert placement.after.busiest_pool < 1.15 and placement.before.busiest_pool > 1.5
         assert placement.after.drop_rate < placement.before.drop_rate / 4
     assert f"{placement.after.drop_rate:.2%}" in str(placement) and "layers.1" in str(placement)
     assert model.layers[0].pools is None and model.training
-    for _ in range(2):
-        placement.undo()
-        assert_same_bits(model.state_dict().values(), original.state_dict().values())
+    assert "renumbered_state_dict" in str(placement)
+    layouts = layouts_of(model)
+    capmoe.place(model, batches(), 16).undo()
+    assert layouts_of(model) == layouts
+    placement.undo()
+    assert layouts_of(model) == [None, None]
 
 
 def test_it_measures_on_what_it_did_not_place_on_and_keeps_few_batches():
@@ -103,26 +118,53 @@ def test_it_measures_on_what_it_did_not_place_on_and_keeps_few_batches():
     assert capmoe.place(Skewed(), stream(), 4).after.batches == 8
     assert most <= 10
     first, second, other = batches(3)
-    orders = [capmoe.place(Skewed(), [first, held], 4).orders for held in (second, -other)]
-    assert orders[0] == orders[1]
+    models = Skewed(), Skewed()
+    for model, held_out in zip(models, (second, -other), strict=True):
+        capmoe.place(model, [first, held_out], 4)
+    assert layouts_of(models[0]) == layouts_of(models[1]) != [None, None]
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
-def test_a_run_that_was_placed_midway_goes_on_as_one_that_was_not(kind):
+def test_placing_in_dropless_training_changes_no_step_and_no_average():
     def losses(placed):
-        model, found = Skewed(choice_bias=True), []
-        optimizer = kind(model.parameters(), 0.01)
-        for step, x in enumerate(batches(8)):
-            found.append(loss := model(x))
+        model, history = Skewed(choice_bias=True), []
+        optimizer, average = torch.optim.AdamW(model.parameters(), 0.01), AveragedModel(model)
+        for step, x in enumerate(batches(6)):
+            history.append(loss := model(x))
             (loss + capmoe.aux_loss(model)).backward()
-            if placed and step == 3:  # with gradients and the bias's demand waiting
-                capmoe.place(model, batches(), 4, optimizer=optimizer)
+            if placed and step == 3:  # with gradients and the bias's counts waiting
+                capmoe.place(model, batches(), 4)
             optimizer.step()
             optimizer.zero_grad()
             capmoe.update_choice_bias(model, 0.01)
-        return found
+            average.update_parameters(model)
+        return [*history, average(x)]
 
-    assert_near(losses(True), losses(False), 1e-9)
+    assert_same_bits(losses(True), losses(False))
+
+
+def test_code_that_renumbered_its_own_state_fails():
+    with pytest.raises(TypeError, match="optimizer"):
+        capmoe.place(Skewed(), batches(), 4, optimizer=None)
+    assert not hasattr(capmoe.place(Skewed(), batches(2), 4), "orders")
+
+
+@torch.no_grad()
+def test_choices_from_before_placing_replay_the_same_experts():
+    model, (x,) = Skewed().eval(), batches(1)
+    with capmoe.collect(model) as rollout:
+        expected = model(x)
+    capmoe.place(model, batches(), 4)
+    with capmoe.replay(model, rollout.choices):
+        assert_near([model(x)], [expected], 1e-12)
+
+
+def test_it_says_why_it_did_not_place_a_layer():
+    model = Skewed(num_groups=4, top_groups=2)
+    model.unreached = capmoe.MoE(8, 8, 16)
+    printed = str(capmoe.place(model, batches(), 4))
+    assert "no batch reached them in eval mode: unreached" in printed
+    assert "router's 4 groups, which stay whole: layers.0, layers.1" in printed
+    assert model.unreached.layout is None
 
 
 class Favouring(nn.Linear):
@@ -130,13 +172,24 @@ class Favouring(nn.Linear):
         return super().forward(x) + (torch.arange(self.out_features) == 0)
 
 
-def test_a_users_router_is_placed_if_its_rows_are_all_that_it_knows():
+def test_a_users_router_is_exported_if_its_rows_are_all_that_it_knows():
     model, (x,) = Skewed(), batches(1)
     model.layers[1].gate = nn.Sequential(nn.Linear(8, 5), nn.Linear(5, 16)).double()
-    expected = model(x)
-    for _ in range(2):
-        capmoe.place(model, batches(), 4)
-        assert_near([model(x)], [expected], 1e-12)
+    fresh = copy.deepcopy(model)
+    capmoe.place(model, batches(), 4)
+    fresh.load_state_dict(capmoe.renumbered_state_dict(model))
+    assert not torch.equal(fresh.layers[1].gate[1].bias, model.layers[1].gate[1].bias)
+    assert_near([fresh(x)], [model(x)], 1e-12)
+
+
+def test_layers_that_share_experts_and_a_layout_are_exported():
+    model, (x,) = Skewed(), batches(1)
+    tied(model)
+    fresh = copy.deepcopy(model)
+    for layer in model.layers:
+        layer.layout = [*range(1, 16), 0]
+    fresh.load_state_dict(capmoe.renumbered_state_dict(model))
+    assert_near([fresh(x)], [model(x)], 1e-12)
 
 
 def broken_router(model):
@@ -147,27 +200,41 @@ def tied(model):
     model.layers[1].experts = model.layers[0].experts
 
 
+def split_groups(model):
+    model.layers[0].num_groups, model.layers[0].top_groups = 2, 1
+
+
+def unsaved_buffer(model):
+    model.layers[0].gate.register_buffer("scale", torch.rand(16), persistent=False)
+
+
 @pytest.mark.parametrize(
-    ("change", "options", "message"),
+    ("change", "message"),
     [
-        (broken_router, {}, r"cannot place layers\.1: .* changes what it computes"),
-        (tied, {}, r"shares weights with layers\.0"),
-        (id, {"pools": 3}, "pools must divide num_experts"),
-        (id, {"batches": batches(1)}, "at least two batches"),
-        (id, {"optimizer": torch.optim.SGD(Skewed().parameters())}, "does not hold all"),
+        (broken_router, r"cannot renumber layers\.1: .* changes what that computes"),
+        (tied, r"shares weights with layers\.0"),
+        (split_groups, "splits one of the router's groups"),
+        (unsaved_buffer, "not persistent"),
+        (lambda model: model.to("meta"), "on the meta device"),
     ],
 )
-def test_a_refusal_leaves_the_model_as_it_was(change, options, message):
-    change(model := Skewed())
-    before = copy.deepcopy(model.state_dict())
+def test_an_export_that_would_be_wrong_is_refused(change, message):
+    capmoe.place(model := Skewed(), batches(), 4)
+    change(model)
     with pytest.raises(ValueError, match=message):
-        capmoe.place(model, **{"batches": batches(), "pools": 4} | options)
-    assert_same_bits(model.state_dict().values(), before.values())
+        capmoe.renumbered_state_dict(model)
 
 
-def test_so_does_an_interruption():
+@pytest.mark.parametrize(
+    ("count", "pools", "message"), [(2, 3, "pools must divide"), (1, 4, "at least two batches")]
+)
+def test_bad_arguments_are_refused(count, pools, message):
+    with pytest.raises(ValueError, match=message):
+        capmoe.place(Skewed(), batches(count), pools)
+
+
+def test_an_interruption_leaves_the_layouts_as_they_were():
     model, count = Skewed(), itertools.count()
-    before = copy.deepcopy(model.state_dict())
 
     def forward(model, x):
         if next(count) == 3:  # placed on two, measured on one, and then measured again
@@ -176,7 +243,7 @@ def test_so_does_an_interruption():
 
     with pytest.raises(KeyboardInterrupt):
         capmoe.place(model, batches(3), 4, forward=forward)
-    assert_same_bits(model.state_dict().values(), before.values())
+    assert layouts_of(model) == [None, None]
 
 
 @pytest.mark.parametrize("pools", [None, 4])
@@ -213,8 +280,8 @@ def test_the_frontier_answers_for_devices(tmp_path):
     assert best.sent_bytes == 3 * 4 * best.capacity * row
     found.write(tmp_path)
     assert "slowest_device,sent_bytes,buffer_bytes" in (tmp_path / "frontier.csv").read_text()
-    best.apply(model)
-    assert model.layers[0].pools == 4
+    best.apply(fresh := Skewed())
+    assert fresh.layers[0].pools == 4 and layouts_of(fresh) == layouts_of(model)
 
 
 def test_a_calibration_is_undone_after_placing():
@@ -233,5 +300,6 @@ def test_a_slight_preference_that_cannot_move_is_noticed_in_16_bits():
 
     model = Skewed()
     model.layers[1].gate = Partial(8, 16)
-    with pytest.raises(ValueError, match="changes what it computes"):
-        capmoe.place(model.bfloat16(), [x.bfloat16() for x in batches()], 4)
+    model.layers[1].layout = range(15, -1, -1)
+    with pytest.raises(ValueError, match="changes what that computes"):
+        capmoe.renumbered_state_dict(model.bfloat16())

@@ -18,7 +18,6 @@ import peft
 import torch
 
 import capmoe
-from capmoe.cli import main
 from capmoe.integrations.transformers import (
     convert,
     load_mapped,
@@ -52,9 +51,6 @@ CALIBRATED_LAYERS = {
 }
 MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 8}
 POOLED = {"capacity_factor": 0.75, "eval_capacity_factor": "same", "pools": 2}
-PLACED_SWEEP = (
-    "sweep --text --preset tiny --seeds 1 --factors 1 --variants balanced --pools 2 --place"
-)
 
 
 def parameters(function):
@@ -130,8 +126,9 @@ def calibrated(model):
 def placed(model, batches=None, pools=2):
     """Draws batches until placing moves some expert."""
     while True:
-        orders = capmoe.place(model, (batches or other_batches)(), pools).orders.values()
-        if any(list(order) != sorted(order) for order in orders):
+        capmoe.place(model, (batches or other_batches)(), pools)
+        layouts = [layer.layout for layer in model.modules() if isinstance(layer, capmoe.MoE)]
+        if any(layout and list(layout) != sorted(layout) for layout in layouts):
             return model
 
 
@@ -212,10 +209,6 @@ def store_sweep(folder):
     with contextlib.suppress(KeyboardInterrupt):
         finished(replace(long_task([], stop_at=7), seeds=2), folder / "sweep", checkpoint_every=3)
     (folder / "sweep" / ".lock").unlink(missing_ok=True)
-    main([*PLACED_SWEEP.split(), "--out", str(placed_sweep := folder / "placed sweep")])
-    for path in placed_sweep.iterdir():
-        if path.name != "results.json":
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 if __name__ == "__main__":

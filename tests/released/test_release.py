@@ -39,12 +39,13 @@ CHANGED_DEFAULTS = {
     "balance_weight KEYWORD_ONLY 0.01",
     "bias_rate KEYWORD_ONLY 0.001",
 }
+REMOVED_PARAMETERS = {"capmoe:place": "optimizer ", "capmoe:Placement": "orders "}
 # names.json lists every member without an underscore. The docs never mentioned these.
 REMOVED_INTERNALS = {
     f"capmoe:MoE.{name}"
     for name in (
         "bias_state", "calls", "compute", "computes_padding", "experts_output", "route_options",
-        "shortcut", "supplied_mask",
+        "order", "shortcut", "supplied_mask",
     )
 }  # fmt: skip
 MODEL_TOLERANCES = {"rtol": 1e-4, "atol": 1e-4}
@@ -166,7 +167,8 @@ def test_every_name_takes_the_arguments_that_it_took(release):
     for name, stored in json.loads((STORED / release / "names.json").read_text()).items():
         if name in REMOVED_INTERNALS:
             continue
-        released = [parameter for parameter in stored if not parameter.startswith("_")]
+        gone = ("_", REMOVED_PARAMETERS.get(name, "_"))
+        released = [parameter for parameter in stored if not parameter.startswith(gone)]
         kept = [parameter for parameter in released if parameter not in CHANGED_DEFAULTS]
         added = [parameter for parameter in today[name] if parameter not in released]
         assert set(kept) <= set(today[name]), name

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -184,17 +185,30 @@ def test_compiled_training_gives_the_eager_losses(tmp_path):
 
 def test_variants_that_are_equal_when_dropless_share_a_control(tmp_path, capsys):
     flags = [flag for flag in language_flags(tmp_path) if flag != "--no-control"]
-    flags += ["--variants", "rerouted", "--pools", "2", "--place", "--out", str(tmp_path / "out")]
+    flags += ["--variants", "rerouted", "--pools", "2", "--out", str(tmp_path / "out")]
     assert main([*flags, "--max-drop-rate", "1"]) == 0
     rows = list(csv.DictReader((tmp_path / "out" / "frontier.csv").read_text().splitlines()))
     controls = [row["variant"] for row in rows if row["capacity_factor"] == "dropless"]
-    assert controls == ["balanced,pools=2,placed", "balanced,score=sigmoid,pools=2,placed"]
+    assert controls == ["balanced,pools=2", "balanced,score=sigmoid,pools=2"]
     for row, control in zip(rows, (rows[3], rows[4], rows[3]), strict=False):
         increase = float(row["loss"]) - float(control["loss"])
         assert float(row["loss_increase"]) == pytest.approx(increase) and float(
             row["slowest_device"]
         )
     assert "(standard error 0." in capsys.readouterr().out
+
+
+def test_a_stored_placed_variant_is_reported_but_not_trained(tmp_path, capsys):
+    out, name = tmp_path / "out", "balanced,pools=2,placed"
+    flags = [*language_flags(tmp_path), "--out", str(out)]
+    assert main(flags) == 0
+    results = store.load(out)
+    results.records.update({replace(run, variant=name): x for run, x in results.records.items()})
+    store.save(results, out)
+    assert main([*flags, "--variants", name]) == 0
+    assert name in (out / "frontier.csv").read_text()
+    assert main([*flags, "--variants", "placed"]) != 0
+    assert "no longer places" in capsys.readouterr().err
 
 
 def test_a_users_task_stays_on_the_cpu_of_a_host_with_gpus(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 
 from capmoe.core.config import OPTIONS, Options
 from capmoe.integrations.transformers.conversion import Model, convert, install, plan_conversion
-from capmoe.integrations.transformers.modules import PART_MARKER, ConvertedBlock
+from capmoe.integrations.transformers.modules import PART_MARKER, Block, ConvertedBlock, origin_of
 from capmoe.integrations.transformers.saving import ADAPTER_WEIGHTS, UPCYCLED_TYPE, base_of
 from capmoe.integrations.transformers.settings import (
     BIAS_FIELDS,
@@ -33,14 +33,15 @@ from capmoe.integrations.transformers.settings import (
     named_layers,
     parse,
     plan_changes,
-    restore_order_and_bias,
+    restore_bias,
     sample_expert,
+    saved_order,
 )
 from capmoe.integrations.transformers.upcycling import upcycle_named
-from capmoe.layers.model import layers_in, moe_layers
+from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
+from capmoe.layers.renumbering import renumber_in_place
 from capmoe.layers.router import BIAS
-from capmoe.placement.moves import renumber
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -67,20 +68,41 @@ def apply_to(model: PreTrainedModel, settings: ModelSettings) -> None:
     for name, block, new in replacements:
         name = name if new.has_logits else f"{name}.experts.capacity"
         layers[name], blocks[name] = new, block
-    changes = plan_changes(model, settings, layers, blocks)
+    settings = _with_layouts(settings, layers, blocks)
+    configs = plan_changes(model, settings, layers, blocks)
     install(model, replacements)
-    move_experts(model, changes.moves)
+    renumber_for_adapter(model, settings)
     for name, layer in layers.items():
-        layer.routing = changes.configs[name]
+        layer.routing = configs[name]
         if settings.is_native and isinstance(layer, ConvertedBlock):
             layer.mark_as_upcycled()
-    restore_order_and_bias(model, settings)
+    restore_bias(model, settings)
 
 
-def move_experts(model: nn.Module, moves: dict[str, Tensor]) -> None:
-    if moves:
-        names = dict(zip(named_layers(model), moe_layers(model), strict=True))
-        renumber(model, {names[name]: order for name, order in moves.items()})
+def _is_adapters(settings: ModelSettings) -> bool:
+    return settings.source is not None and settings.source.name == ADAPTER_WEIGHTS
+
+
+def _with_layouts(
+    settings: ModelSettings, layers: dict[str, MoE], blocks: dict[str, Block]
+) -> ModelSettings:
+    """Settings of a renumbered model give the original one a layout with the same pools."""
+    translated = dict(settings.layers)
+    for name in () if _is_adapters(settings) else layers.keys() & translated.keys():
+        layer, saved = layers[name], translated[name]
+        fits = saved.num_experts == layer.num_experts
+        if fits and (order := saved_order(layer, saved, blocks.get(name))):
+            translated[name] = saved.renumbered([order.index(n) for n in range(len(order))])
+    return replace(settings, layers=translated)
+
+
+def renumber_for_adapter(model: nn.Module, settings: ModelSettings) -> None:
+    """An adapter that was trained on renumbered experts has its rows in their order."""
+    orders = {}
+    for name, layer in named_layers(model).items() if _is_adapters(settings) else ():
+        if (order := saved_order(layer, settings.layers[name])) and order != sorted(order):
+            orders[layer] = order
+    renumber_in_place(model, orders)
 
 
 def find_folder(
@@ -193,7 +215,11 @@ def restructure(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
     if checkpoint.is_upcycled:
         _upcycle(model, checkpoint.settings[0])
     if checkpoint.settings:
-        apply_to(model, checkpoint.settings[0].without("router", "order", *BIAS_FIELDS))
+        apply_to(model, checkpoint.settings[0].without("router", *BIAS_FIELDS))
+        for name, layer in named_layers(model).items():
+            if checkpoint.settings[0].source == checkpoint.config_path:
+                order = checkpoint.settings[0].layers[name].order
+                layer.origin = replace(origin_of(layer), checkpoint_order=order)
 
 
 def _upcycle(model: nn.Module, settings: ModelSettings) -> None:
@@ -238,7 +264,7 @@ def _load_checkpoint(
         model.load_state_dict({key: checkpoint.tensor(key) for key in keys}, strict=False)
     for settings in checkpoint.settings:
         if settings.source == checkpoint.config_path:
-            restore_order_and_bias(model, settings)  # the weights were saved in that order
+            restore_bias(model, settings)
         else:
             apply_to(model, settings)
     return model
@@ -320,7 +346,7 @@ def _load_adapter(
     _upcycle(base, settings)
     apply_to(base, settings)
     for name, layer in named_layers(base).items():
-        actual, expected = sample_expert(layer), settings.layers[name].expert
+        actual, expected = sample_expert(layer, settings.layers[name]), settings.layers[name].expert
         if actual and expected and not is_same_sample(actual, expected):
             raise ValueError(
                 f"{settings.source} was trained on other experts than {base_name} has: set "

@@ -61,6 +61,7 @@ class Origin(Pickled):
     seed: int = 0  # the seed of an upcycled layer's router
     # The layer's name in the module that `upcycle` got, if that may be a part of a larger model.
     name_in_part: str | None = None
+    checkpoint_order: list[int] | None = None  # set if 0.3.0 renumbered the loaded checkpoint
 
 
 class ModelLayer(MoE):

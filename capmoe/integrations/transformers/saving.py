@@ -47,6 +47,7 @@ from capmoe.integrations.transformers.settings import (
 )
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
+from capmoe.layers.renumbering import renumbered_state_dict
 from capmoe.layers.router import BIAS, Router
 
 if TYPE_CHECKING:
@@ -76,7 +77,9 @@ def save_adapter(model: "PeftModel", folder: str | os.PathLike[str]) -> None:
 def describe_base(base: PreTrainedModel) -> ModelSettings:
     """An adapter knows its base only by name, so its settings also hold a sample of the experts."""
     settings, layers = describe(base), named_layers(base)
-    sampled = {n: replace(x, expert=sample_expert(layers[n])) for n, x in settings.layers.items()}
+    sampled = {
+        n: replace(x, expert=sample_expert(layers[n], x)) for n, x in settings.layers.items()
+    }
     return replace(settings, layers=sampled)
 
 
@@ -134,7 +137,23 @@ def save_pretrained(model: PreTrainedModel, call: inspect.BoundArguments) -> Non
             _write_checkpoint(model, call)
 
 
-def _write_checkpoint(model: PreTrainedModel, call: inspect.BoundArguments) -> None:
+def save_renumbered(model: PreTrainedModel, folder: str | os.PathLike[str], **options: Any) -> None:
+    """Save an ordinary checkpoint, with each layer's experts in the order of its `layout`.
+
+    `model` does not change. `options` are those of `save_pretrained`.
+    """
+    if getattr(model, "peft_config", None):
+        raise ValueError("cannot renumber a model with an adapter: merge that first")
+    if is_sharded(model):
+        raise ValueError("expert_parallel has renumbered this model already: use save_pretrained")
+    signature = inspect.signature(type(model).save_pretrained.__get__(model))
+    call = signature.bind(folder, state_dict=renumbered_state_dict(model), **options)
+    _write_checkpoint(model, call, is_renumbered=True)
+
+
+def _write_checkpoint(
+    model: PreTrainedModel, call: inspect.BoundArguments, is_renumbered: bool = False
+) -> None:
     arguments, folder = call.arguments, Path(call.arguments["save_directory"])
     local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0
     writes = arguments.get("is_main_process", True) and local_rank == 0
@@ -147,6 +166,9 @@ def _write_checkpoint(model: PreTrainedModel, call: inspect.BoundArguments) -> N
     state = arguments.get("state_dict")
     state = dict(model.state_dict() if state is None else state)
     settings, saver = describe(model, state), model
+    for name, saved in settings.layers.items() if is_renumbered else ():
+        if layout := saved.options.get("layout"):
+            settings.layers[name] = saved.renumbered(layout)
     if (native := _native_model(model)) is not None:
         state = _with_offloaded(model, state) | _zero_shared_experts(native)
         settings, saver = _native_settings(settings, native), native

@@ -6,11 +6,11 @@ else's model it is the file capmoe.json. docs/transformers.md gives the format.
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -52,10 +52,19 @@ class LayerSettings:
     replaces: Options | None = None  # the config's values for those options, when they were saved
     router: list[float] | None = None  # a fingerprint of the router's weights
     expert: list[float] | None = None  # a sample of one expert's weights, in an adapter
-    order: list[int] | None = None  # after `place`, each expert's original number
+    # If the layer had been renumbered, this is each expert's number in the base model.
+    order: list[int] | None = None
     calibrated: bool | None = None
     choice_bias: list[float] | None = None
     uncalibrated: list[float] | None = None
+
+    def renumbered(self, order: Sequence[int]) -> Self:
+        """The layout and the bias for the same layer, once expert `order[i]` has the number i."""
+        layout = [order.index(n) for n in self.options.get("layout") or range(self.num_experts)]
+        options = {name: value for name, value in self.options.items() if name != "layout"}
+        bias, before = (x and [x[n] for n in order] for x in (self.choice_bias, self.uncalibrated))
+        options |= {} if layout == sorted(layout) else {"layout": layout}
+        return replace(self, options=options, choice_bias=bias, uncalibrated=before)
 
 
 @dataclass(frozen=True)
@@ -191,14 +200,15 @@ def _describe_layer(layer: MoE, gathered: dict[Tensor, Tensor] | None) -> LayerS
     always = {"balance_weight", *model_options} - from_config.keys()
     changed = {n: value for n, value in options.items() if n in always or value != defaults[n]}
     replaces = {n: x for n, x in (model_options | from_config).items() if n in changed}
-    order = None if layer.order is None else list(layer.order)
-    saved = LayerSettings(layer.num_experts, changed, replaces or None, order=order)
+    saved = LayerSettings(layer.num_experts, changed, replaces or None)
     bias, stands_alone = layer.expert_bias, gathered is None
     if bias.value is not None and (bias.calibrated or _has_added_bias(layer) or stands_alone):
         saved = replace(saved, choice_bias=bias.value.tolist(), calibrated=bias.calibrated)
         if bias.uncalibrated is not None:
             saved = replace(saved, uncalibrated=bias.uncalibrated.tolist())
-    if stands_alone or saved.order or saved.choice_bias:
+    if stands_alone and layer.original_numbers:
+        saved = replace(saved, order=list(layer.original_numbers))
+    if stands_alone or layer.layout or saved.choice_bias:
         saved = replace(saved, router=_fingerprint(_router_rows(layer, None, gathered)).tolist())
     return saved
 
@@ -209,20 +219,13 @@ def write_file(model: PreTrainedModel, folder: Path) -> Path:
     return folder / FILE
 
 
-class Changes(NamedTuple):
-    """What some settings ask of each layer, by its name."""
-
-    configs: dict[str, RoutingConfig]
-    moves: dict[str, Tensor]  # the permutation that a layer's experts still need, if any
-
-
 def plan_changes(
     model: PreTrainedModel,
     settings: ModelSettings,
     layers: dict[str, MoE],
     blocks: dict[str, Block],
-) -> Changes:
-    """Raise if the settings are another model's. This function changes nothing.
+) -> dict[str, RoutingConfig]:
+    """Each layer's new config. This changes nothing, and raises for another model's settings.
 
     `blocks` has the block of each layer that has yet to adopt one.
     """
@@ -236,16 +239,13 @@ def plan_changes(
         raise refusal(f"its type is {' or '.join(sorted(kinds))}, not {model.config.model_type}")
     if differing := sorted(layers.keys() ^ settings.layers.keys()):
         raise refusal(f"only one of them has {differing[0]}")
-    changes = Changes({}, {})
+    configs = {}
     for name, layer in layers.items():
         saved, from_config = settings.layers[name], origin_of(layer).config_options
         if saved.num_experts != layer.num_experts:
             raise refusal(f"its {name} has {saved.num_experts} experts, not {layer.num_experts}")
-        move, router_error = _move_to_saved_order(layer, blocks.get(name), saved)
-        if not router_error <= ROUTER_TOLERANCE:
+        if saved.router and saved_order(layer, saved, blocks.get(name)) is None:
             raise refusal(f"the router of {name} has other weights")
-        if move is not None:
-            changes.moves[name] = move
         # If the config was edited after saving, its value overrides the saved option.
         edited = [n for n, old in (saved.replaces or {}).items() if from_config.get(n, old) != old]
         options = {n: value for n, value in saved.options.items() if n not in edited}
@@ -253,34 +253,27 @@ def plan_changes(
         for option, value in () if kinds else layer.routing.values(Kind.MODEL).items():
             if options.get(option, value) != value:
                 raise refusal(f"its {name} has {option}={options[option]!r}, not {value!r}")
-        changes.configs[name] = layer.configured(**_default_options(layer) | options)
-    return changes
+        configs[name] = layer.configured(**_default_options(layer) | options)
+    return configs
 
 
-def _move_to_saved_order(
-    layer: MoE, block: Block | None, saved: LayerSettings
-) -> tuple[Tensor | None, float]:
-    """The permutation that the experts need, if any, and the router's error after it."""
-    orders = (layer.order, saved.order)
-    now, wanted = (torch.tensor(x or range(layer.num_experts), device="cpu") for x in orders)
-    move = now.argsort()[wanted]
+def saved_order(layer: MoE, saved: LayerSettings, block: Block | None = None) -> list[int] | None:
+    """The layer's experts as the settings number them, or None if its router is another one."""
+    orders = [list(range(layer.num_experts))]
     if saved.router is None:
-        return None if torch.equal(now, wanted) else move, 0.0
-    # Plain transformers may have loaded weights that are already placed, so both orders are tried.
+        return orders[0]
+    # A stored order counts from the original model, and this one may be renumbered already.
+    for current in (layer.original_numbers, origin_of(layer).checkpoint_order):
+        orders.append([(current or orders[0]).index(n) for n in saved.order or orders[0]])
     rows = _router_rows(layer, block)
     expected = rows.new_tensor(saved.router)
-    unmoved, moved = (
-        float((_fingerprint(x) - expected).norm() / expected.norm().clamp(min=1e-30))
-        for x in (rows, rows[move])
-    )
-    return (move, moved) if moved < unmoved else (None, unmoved)
+    error, order = min((float((_fingerprint(rows[x]) - expected).norm()), x) for x in orders)
+    return order if error <= ROUTER_TOLERANCE * expected.norm() else None
 
 
-def restore_order_and_bias(model: nn.Module, settings: ModelSettings) -> None:
-    """The model's weights must already be in the settings' order."""
+def restore_bias(model: nn.Module, settings: ModelSettings) -> None:
     for name, layer in named_layers(model).items():
         saved = settings.layers.get(name) or LayerSettings(layer.num_experts, {})
-        layer.order = None if saved.order is None else tuple(saved.order)
         bias, value = layer.expert_bias, saved.choice_bias
         if bias.calibrated:
             bias.set(bias.uncalibrated)
@@ -317,9 +310,9 @@ def _projection(size: int) -> Tensor:
     return (squares * squares.new_tensor([1, 2, 3, 5]).sqrt()).cos()
 
 
-def sample_expert(layer: MoE) -> list[float] | None:
-    """A few weights of the expert that was first before any `place`. Mapped experts give None."""
-    experts, first = unwrapped(layer.experts), (layer.order or (0,)).index(0)
+def sample_expert(layer: MoE, saved: LayerSettings) -> list[float] | None:
+    """A few weights of the base model's first expert. Mapped experts give None."""
+    experts, first = unwrapped(layer.experts), (saved.order or [0]).index(0)
     if "down_proj" not in dict(experts.named_parameters()):
         return None
     return _read(experts, "down_proj", (slice(None), 0, slice(SAMPLED_WEIGHTS)))[first].tolist()

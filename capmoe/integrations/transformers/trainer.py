@@ -355,15 +355,17 @@ class _MoETrainer(_ShardedTrainer):
 
     @contextlib.contextmanager
     def _restoring_settings(self, folder: Path) -> Iterator[None]:
-        """Restore what the loaded tensors may not hold: the experts' order, and the bias."""
+        """Restore what the loaded tensors may not hold: the layouts and the bias."""
         saved, base = loading.read_settings(folder), base_of(self.model)
         if saved and loading.adapter_settings(folder):
-            # The routers are not compared, since the adapter may bring its own.
-            wanted, layers = saved[0].without("router"), settings.named_layers(base)
-            loading.move_experts(base, settings.plan_changes(base, wanted, layers, {}).moves)
+            settings.plan_changes(base, saved[0].without("router"), settings.named_layers(base), {})
+            loading.renumber_for_adapter(base, saved[0])
         yield
         if saved:
-            settings.restore_order_and_bias(base, saved[0])
+            settings.restore_bias(base, saved[0])
+            for name, layer in settings.named_layers(base).items():
+                if name in saved[0].layers and layer.dispatcher.is_local:
+                    layer.layout = saved[0].layers[name].options.get("layout")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)

@@ -71,7 +71,8 @@ NAMED_VARIANTS: dict[str, dict[str, object]] = {
     "position": {"balance_weight": BALANCE_WEIGHT, "priority": "position"},
 }
 BALANCES = ("sequence", "global")  # these are short for balance=sequence and balance=global
-CALIBRATED, PLACED = "calibrated", "placed"
+CALIBRATED = "calibrated"
+PLACED = "placed"  # results of 0.3.0 may have such a variant, which can only be reported
 DEFAULT_VARIANTS = ("unbalanced", "balanced", "rerouted")
 # The sweep sets these options itself, so a variant cannot.
 SWEEP_OPTIONS = {"d_model", "capacity_factor", "eval_capacity_factor", "backend", "device", "dtype"}
@@ -98,12 +99,10 @@ def parse_variant(name: str) -> Variant:
             options[option] = _parse_value(value)
         elif part not in (CALIBRATED, PLACED):
             raise ValueError(
-                f"--variants must be among {[*NAMED_VARIANTS, *BALANCES, CALIBRATED, PLACED]}, or "
+                f"--variants must be among {[*NAMED_VARIANTS, *BALANCES, CALIBRATED]}, or "
                 "those and OPTION=VALUE pairs joined by commas, with options among "
                 f"{', '.join(allowed)}; got {part!r}"
             )
-    if PLACED in parts and not options.get("pools"):
-        raise ValueError(f"{PLACED!r} needs pools: give --pools P, or add pools=P to the variant")
     return Variant(options, CALIBRATED in parts, PLACED in parts)
 
 

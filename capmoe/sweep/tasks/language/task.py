@@ -28,8 +28,6 @@ SEEDS = 2
 # With more passes over the text than this, held-out loss starts to measure memorising.
 MAX_EPOCHS = 4
 CALIBRATION_TOKENS = 65_536
-# A placed variant is placed this many times, at even intervals that end with the last step.
-PLACEMENTS = 4
 # This is three times the usual rate, because these runs are short.
 CHOICE_BIAS_RATE = 3e-3
 
@@ -75,26 +73,17 @@ def language_task(
             )
 
     def train(run: Run) -> LanguageModel:
+        if (variant := presets.parse_variant(run.variant)).placed:
+            raise ValueError(f"a sweep no longer places, so it cannot train {run.variant!r}")
         model = build(run)
         wrapped = model if mesh is None else _parallelize(model, mesh, batch_tokens)
         if compiled:
             torch.compiler.reset()  # otherwise each run would count towards the recompile limit
             wrapped = cast(nn.Module, torch.compile(wrapped))
         windows_at = corpus.training_batches(rank_batches, run.seed, rank, world)
-        variant = presets.parse_variant(run.variant)
-        count = min(CALIBRATION_TOKENS // (world * batch_tokens), rank_batches)
-        count = max(count, 1 + variant.placed)  # placing holds out one of its batches
 
         def batch_at(number: int) -> Tensor:
             return _to_device(windows_at(number % rank_batches), device)
-
-        def batches(first: int) -> list[Tensor]:
-            return [batch_at(number) for number in range(first, first + count)]
-
-        def place(step: int, optimizer: torch.optim.Optimizer) -> None:
-            if (step + 1) * PLACEMENTS % steps < PLACEMENTS:
-                sample, pools = batches(step * preset.accumulate), variant.options["pools"]
-                capmoe.place(model, sample, pools, forward=loss_of, optimizer=optimizer)
 
         train_model(
             wrapped,
@@ -104,14 +93,15 @@ def language_task(
             loss_of=loss_of,
             accumulate=preset.accumulate,
             run=run,
-            after_step=place if variant.placed else None,
         )
         if mesh is not None:  # the first rank measures the model alone, so it needs all the experts
             state = {key: full_tensor(tensor) for key, tensor in model.state_dict().items()}
             model = build(run)
             model.load_state_dict(state)
         if variant.calibrated:
-            capmoe.calibrate(model, batches(0), forward=loss_of, max_tokens=CALIBRATION_TOKENS)
+            count = max(min(CALIBRATION_TOKENS // (world * batch_tokens), rank_batches), 1)
+            batches = [batch_at(number) for number in range(count)]
+            capmoe.calibrate(model, batches, forward=loss_of, max_tokens=CALIBRATION_TOKENS)
         return model
 
     sizes = asdict(replace(preset, model=config))
@@ -168,7 +158,6 @@ def train_model(
     loss_of: Callable[[nn.Module, Tensor], Tensor] = next_token_loss,
     accumulate: int = 1,
     run: Run | None = None,
-    after_step: Callable[[int, torch.optim.Optimizer], None] | None = None,
 ) -> Tensor:
     """Train, resuming from `run`'s checkpoint if it has one, and return each new step's loss.
 
@@ -207,8 +196,6 @@ def train_model(
             capmoe.update_choice_bias(model, CHOICE_BIAS_RATE * lr_scale)
         run.log(model, loss)
         losses.append(loss.detach())
-        if after_step is not None:
-            after_step(step, optimizer)
     return torch.stack(losses)
 
 
