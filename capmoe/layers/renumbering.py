@@ -80,14 +80,18 @@ def _check_layer(layer: MoE, block: Any, order: list[int], rules: Rules) -> None
     if any(tensor.is_meta or hasattr(tensor, "device_mesh") for tensor in rules):
         raise ValueError("its weights are sharded, offloaded or on the meta device")
     for key, tensor in (*block.experts.named_parameters(), *block.experts.named_buffers()):
-        is_shared = tensor.dim() < 2 and tensor.numel() not in (0, len(order))  # such as a norm's
-        if not is_shared and ("." in key or tensor not in rules):
-            raise ValueError(f"experts.{key} is mapped from a file, or has no row for each expert")
+        # A vector of another length, such as a norm's weight, is shared by all the experts.
+        is_shared = tensor.dim() < 2 and tensor.numel() not in (0, len(order))
+        is_unclear = "." in key and (tensor.dim() < 2 or any(map(str.isdigit, key.split("."))))
+        if not is_shared and (is_unclear or tensor not in rules):
+            raise ValueError(
+                f"experts.{key} is mapped from a file, or may not be indexed by expert"
+            )
     groups = torch.tensor(order, device="cpu").view(router_groups(layer, block), -1)
     if (groups // groups.shape[1]).diff().any():
         raise ValueError("its layout splits one of the router's groups")
     if not isinstance(layer.gate, Router):
-        check_router(layer, block, order, rules)
+        check_router(layer, block, _input_width(layer, block), order, rules)
 
 
 def block_of(model: nn.Module, layer: MoE) -> Any:
@@ -106,6 +110,13 @@ def router_groups(layer: MoE, block: nn.Module) -> int:
     holders = (block, *_routers(block))
     stated = (getattr(part, name, None) for part in holders for name in ("num_group", "n_group"))
     return next(filter(None, stated), 1)
+
+
+def _input_width(layer: MoE, block: nn.Module) -> int:
+    """A block with its own router may project the tokens to another width for its experts."""
+    matrices = (p for router in _routers(block) for p in router.parameters() if p.dim() == 2)
+    widths = (p.shape[1] for p in matrices if p.is_floating_point() and len(p) > 1)
+    return layer.d_model if layer.has_logits else next(widths, layer.d_model)
 
 
 def _routers(block: nn.Module) -> list[nn.Module]:

@@ -20,9 +20,11 @@ TOKENS = 1024
 Rule = Callable[[Tensor], Tensor]
 
 
-def check_router(layer: MoE, block: Any, order: list[int], rules: Mapping[Tensor, Rule]) -> None:
+def check_router(
+    layer: MoE, block: Any, width: int, order: list[int], rules: Mapping[Tensor, Rule]
+) -> None:
     try:
-        before, after = _scores(layer, block, {}), _scores(layer, block, rules)
+        before, after = _scores(layer, block, width, {}), _scores(layer, block, width, rules)
     except (TypeError, RuntimeError, AttributeError, IndexError) as error:
         raise ValueError(f"its router cannot be checked, as it fails alone: {error}") from error
     gaps = (after - before[:, order]).norm(dim=1)
@@ -31,11 +33,11 @@ def check_router(layer: MoE, block: Any, order: list[int], rules: Mapping[Tensor
 
 
 @torch.no_grad()
-def _scores(layer: MoE, block: Any, rules: Mapping[Tensor, Rule]) -> Tensor:
+def _scores(layer: MoE, block: Any, width: int, rules: Mapping[Tensor, Rule]) -> Tensor:
     """[T, E]: the router's logits, or else its routing weights, which are 0 where not chosen."""
     device = layer.compute_device
     with forked_rng(0), torch.autocast(device.type, enabled=False):
-        tokens, options = torch.randn(TOKENS, layer.d_model, device=device, dtype=torch.float32), {}
+        tokens, options = torch.randn(TOKENS, width, device=device, dtype=torch.float32), {}
         if layer.has_logits:
             return _copy(layer.gate, layer.experts, rules)(tokens).nan_to_num(0, 0, 0)
         # Much of a model's own routing is in its block, unless that is the whole decoder layer.

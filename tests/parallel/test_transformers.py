@@ -89,6 +89,7 @@ def test_an_adapter_of_a_model_that_was_placed_and_sharded_fits_its_base_or_is_r
         config = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
         save_adapter(model := peft.get_peft_model(sharded(), config).eval(), adapter)
         loaded = load_pretrained(adapter)
+        assert loaded.get_base_model().model.layers[0].mlp.layout == (4, 0, 5, 2, 1, 3)
         assert_near([loaded(**rows()[0]).logits], [model(**rows()[0]).logits], TOLERANCE)
         dist.barrier()
 

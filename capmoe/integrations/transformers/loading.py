@@ -40,7 +40,7 @@ from capmoe.integrations.transformers.settings import (
 from capmoe.integrations.transformers.upcycling import upcycle_named
 from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
-from capmoe.layers.renumbering import renumber_in_place
+from capmoe.layers.renumbering import ROUTERS, renumber_in_place
 from capmoe.layers.router import BIAS
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def apply_to(model: PreTrainedModel, settings: ModelSettings) -> None:
     for name, block, new in replacements:
         name = name if new.has_logits else f"{name}.experts.capacity"
         layers[name], blocks[name] = new, block
-    settings = _with_layouts(settings, layers, blocks)
+    settings = with_layouts(settings, layers, blocks)
     configs = plan_changes(model, settings, layers, blocks)
     install(model, replacements)
     renumber_for_adapter(model, settings)
@@ -79,16 +79,20 @@ def apply_to(model: PreTrainedModel, settings: ModelSettings) -> None:
     restore_bias(model, settings)
 
 
-def _is_adapters(settings: ModelSettings) -> bool:
-    return settings.source is not None and settings.source.name == ADAPTER_WEIGHTS
+def _adapts_experts(settings: ModelSettings) -> bool:
+    """Whether these are the settings of an adapter that has tensors for experts or routers."""
+    if settings.source is None or settings.source.name != ADAPTER_WEIGHTS:
+        return False
+    with safe_open(settings.source, "pt") as file:
+        return bool({"experts", *ROUTERS} & set(".".join(file.keys()).split(".")))
 
 
-def _with_layouts(
+def with_layouts(
     settings: ModelSettings, layers: dict[str, MoE], blocks: dict[str, Block]
 ) -> ModelSettings:
     """Settings of a renumbered model give the original one a layout with the same pools."""
     translated = dict(settings.layers)
-    for name in () if _is_adapters(settings) else layers.keys() & translated.keys():
+    for name in () if _adapts_experts(settings) else layers.keys() & translated.keys():
         layer, saved = layers[name], translated[name]
         fits = saved.num_experts == layer.num_experts
         if fits and (order := saved_order(layer, saved, blocks.get(name))):
@@ -97,9 +101,9 @@ def _with_layouts(
 
 
 def renumber_for_adapter(model: nn.Module, settings: ModelSettings) -> None:
-    """An adapter that was trained on renumbered experts has its rows in their order."""
+    """An adapter that 0.3.0 trained on renumbered experts has its rows in their order."""
     orders = {}
-    for name, layer in named_layers(model).items() if _is_adapters(settings) else ():
+    for name, layer in named_layers(model).items() if _adapts_experts(settings) else ():
         if (order := saved_order(layer, settings.layers[name])) and order != sorted(order):
             orders[layer] = order
     renumber_in_place(model, orders)

@@ -313,6 +313,7 @@ def _projection(size: int) -> Tensor:
 def sample_expert(layer: MoE, saved: LayerSettings) -> list[float] | None:
     """A few weights of the base model's first expert. Mapped experts give None."""
     experts, first = unwrapped(layer.experts), (saved.order or [0]).index(0)
+    first = (saved_order(layer, saved) or range(layer.num_experts))[first]
     if "down_proj" not in dict(experts.named_parameters()):
         return None
     return _read(experts, "down_proj", (slice(None), 0, slice(SAMPLED_WEIGHTS)))[first].tolist()

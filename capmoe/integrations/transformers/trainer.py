@@ -362,10 +362,12 @@ class _MoETrainer(_ShardedTrainer):
             loading.renumber_for_adapter(base, saved[0])
         yield
         if saved:
-            settings.restore_bias(base, saved[0])
-            for name, layer in settings.named_layers(base).items():
-                if name in saved[0].layers and layer.dispatcher.is_local:
-                    layer.layout = saved[0].layers[name].options.get("layout")
+            layers = settings.named_layers(base)
+            restored = loading.with_layouts(saved[0], layers, {})
+            settings.restore_bias(base, restored)
+            for name, layer in layers.items():
+                if name in restored.layers and layer.dispatcher.is_local:
+                    layer.layout = restored.layers[name].options.get("layout")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
