@@ -87,6 +87,7 @@ class RoutingConfig:
     pools: int | None = _option(None, Kind.CAPACITY, _check_count)
     # `__post_init__` checks the layout, which depends on the number of experts.
     layout: tuple[int, ...] | None = _option(None, Kind.CAPACITY, lambda *_: None)
+    replicas: int = _option(0, Kind.CAPACITY, _between(0, checks.MAX_EXPERTS))
     normalize_gates: bool | None = _option(None, Kind.MODEL, _among(None, True, False), True)
     priority: Priority = _option("score", Kind.CAPACITY, _among(*PRIORITIES))
     reroute: int = _option(0, Kind.CAPACITY, _between(0, checks.MAX_REROUTE), True)
@@ -107,22 +108,31 @@ class RoutingConfig:
         checks.check_top_k(self.top_k, self.num_experts)
         checks.check_divides("num_groups", self.num_groups, self.num_experts)
         checks.check_divides("pools", self.pools or 1, self.num_experts)
-        # `num_groups` and `top_groups` are set one at a time, so only a call raises this error.
-        groups = self.num_groups, self.top_groups, self.num_experts, self.top_k
+        if self.replicas and self.reroute:
+            raise ValueError(
+                "replicas and reroute both place the overflow, so set only one of them"
+            )
+        # Options that need each other are set one at a time, so only a call raises these errors.
+        error = checks.error_in_groups(
+            self.num_groups, self.top_groups, self.num_experts, self.top_k
+        )
+        if self.replicas and self.pools is None:
+            error = f"replicas={self.replicas} needs pools, one for each device, got pools=None"
         training, factor = as_ratio(self.capacity_factor), self.eval_capacity_factor
+        in_eval = training if factor == "same" else as_ratio(factor)
         layout = checks.check_layout(self.layout, self.num_experts)
         vars(self).update(
             layout=layout,
             layout_table=LayoutTable(layout),
-            _groups_error=checks.error_in_groups(*groups),
-            _training=_Resolved(self, training),
-            _eval=_Resolved(self, training if factor == "same" else as_ratio(factor)),
-            _generating=_Resolved(self, DROPLESS if factor == "same" else as_ratio(factor)),
+            _error=error,
+            _training=_Resolved(self, training, borrows=True),
+            _eval=_Resolved(self, in_eval, borrows=in_eval != DROPLESS),
+            _generating=_Resolved(self, DROPLESS if factor == "same" else in_eval, borrows=False),
         )
 
     if TYPE_CHECKING:
         layout_table: ClassVar["LayoutTable"]
-        _groups_error: ClassVar[str | None]
+        _error: ClassVar[str | None]
         _training: ClassVar["_Resolved"]
         _eval: ClassVar["_Resolved"]
         _generating: ClassVar["_Resolved"]
@@ -131,8 +141,8 @@ class RoutingConfig:
         self, training: bool = True, generating: bool = False, symbolic: bool = True
     ) -> RouteOptions:
         """The options of a call in this mode. `symbolic` lets compiled code take any factor."""
-        if self._groups_error is not None:
-            raise ValueError(self._groups_error)
+        if self._error is not None:
+            raise ValueError(self._error)
         mode = self._generating if generating else self._training if training else self._eval
         if not (symbolic and torch.compiler.is_compiling()):
             return mode.options
@@ -157,10 +167,11 @@ class RoutingConfig:
         }
 
     def warn_if_not_causal(self) -> None:
-        if self.reroute and self.priority == "position":
+        name = "reroute" if self.reroute else "replicas"
+        if getattr(self, name) and self.priority == "position":
             warnings.warn(
-                f"priority='position' is not causal with reroute={self.reroute}: whether an expert "
-                "has room for a rerouted token depends on later tokens",
+                f"priority='position' is not causal with {name}={getattr(self, name)}: whether a "
+                "token finds a slot depends on later tokens",
                 stacklevel=4,
             )
 
@@ -203,7 +214,7 @@ def _cached_table(layout: tuple[int, ...], device: torch.device | str) -> torch.
 class _Resolved:
     """A config's `RouteOptions` at one capacity factor, computed once."""
 
-    def __init__(self, config: RoutingConfig, factor: tuple[int, int]) -> None:
+    def __init__(self, config: RoutingConfig, factor: tuple[int, int], borrows: bool) -> None:
         dropless, top_groups = factor == DROPLESS, int(config.top_groups or 1)
         pool_size = int(config.num_experts // (config.pools or config.num_experts))
         # A normalised top-1 weight is always 1, so its router would not learn.
@@ -223,6 +234,8 @@ class _Resolved:
             scale_bits=as_bits(config.gate_scale),
             pool_size=pool_size,
             competing_experts=1 if dropless else pool_size,
+            # A device never needs more replicas than it has experts.
+            replicas=min(int(config.replicas), pool_size) if borrows and config.pools != 1 else 0,
         )
         # torch.compile would recompile for each value of an attribute. It makes a tensor's size
         # symbolic once that has changed, unless it is 0 or 1, so it reads the factor from a shape.

@@ -80,6 +80,13 @@ class RouteOptions(NamedTuple):
     routes_padding: int = 0
     # Choices that were made outside capmoe may name one expert twice for the same token.
     may_repeat_experts: int = 0
+    replicas: int = 0  # the most replicas that a device hosts in this call
+    loads_only: int = 0  # whether the caller reads only the offsets and the totals
+
+    @property
+    def max_lent(self) -> int:
+        """The most experts that a device lends."""
+        return min(self.replicas + 1, self.pool_size)
 
     @property
     def gate_scale(self) -> float:
@@ -96,15 +103,18 @@ class RouteOptions(NamedTuple):
     def max_rows(self, num_tokens: int, num_experts: int) -> int:
         """R, the largest number of assignments that can be kept."""
         assignments = num_tokens * self.top_k
-        if self.dropless:
+        if self.dropless or self.replicas:  # with replicas, a rank can use other ranks' slots
             return assignments
         slots = num_experts * self.capacity(num_tokens, num_experts)
         return torch.sym_min(assignments, slots)  # type: ignore[return-value]
 
     def max_message_sizes(self, num_tokens: int, layout: "Layout") -> tuple[int, int]:
-        """The most tokens, and the most assignments, that one rank can send to another."""
+        """The most tokens, and the most assignments, that one rank can send to another.
+
+        With replicas, the second bounds only the mean of a rank's messages for its own experts.
+        """
         slots = layout.experts_per_device * self.capacity(num_tokens, layout.num_experts)
-        tokens = min(num_tokens, slots)
+        tokens = num_tokens if self.replicas else min(num_tokens, slots)
         if self.may_repeat_experts:
             return tokens, tokens * self.top_k
         return tokens, min(slots, num_tokens * min(self.top_k, layout.experts_per_device))

@@ -41,6 +41,8 @@ class Routing(Pickled):
     """The number of pools, if experts shared their slots."""
     layout: tuple[int, ...] | None = None
     """The order in which the pools took the experts, if one was given."""
+    replicas: int = 0
+    """The most replicas that a pool hosted. With any, a pool can keep more than its own slots."""
 
 
 class RowPlan(NamedTuple):
@@ -123,6 +125,38 @@ class Routed(NamedTuple):
             z_loss=self.z_loss,
             pools=num_experts // options.pool_size if options.pool_size > 1 else None,
             layout=layout,
+            replicas=options.replicas,
+        )
+
+
+class ReplicaPlan(NamedTuple):
+    """For one call, the replicas that P devices host, B each, and what one sender gives to them.
+
+    An expert's first slots go to its replicas, and the rest stay on its own device.
+    """
+
+    experts: Tensor  # [P, B]: the expert that a replica copies, or -1
+    sources: Tensor  # [P, B]: that expert's index in the flattened `lent`, or -1
+    ends: Tensor  # [P, B]: the slot at which the sender's rows for the replica end, or 0
+    lent: Tensor  # [P, max_lent]: the experts that a device lends, by their indices on it
+    # [E + P] int32: the sender's rows for each expert's replicas, and then the slots that each
+    # device has for the sender's other rows.
+    quotas: Tensor
+    # [4, P]: each device's rows before the plan, after it, and in its replicas, all before
+    # dropping; and the sender's rows in its replicas.
+    loads: Tensor
+
+    @staticmethod
+    def empty(counts: Tensor, options: RouteOptions) -> "ReplicaPlan":
+        num_experts, new = counts.shape[1] - 2, counts.new_empty
+        devices = num_experts // options.pool_size
+        return ReplicaPlan(
+            experts=new(devices, options.replicas),
+            sources=new(devices, options.replicas),
+            ends=new(devices, options.replicas),
+            lent=new(devices, options.max_lent),
+            quotas=new(num_experts + devices, dtype=torch.int32),
+            loads=new(4, devices),
         )
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from capmoe.core.pickling import Pickled
 
+_MAXIMA = ("busiest_pool", "busiest_device")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Stats(Pickled):
@@ -38,6 +40,10 @@ class Stats(Pickled):
     busiest_pool: Tensor = field(default_factory=lambda: torch.tensor(torch.nan).double())
     """The load of the busiest pool (or expert, without pools), divided by the mean load. This is
     the smallest factor that would have dropped nothing, so a sum keeps the largest of any call."""
+    busiest_device: Tensor = field(default_factory=lambda: torch.tensor(torch.nan).double())
+    """Like `busiest_pool`, but after replicas took their rows. Both then count every rank's."""
+    moved: Tensor = field(default_factory=lambda: torch.tensor(0))
+    """Assignments that a replica computed."""
 
     @property
     def drop_rate(self) -> Tensor:
@@ -46,6 +52,10 @@ class Stats(Pickled):
     @property
     def reroute_rate(self) -> Tensor:
         return _ratio(self.rerouted, self.assignments)
+
+    @property
+    def move_rate(self) -> Tensor:
+        return _ratio(self.moved, self.assignments)
 
     @property
     def token_drop_rate(self) -> Tensor:
@@ -63,13 +73,15 @@ class Stats(Pickled):
         if not isinstance(other, Stats):
             return NotImplemented
         sums = {f.name: _add(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
-        busiest = self.busiest_pool.maximum(other.busiest_pool.to(self.busiest_pool.device))
-        return Stats(**sums | {"busiest_pool": busiest})
+        for name in _MAXIMA:
+            sums[name] = getattr(self, name).maximum(getattr(other, name).to(sums[name].device))
+        return Stats(**sums)
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
         # Pickles from before 0.3.0 lack the busiest pool, which their other counts do not give.
-        unknown = state["buffer_flops"].new_full((), torch.nan)
-        vars(self).update({"busiest_pool": unknown} | state)
+        busiest = state.get("busiest_pool", state["buffer_flops"].new_full((), torch.nan))
+        moved = torch.zeros_like(state["dropped"])
+        vars(self).update(dict.fromkeys(_MAXIMA, busiest) | {"moved": moved} | state)
 
     def __radd__(self, other: int) -> "Stats":
         return self if other == 0 else NotImplemented
@@ -92,9 +104,9 @@ def sum_stats(stats: Stats, *, group: "dist.ProcessGroup | None" = None) -> Stat
     if not isinstance(stats, Stats):
         raise TypeError(f"stats must be a capmoe.Stats, got {type(stats).__name__}")
     parts = {field.name: getattr(stats, field.name) for field in fields(stats)}
-    # Each rank writes its busiest pool to its own element, so the sum holds every rank's.
+    # Each rank writes a maximum to its own element, so the sum holds every rank's.
     ranks = torch.arange(dist.get_world_size(group), device=stats.load.device)
-    parts["busiest_pool"] = stats.busiest_pool.where(ranks == dist.get_rank(group), 0)
+    parts |= {name: parts[name].where(ranks == dist.get_rank(group), 0) for name in _MAXIMA}
     # One collective serves all fields, since float64 holds every count below 2 ** 53 exactly.
     flat = torch.cat([part.flatten().double() for part in parts.values()])
     dist.all_reduce(flat, group=group)
@@ -103,4 +115,4 @@ def sum_stats(stats: Stats, *, group: "dist.ProcessGroup | None" = None) -> Stat
         name: total.view(part.shape).to(part.dtype)
         for (name, part), total in zip(parts.items(), totals, strict=True)
     }
-    return Stats(**sums | {"busiest_pool": sums["busiest_pool"].amax()})
+    return Stats(**sums | {name: sums[name].amax() for name in _MAXIMA})

@@ -6,6 +6,7 @@ from capmoe.kernels.experts.combine import combine as combine_rows
 from capmoe.kernels.experts.linear import grouped_linear, linear_weight_grads
 from capmoe.kernels.experts.stage import experts_backward, experts_forward, pre_activations
 from capmoe.kernels.quantized import multiply_quantized
+from capmoe.kernels.routing.replicas import plan_replicas
 from capmoe.kernels.routing.stage import assign_choices, route_backward, route_forward
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "grouped_linear",
     "linear_weight_grads",
     "multiply_quantized",
+    "plan_replicas",
     "pre_activations",
     "route_backward",
     "route_forward",

@@ -3,16 +3,22 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
 from capmoe._compat import replaced, waited_for
-from capmoe.core.options import RouteOptions
+from capmoe.core.options import DROPLESS, RouteOptions
 from capmoe.core.pickling import Pickled
 from capmoe.core.records import ExpertWeights, Routed, Routing, RowMap, RowPlan
 from capmoe.ops.backend import as_dtype
+from capmoe.ops.routing import plan_replicas
 
 if TYPE_CHECKING:
     from capmoe.layers.inputs import Call
+
+
+# This gives the outputs for a batch's tokens, from some experts' weights and rows.
+Compute = Callable[[ExpertWeights, RowPlan], Tensor]
 
 
 class CombineHandle(NamedTuple):
@@ -30,9 +36,14 @@ class ExpertBatch(NamedTuple):
     plan: RowPlan
     backend: str
     recompute: bool = False
-    # If the experts are sharded, this gives this rank's part of their weights.
-    local_weights: Callable[[ExpertWeights], ExpertWeights] | None = None
+    run_sharded: Callable[[Compute, ExpertWeights], Tensor] | None = None
     combine_handle: CombineHandle | None = None
+
+    def run(self, compute: Compute, weights: ExpertWeights) -> Tensor:
+        """Apply `compute` to the weights or, if sharded, to this rank's experts and replicas."""
+        if self.run_sharded is None:
+            return compute(weights, self.plan)
+        return self.run_sharded(compute, weights)
 
 
 class Dispatcher(Pickled):
@@ -40,7 +51,13 @@ class Dispatcher(Pickled):
 
     is_local = True
 
-    def dispatch(self, tokens: Tensor, routed: Routed, call: "Call") -> ExpertBatch:
+    def share_counts(self, counts: Tensor) -> tuple[Tensor, int]:
+        """The counts of every rank that sends tokens to these experts, and this rank's index."""
+        return counts[None], 0
+
+    def dispatch(
+        self, tokens: Tensor, routed: Routed, call: "Call", experts: object
+    ) -> ExpertBatch:
         return ExpertBatch(tokens, routed.gates, routed.plan, call.backend, call.recompute)
 
     def combine(self, outputs: Tensor, batch: ExpertBatch) -> Tensor:
@@ -49,6 +66,23 @@ class Dispatcher(Pickled):
 
     def check_routing(self, routing: Routing, options: RouteOptions) -> None:
         """Raise if a routing that was made outside the layer cannot be dispatched."""
+
+
+def route_call(
+    route: Callable[..., Routed], dispatcher: Dispatcher, call: "Call"
+) -> tuple[Routed, "Call"]:
+    """Run `route`. With replicas, count the loads and make the plan before the capacity applies."""
+    options = counting = call.options
+    if not options.replicas:
+        return route(options), call
+    if not options.dropless:
+        no_limit = {"factor_numerator": DROPLESS[0], "factor_denominator": DROPLESS[1]}
+        counting = replaced(options, **no_limit, dropless=1, competing_experts=1, loads_only=1)
+    routed = route(counting)
+    counts, sender = dispatcher.share_counts(torch.cat([routed.offsets, routed.totals[:1]]))
+    plan = plan_replicas(counts, sender, call.layout, options, call.backend)
+    routed = routed if options.dropless else route(options, quotas=plan.quotas)
+    return routed, replaced(call, replicas=plan)
 
 
 def apply_experts(
@@ -60,7 +94,7 @@ def apply_experts(
     shared_expert: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs, plus the shared expert's output."""
-    batch = dispatcher.dispatch(as_dtype(tokens, call.dtype), routed, call)
+    batch = dispatcher.dispatch(as_dtype(tokens, call.dtype), routed, call, experts)
     # The shared expert runs while the tokens travel to other ranks.
     shared = None if shared_expert is None else shared_expert(call.tokens)
     if not dispatcher.is_local:

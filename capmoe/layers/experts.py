@@ -1,15 +1,17 @@
 """The routed experts and the shared expert, with parameters named as in transformers 5."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from capmoe._compat import has_hooks
 from capmoe.core.activations import Activation, Nonlinearity
 from capmoe.core.checks import check_option
 from capmoe.core.pickling import Pickled
 from capmoe.core.ranks import compute_device
-from capmoe.core.records import ExpertWeights
+from capmoe.core.records import ExpertWeights, RowPlan
 from capmoe.layers.dispatch import ExpertBatch
 from capmoe.ops.experts import run_experts
 from capmoe.ops.rows import run_unfused
@@ -71,8 +73,10 @@ class Experts(Pickled, nn.Module):
                 _init_uniform(bias, bound)
 
     def forward(self, batch: ExpertBatch) -> Tensor:
-        x, gates, plan, backend, recompute, local_weights, _ = batch
-        weights = self.weights if local_weights is None else local_weights(self.weights)
+        return batch.run(functools.partial(self._compute, batch), self.weights)
+
+    def _compute(self, batch: ExpertBatch, weights: ExpertWeights, plan: RowPlan) -> Tensor:
+        x, gates, _, backend, recompute, *_ = batch
         if not callable(self.activation):
             return run_experts(x, gates, weights, plan, self.activation, backend, recompute)
         return run_unfused(x, gates, weights, plan, self._activate, backend, recompute=recompute)
@@ -124,6 +128,12 @@ class SharedExpert(Pickled, nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         pre = [linear(x) for linear in (self.gate_proj, self.up_proj) if linear is not None]
         return self.down_proj(activate(self.activation, *pre))
+
+
+def exposes_weights(experts: object) -> bool:
+    """Whether `experts.fused()` gives the weights that a call would use, and no hook would run."""
+    # This asks the class, because an adapter exposes the attributes of the module that it wraps.
+    return hasattr(type(experts), "fused") and not has_hooks(experts)  # type: ignore[arg-type]
 
 
 def unwrapped(experts: nn.Module) -> Any:

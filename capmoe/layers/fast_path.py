@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from capmoe._compat import backward_number, has_hooks, ops_are_watched
+from capmoe._compat import backward_number, ops_are_watched
 from capmoe.core.records import Routed
+from capmoe.layers.experts import exposes_weights
 from capmoe.layers.inputs import Call
 from capmoe.ops.backend import stages, triton_device
 
@@ -26,7 +27,7 @@ FastPath = Callable[["MoE", Call, Tensor, Tensor | None], FastResult | None]
 
 
 def may_take_fast_path(layer: "MoE", call: Call, logits: Tensor) -> bool:
-    if call.forced_experts is not None or call.dtype != call.tokens.dtype:
+    if call.forced_experts is not None or call.options.replicas or call.dtype != call.tokens.dtype:
         return False
     if call.mask is not None and not call.options.routes_padding:
         return False
@@ -39,11 +40,8 @@ def may_take_fast_path(layer: "MoE", call: Call, logits: Tensor) -> bool:
 
 def decode(layer: "MoE", call: Call, logits: Tensor, bias: Tensor | None) -> FastResult | None:
     """The backend's fast path, unless a hook, a profiler or a dispatch mode would miss the call."""
-    if not layer.dispatcher.is_local or ops_are_watched():
-        return None
     experts, tokens = layer.experts, call.tokens
-    # This asks the class, because an adapter exposes the attributes of the module that it wraps.
-    if not hasattr(type(experts), "fused") or has_hooks(experts):
+    if not layer.dispatcher.is_local or ops_are_watched() or not exposes_weights(experts):
         return None
     weights, activation = experts.fused()
     if activation is None or not (

@@ -11,6 +11,7 @@ from torch import Tensor
 from capmoe._compat import replaced
 from capmoe.core import checks
 from capmoe.core.options import RouteOptions
+from capmoe.core.records import ReplicaPlan
 from capmoe.layers.experts import are_offloaded, unwrapped
 from capmoe.layers.scope import Scope
 from capmoe.ops.backend import autocast_dtype, resolve
@@ -39,6 +40,7 @@ class Call(NamedTuple):
     training: bool
     recompute: bool
     flops_per_row: int
+    replicas: ReplicaPlan | None = None  # routing adds this, if the call has replicas
 
 
 def prepare_call(layer: "MoE", x: Tensor, mask: Tensor | None, scope: Scope) -> Call:
@@ -106,8 +108,10 @@ def warn_if_capacity_is_tiny(layer: "MoE", call: Call) -> None:
         return
     num_tokens, top_k, size = len(call.tokens), call.options.top_k, call.options.pool_size
     capacity = call.options.capacity(num_tokens, layer.num_experts)
-    # If there are slots for all assignments, rerouting finds one for nearly each.
-    finds_slots = layer.reroute and layer.num_experts * capacity >= num_tokens * top_k
+    # If there are slots for all assignments, rerouting or replicas find one for nearly each.
+    finds_slots = (
+        layer.reroute or call.options.replicas
+    ) and layer.num_experts * capacity >= num_tokens * top_k
     if size * capacity >= TINY_CAPACITY or finds_slots:
         return
     if size == 1:

@@ -1,5 +1,6 @@
 """The mixture-of-experts layer."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -16,7 +17,7 @@ from capmoe.core.ranks import compute_device
 from capmoe.core.records import Choices, Routing
 from capmoe.core.stats import Stats
 from capmoe.layers import stored
-from capmoe.layers.dispatch import Dispatcher, apply_experts
+from capmoe.layers.dispatch import Dispatcher, apply_experts, route_call
 from capmoe.layers.expert_bias import ExpertBias
 from capmoe.layers.experts import Experts, SharedExpert, are_offloaded, unwrapped
 from capmoe.layers.fast_path import FastPath, decode, may_take_fast_path
@@ -61,6 +62,8 @@ class MoE(BiasHolder):
             device, say. By default each expert has its own.
         layout: All the experts, in the order that the pools take them. `place` finds one. By
             default each pool has consecutive experts.
+        replicas: How many copies of other pools' busy experts a pool may host in a call. They even
+            out the pools' loads before the capacity applies.
         normalize_gates: Whether routing weights are divided by their sum. None means top_k > 1.
         priority: The order in which slots are filled: "score", or "position", which is causal.
         reroute: The number of rounds in which an assignment without a slot tries another expert.
@@ -116,6 +119,7 @@ class MoE(BiasHolder):
         min_capacity: int = 0,
         pools: int | None = None,
         layout: Sequence[int] | None = None,
+        replicas: int = 0,
         normalize_gates: bool | None = None,
         priority: Priority = "score",
         reroute: int = 0,
@@ -137,7 +141,7 @@ class MoE(BiasHolder):
         arguments = locals()
         super().__init__()
         self.routing = RoutingConfig(num_experts=num_experts, **{n: arguments[n] for n in OPTIONS})
-        self.routing.resolve()  # this raises if the group options do not fit together
+        self.routing.resolve()  # this raises if the options do not fit together
         self.routing.warn_if_not_causal()
         checks.check_option("dtype", dtype, (None, *checks.FLOAT_DTYPES))
         checks.check_option("choice_bias", choice_bias, (True, False))
@@ -192,7 +196,7 @@ class MoE(BiasHolder):
             return forward_on_shard(self, MoE.forward, x, mask, return_routing)
         scope = self.state.scope()
         call = prepare_call(self, x, mask, scope)
-        options, backend = call.options, call.backend
+        options = call.options
         if not (self.training or options.dropless):
             warn_if_capacity_is_tiny(self, call)
         logits, tokens = run_router(self.gate, call.tokens, self.num_experts)
@@ -205,8 +209,11 @@ class MoE(BiasHolder):
             self.state.record(FastPathRecord(fast.route, call), scope)
             return fast.output if x.dim() == 2 else _compat.reshaped(fast.output, x.shape)
 
-        tables = bias, call.forced_experts, call.layout
-        routed = route_logits(logits, call.mask, options, backend, *tables)
+        route = functools.partial(
+            route_logits, logits, call.mask,
+            backend=call.backend, choice_bias=bias, forced=call.forced_experts, layout=call.layout,
+        )  # fmt: skip
+        routed, call = route_call(route, self.dispatcher, call)
         of_sequences = sequence_loss(logits, routed, call) if by_sequence else None
         shared = self.shared_output if self.has_shared_expert else None
         y = apply_experts(self.dispatcher, self.experts, tokens, routed, call, shared)
@@ -219,7 +226,7 @@ class MoE(BiasHolder):
             return (y, routed.gates) if self.returns_gates else y  # type: ignore[return-value]
         if options.routes_padding:  # the routing that users see gives padding no slot
             options = _compat.replaced(options, routes_padding=0)
-            routed = route_logits(logits, call.mask, options, backend, *tables)
+            routed = route(options)
         return y, routed.public(options, self.routing.layout)
 
     def run_experts(self, x: Tensor, routing: Routing) -> Tensor:
@@ -236,7 +243,8 @@ class MoE(BiasHolder):
             text = "{} tokens and {} experts on {}".format
             raise ValueError(f"routing must be for {text(*expected)}, got {text(*actual)}")
         self.dispatcher.check_routing(routing, call.options)
-        call = _compat.replaced(call, options=_compat.replaced(call.options, may_repeat_experts=1))
+        options = _compat.replaced(call.options, may_repeat_experts=1, replicas=0)
+        call = _compat.replaced(call, options=options)
         # With minus the slot as its score, each kept assignment gets the same row again.
         kept = Choices(routing.experts.where(routing.slots >= 0, -1), -routing.slots.float())
         gates = routing.gates.to(torch.promote_types(call.dtype, torch.float32))
@@ -280,7 +288,7 @@ class MoE(BiasHolder):
         if name in OPTIONS:
             if value is not getattr(self.routing, name):
                 self.routing = self.configured(**{name: value})
-                if name in ("priority", "reroute"):
+                if name in ("priority", "reroute", "replicas"):
                     self.routing.warn_if_not_causal()
         elif name == "activation":
             self._set_activation(value)

@@ -78,6 +78,7 @@ class CallRecord:
         self.min_capacity, self.routed_padding = options.min_capacity, options.routes_padding
         self.pool_size, self.layout = options.pool_size, call.layout
         self.flops_per_row = call.flops_per_row
+        self.device_loads = None if call.replicas is None else call.replicas.loads
         self.beam_search, self.sequence_loss = call.scope.beam_search, sequence_loss
         self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
         self.dtype = call.dtype
@@ -158,11 +159,13 @@ class CallRecord:
     def results(self) -> list[Tensor]:
         """Every tensor that a collection reads from the record, without gradients."""
         counts = [getattr(self.routed, name) for name in _COUNTS]
-        losses = (self.routed.mean_probs, self.routed.z_loss, self.sequence_loss)
-        return counts + [loss.detach() for loss in losses if loss is not None]
+        others = (self.routed.mean_probs, self.routed.z_loss, self.sequence_loss, self.device_loads)
+        return counts + [tensor.detach() for tensor in others if tensor is not None]
 
     def use_copies(self, results: list[Tensor]) -> None:
         """Read copies of the `results` from now on. Until backward, the losses keep their graph."""
+        if self.device_loads is not None:
+            *results, self.device_loads = results
         names = _COUNTS if self.awaits_backward else (*_COUNTS, "mean_probs", "z_loss")
         self.routed = self.routed._replace(**dict(zip(names, results, strict=False)))
         if self.sequence_loss is not None and not self.awaits_backward:
@@ -179,7 +182,14 @@ class CallRecord:
         even_share = (real_tokens * top_k + num_experts - 1) // num_experts
         capacity_at_factor_one = even_share.clamp(min=self.min_capacity).minimum(real_tokens)
         pools = Layout(num_experts, num_experts // self.pool_size, self.layout)
-        pool_loads = pools.sum_by_device(load)
+        before = after = pools.sum_by_device(load)
+        rerouted, moved = kept - before.minimum(capacity * self.pool_size).sum(), kept.new_zeros(())
+        if self.device_loads is not None:
+            before, after, _, sent = self.device_loads
+            rerouted, moved = moved, sent.sum()
+        busiest = (
+            torch.stack([before, after]).amax(1).double() * len(after) / after.sum().clamp(min=1)
+        )
 
         def flops(rows: Tensor) -> Tensor:
             return rows.to(torch.float64) * self.flops_per_row
@@ -189,14 +199,16 @@ class CallRecord:
             tokens=tokens.clone(),
             assignments=assignments,
             dropped=assignments - kept,
-            rerouted=kept - pool_loads.minimum(capacity * self.pool_size).sum(),
+            rerouted=rerouted,
             dropped_tokens=tokens - served,
             load=load.clone(),
             capacity=capacity.clone(),
             buffer_flops=flops(capacity * num_experts),
             baseline_flops=flops(capacity_at_factor_one * num_experts),
             executed_flops=flops(kept),
-            busiest_pool=pool_loads.amax().double() * len(pool_loads) / assignments.clamp(min=1),
+            busiest_pool=busiest[0],
+            busiest_device=busiest[1],
+            moved=moved,
         )
 
 

@@ -47,8 +47,8 @@ def stats(model: nn.Module) -> Stats:
 def metrics(model: nn.Module) -> dict[str, Tensor]:
     """Detached scalars for a logger, overall and for each layer, of the calls that `stats` counts.
 
-    The keys are "moe/KEY" and "moe/LAYER/KEY", for drop_rate, reroute_rate, busiest_pool,
-    max_load_ratio, idle_experts, balance_loss and z_loss.
+    The keys are "moe/KEY" and "moe/LAYER/KEY", for drop_rate, reroute_rate, move_rate,
+    busiest_pool, busiest_device, max_load_ratio, idle_experts, balance_loss and z_loss.
     """
     return metrics_of(calls_of_step(_latest_calls(moe_layers(model)), "statistics"))
 
@@ -186,7 +186,8 @@ def metrics_of(calls: list[LayerCall]) -> dict[str, Tensor]:
 
 
 def rates(counts: Stats) -> dict[str, Tensor]:
-    return {name: getattr(counts, name) for name in ("drop_rate", "reroute_rate", "busiest_pool")}
+    names = ("drop_rate", "reroute_rate", "move_rate", "busiest_pool", "busiest_device")
+    return {name: getattr(counts, name) for name in names}
 
 
 def _mean_losses(calls: list[LayerCall]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from capmoe._compat import replaced
 from capmoe.core import checks
 from capmoe.core.config import layout_table, route_options
 from capmoe.core.options import Backend, Priority, RouteOptions, Score
-from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, Routing
+from capmoe.core.records import Choices, ReplicaPlan, Routed, RoutedGrads, RoutedSaved, Routing
 from capmoe.ops.backend import as_dtype, resolve, stages
 from capmoe.ops.register import Context, Gradients, register
 
@@ -130,14 +130,15 @@ def route_logits(
     choice_bias: Tensor | None = None,
     forced: Tensor | None = None,
     layout: Tensor | None = None,
+    quotas: Tensor | None = None,
 ) -> Routed:
     """`route` for arguments that are already checked. The result includes the row plan.
 
     `forced` [T, k] replaces the top-k experts of each token whose first entry is not negative.
-    `layout` is the table of a `Layout`.
+    `layout` is the table of a `Layout`. The `quotas` of a `ReplicaPlan` replace the capacity.
     """
     bias = None if choice_bias is None else choice_bias.detach().to(logits)
-    return Routed(*_route(logits, mask, bias, forced, layout, list(options), backend))
+    return Routed(*_route(logits, mask, bias, forced, layout, quotas, list(options), backend))
 
 
 def route_choices(
@@ -147,12 +148,15 @@ def route_choices(
     options: RouteOptions,
     backend: str,
     layout: Tensor | None = None,
+    quotas: Tensor | None = None,
 ) -> Routed:
     """`assign_slots` for arguments that are already checked. The result includes the row plan."""
     keeps_fp64 = backend == "torch" and choices.weights.dtype == torch.float64
     weights = choices.weights if keeps_fp64 else as_dtype(choices.weights, torch.float32)
     experts = choices.experts.long()
-    return Routed(*_assign(experts, weights, mask, layout, num_experts, [*options], backend))
+    return Routed(
+        *_assign(experts, weights, mask, layout, quotas, num_experts, [*options], backend)
+    )
 
 
 def route_all(choices: Choices, num_experts: int, backend: str, priority: Priority) -> Routed:
@@ -163,17 +167,35 @@ def route_all(choices: Choices, num_experts: int, backend: str, priority: Priori
     return route_choices(choices, None, num_experts, options, backend)
 
 
+def plan_replicas(
+    counts: Tensor, sender: int, layout: Tensor | None, options: RouteOptions, backend: str
+) -> ReplicaPlan:
+    """`counts` [senders, E + 2] has each sender's dropless row offsets, and its real tokens."""
+    return ReplicaPlan(*_plan(counts, layout, sender, list(options), backend))
+
+
+def _plan_forward(
+    counts: Tensor, layout: Tensor | None, sender: int, options: list[int], backend: str
+) -> list[Tensor]:
+    return [*stages(backend).plan_replicas(counts, sender, layout, RouteOptions(*options))]
+
+
+def _plan_fake(counts: Tensor, *args: Any) -> list[Tensor]:
+    return [*ReplicaPlan.empty(counts, RouteOptions(*args[-2]))]
+
+
 def _route_forward(
     logits: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
     forced: Tensor | None,
     layout: Tensor | None,
+    quotas: Tensor | None,
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
     stage = stages(backend).route_forward
-    return tuple(stage(logits, mask, bias, RouteOptions(*options), forced, layout))
+    return tuple(stage(logits, mask, bias, RouteOptions(*options), forced, layout, quotas))
 
 
 def _route_fake(logits: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -220,13 +242,14 @@ def _assign_forward(
     weights: Tensor,
     mask: Tensor | None,
     layout: Tensor | None,
+    quotas: Tensor | None,
     num_experts: int,
     options: list[int],
     backend: str,
 ) -> tuple[Tensor, ...]:
     stage = stages(backend).assign_choices
     return tuple(
-        stage(Choices(experts, weights), mask, num_experts, RouteOptions(*options), layout)
+        stage(Choices(experts, weights), mask, num_experts, RouteOptions(*options), layout, quotas)
     )
 
 
@@ -261,14 +284,16 @@ def _schema(inputs: str) -> str:
     return f"({inputs}, SymInt[] options, str backend) -> ({outputs})"
 
 
+_POOLS = "Tensor? layout, Tensor? quotas"
 _route = register(
     "route", _route_forward, _route_fake, _route_setup, _route_backward,
-    _schema("Tensor logits, Tensor? mask, Tensor? bias, Tensor? forced, Tensor? layout"),
+    _schema(f"Tensor logits, Tensor? mask, Tensor? bias, Tensor? forced, {_POOLS}"),
 )  # fmt: skip
+_plan = register("plan_replicas", _plan_forward, _plan_fake)
 _logit_gradient = register(
     "route_backward", _logit_gradient_forward, lambda logits, *_: logits.new_empty(logits.shape)
 )
 _assign = register(
     "assign", _assign_forward, _assign_fake, _assign_setup, _assign_backward,
-    _schema("Tensor experts, Tensor weights, Tensor? mask, Tensor? layout, int num_experts"),
+    _schema(f"Tensor experts, Tensor weights, Tensor? mask, {_POOLS}, int num_experts"),
 )  # fmt: skip

@@ -5,8 +5,9 @@ that holds any of its kept choices, and one row comes back: the sum over its cho
 routing metadata, which is each row's experts and weights, goes first in a small all-to-all.
 """
 
-import functools
 import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,18 +21,40 @@ from capmoe import _compat
 from capmoe._compat import all_to_all, waited_for
 from capmoe.core.checks import MAX_ASSIGNMENTS
 from capmoe.core.options import Layout, RouteOptions
-from capmoe.core.records import Choices, ExpertWeights, Routed, Routing, RowMap, RowPlan
-from capmoe.layers.dispatch import CombineHandle, Dispatcher, ExpertBatch
+from capmoe.core.records import (
+    Choices,
+    ExpertWeights,
+    ReplicaPlan,
+    Routed,
+    Routing,
+    RowMap,
+    RowPlan,
+)
+from capmoe.layers.dispatch import CombineHandle, Compute, Dispatcher, ExpertBatch
 from capmoe.layers.dtensor import reduce_gradient
+from capmoe.layers.experts import exposes_weights
 from capmoe.layers.inputs import Call
 from capmoe.layers.moe import MoE
 from capmoe.ops.routing import route_all
 from capmoe.ops.rows import permute, unpermute
 from capmoe.parallel.gradients import gradient_divisor
+from capmoe.parallel.replicas import borrow, destinations
 
 
-def check_whole_pools(pools: int, ranks: int) -> None:
+class BufferSizes(NamedTuple):
+    tokens: int  # in the message from one rank to another
+    top_k: int
+    local_rows: int  # for this rank's own experts
+    hosted_rows: int  # for its replicas
+
+
+def check_whole_pools(pools: int, ranks: int, replicas: int = 0) -> None:
     """If a pool spanned ranks, one rank could be sent all its rows, and no buffer has the room."""
+    if replicas and pools != ranks:
+        raise ValueError(
+            f"replicas even out the ranks, so pools must equal the {ranks} ranks that the experts "
+            f"are on, got {pools}"
+        )
     if pools % ranks:
         raise ValueError(
             f"each rank must hold whole pools, so pools must be a multiple of the {ranks} ranks "
@@ -83,6 +106,8 @@ class AllToAllDispatcher(Dispatcher):
                 raise ValueError("each rank holds consecutive experts, but routing has a layout")
         if self.max_tokens is None:
             return
+        if routing.replicas and not options.dropless:
+            raise ValueError("with max_tokens, run_experts cannot take a routing that had replicas")
         num_tokens, top_k = routing.slots.shape
         capacity = options.capacity(self.max_tokens, len(routing.load))
         # Too many tokens are refused later, by all ranks together.
@@ -92,44 +117,54 @@ class AllToAllDispatcher(Dispatcher):
                 f"capacity of {capacity}, but routing has {top_k} and {routing.capacity}"
             )
 
-    def dispatch(self, tokens: Tensor, routed: Routed, call: Call) -> ExpertBatch:
+    def share_counts(self, counts: Tensor) -> tuple[Tensor, int]:
+        shared = all_to_all(counts.repeat(self.ranks, 1), (self.mesh, self.dim))
+        return waited_for(shared), self.mesh.get_local_rank(self.dim)
+
+    def dispatch(self, tokens: Tensor, routed: Routed, call: Call, experts: Any) -> ExpertBatch:
         options, backend, group = call.options, call.backend, (self.mesh, self.dim)
-        layout = Layout(len(routed.load), self.ranks)
-        check_whole_pools(layout.num_experts // options.pool_size, self.ranks)
-        experts = routed.experts.where(routed.row_of_assignment >= 0, -1)
-        ranks = torch.arange(self.ranks, device=experts.device)[:, None, None]
-        counts = (layout.device_of(experts) == ranks).sum(2)  # [P, T]
-        if self.max_tokens is None:
-            rows, assignments, top_k = self._agree_on_sizes(tokens, counts, experts.shape[1])
-        else:
-            rows, assignments = options.max_message_sizes(self.max_tokens, layout)
-            top_k = options.top_k
-        if self.ranks * rows * top_k > MAX_ASSIGNMENTS:
-            raise ValueError(
-                f"a rank can receive at most {MAX_ASSIGNMENTS} choices in one call, "
-                f"got {self.ranks} messages of {rows} x {top_k}"
-            )
-        row_map = send_buffer_rows(counts > 0, rows)
-        metadata = all_to_all(self._metadata(experts, routed.gates, top_k, row_map, backend), group)
+        home, plan = Layout(len(routed.load), self.ranks), call.replicas
+        check_whole_pools(home.num_experts // options.pool_size, self.ranks, options.replicas)
+        # Weights travel before the tokens, unless a hook of the experts has yet to provide them.
+        starts_early = plan is not None and exposes_weights(experts)
+        prepared = self._prepare(call, experts.fused()[0]) if starts_early else None
+        layout = Layout(home.num_experts + self.ranks * options.replicas, self.ranks)
+        chosen = routed.experts if plan is None else destinations(routed, plan, home)
+        chosen = chosen.where(routed.row_of_assignment >= 0, -1)
+        ranks = torch.arange(self.ranks, device=chosen.device)[:, None, None]
+        counts = (layout.device_of(chosen) == ranks).sum(2)  # [P, T]
+        sizes = self._sizes(tokens, counts, chosen.shape[1], call, home)
+        row_map = send_buffer_rows(counts > 0, sizes.tokens)
+        metadata = self._metadata(chosen, routed.gates, sizes.top_k, row_map, backend)
+        metadata = all_to_all(metadata, group)
         received = all_to_all(permute(tokens, row_map, backend, zero_unused=False), group)
 
-        ids, gates, excess = waited_for(metadata).split([top_k, top_k, 1], 1)
+        ids, gates, excess = waited_for(metadata).split([sizes.top_k, sizes.top_k, 1], 1)
         ids = layout.index_on(self.mesh.get_local_rank(self.dim), ids.detach().long() - 1)
         if self.max_tokens is not None:
             ids = _check_max_tokens(ids, self._largest(excess.detach().flatten()), self.max_tokens)
-        # Another rank's experts are out of range here, so they get no row.
-        choices = Choices(ids, torch.ones_like(gates))
-        offsets, of_row, of_assignment = route_all(
-            choices, layout.experts_per_device, backend, "position"
-        ).plan
+
+        def rows_of(first: int, num_experts: int, max_rows: int) -> RowPlan:
+            """An expert outside this range gets no row."""
+            choices = Choices(ids - first, torch.ones_like(gates))
+            offsets, of_row, of_assignment = route_all(
+                choices, num_experts, backend, "position"
+            ).plan
+            return RowPlan(offsets, of_row[:max_rows], of_assignment)
+
+        local_rows = rows_of(0, home.experts_per_device, sizes.local_rows)
+
+        def run(compute: Compute, weights: ExpertWeights) -> Tensor:
+            local, borrowed = prepared or self._prepare(call, weights)
+            outputs = compute(local, local_rows)
+            if borrowed is None:
+                return outputs
+            rows = rows_of(home.experts_per_device, options.replicas, sizes.hosted_rows)
+            return outputs + compute(borrowed(), rows)
+
+        handle = CombineHandle(row_map, ~routed.gates.detach().sum(1, keepdim=True).isfinite())
         return ExpertBatch(
-            received,
-            gates.contiguous(),
-            RowPlan(offsets, of_row[: self.ranks * assignments], of_assignment),
-            backend,
-            call.recompute,
-            functools.partial(self._local_weights, call.scope.ranks_per_loss),
-            CombineHandle(row_map, ~routed.gates.detach().sum(1, keepdim=True).isfinite()),
+            received, gates.contiguous(), local_rows, backend, call.recompute, run, handle
         )
 
     def combine(self, outputs: Tensor, batch: ExpertBatch) -> Tensor:
@@ -151,8 +186,27 @@ class AllToAllDispatcher(Dispatcher):
         excess = experts.new_zeros(len(rows), 1) + (experts.shape[0] - (self.max_tokens or 0))
         return torch.cat([rows, excess.to(rows.dtype)], 1)
 
+    def _sizes(
+        self, tokens: Tensor, counts: Tensor, top_k: int, call: Call, home: Layout
+    ) -> BufferSizes:
+        if self.max_tokens is None:
+            sizes = self._agree_on_sizes(tokens, counts, top_k, call.replicas)
+        else:
+            rows, assignments = call.options.max_message_sizes(self.max_tokens, home)
+            top_k = call.options.top_k
+            # Replicas fill a rank only up to the mean, which is one rank's assignments at most.
+            sizes = BufferSizes(rows, top_k, self.ranks * assignments, self.max_tokens * top_k)
+        if self.ranks * sizes.tokens * sizes.top_k > MAX_ASSIGNMENTS:
+            raise ValueError(
+                f"a rank can receive at most {MAX_ASSIGNMENTS} choices in one call, "
+                f"got {self.ranks} messages of {sizes.tokens} x {sizes.top_k}"
+            )
+        return sizes
+
     @torch.compiler.disable(reason="the size of the messages depends on routing: set max_tokens")
-    def _agree_on_sizes(self, tokens: Tensor, counts: Tensor, top_k: int) -> tuple[int, int, int]:
+    def _agree_on_sizes(
+        self, tokens: Tensor, counts: Tensor, top_k: int, plan: ReplicaPlan | None
+    ) -> BufferSizes:
         """All-reduce the most rows, assignments and choices in any message. This is a host sync."""
         sizes = counts.new_zeros(5)
         sizes[0], sizes[1], sizes[2] = (counts > 0).sum(1).max(), counts.sum(1).max(), top_k
@@ -164,17 +218,25 @@ class AllToAllDispatcher(Dispatcher):
                 "x must require a gradient on all ranks or on none, even where it is empty, or "
                 "some would wait in backward for the others"
             )
-        return max(rows, 1), max(assignments, 1), top_k
+        total, hosted = self.ranks * assignments, 0
+        if plan is not None:
+            _, total, hosted, _ = plan.loads[:, self.mesh.get_local_rank(self.dim)].tolist()
+        return BufferSizes(max(rows, 1), top_k, max(total - hosted, 1), max(hosted, 1))
 
     def _largest(self, excess: Tensor) -> Tensor:
-        """The experts' replicas must also learn of an excess, or they would wait for a gradient."""
+        """Copies on other mesh dimensions must learn of an excess too, or they would wait."""
         largest = excess.amax(0, keepdim=True)
         for dim in self.replica_dims:
             largest = _compat.all_reduce(largest, "max", (self.mesh, dim))
         return largest
 
-    def _local_weights(self, ranks_per_loss: int, weights: ExpertWeights) -> ExpertWeights:
-        """This rank's shards, whose gradients are scaled as data parallelism expects."""
+    def _prepare(
+        self, call: Call, weights: ExpertWeights
+    ) -> tuple[ExpertWeights, Callable[[], ExpertWeights] | None]:
+        """Return this rank's shards and, with replicas, a function that waits for those.
+
+        The shards' gradients are scaled as data parallelism expects.
+        """
         if not all(weight is None or isinstance(weight, DTensor) for weight in weights):
             raise TypeError(
                 "each of the experts' weights must stay a DTensor after expert_parallel, got a "
@@ -182,13 +244,13 @@ class AllToAllDispatcher(Dispatcher):
             )
         if not torch.compiler.is_compiling():
             self._warn_of_other_copies(weights)
-        reduction = (
-            self.mesh,
-            self.replica_dims,
-            self._divisor(self.gradient_divisor, ranks_per_loss),
-        )
+        divisor = self._divisor(self.gradient_divisor, call.scope.ranks_per_loss)
+        reduction = self.mesh, self.replica_dims, divisor
         shards = [w if w is None else reduce_gradient(w.to_local(), *reduction) for w in weights]  # type: ignore[attr-defined]
-        return ExpertWeights(*shards)  # type: ignore[arg-type]
+        local = ExpertWeights(*shards)  # type: ignore[arg-type]
+        if call.replicas is None:
+            return local, None
+        return local, borrow(local, call.replicas, call.dtype, (self.mesh, self.dim), call.backend)
 
     @_compat.constant_when_compiled
     def _divisor(self, requested: float | None, ranks_per_loss: int) -> float:

@@ -78,8 +78,8 @@ def _checked_settings(
                 f"{where} is already sharded over dimension {layer.dispatcher.dim} of "
                 f"{layer.dispatcher.mesh}: move to another mesh through a checkpoint"
             )
-        check_whole_pools(layer.pools or layer.num_experts, mesh.size(index))
-        facts[f"layout of {where}"] = layer.layout
+        check_whole_pools(layer.pools or layer.num_experts, mesh.size(index), layer.replicas)
+        facts |= {f"{name} of {where}": getattr(layer, name) for name in ("layout", "replicas")}
         for key, weight in layer.experts.named_parameters():
             state = (
                 f"{weight.dtype} {list(weight.shape)}",
@@ -87,7 +87,7 @@ def _checked_settings(
                 *["on meta"] * weight.is_meta,
             )
             facts[f"experts.{key} of {where}"] = ", ".join(state)
-        if max_tokens is not None:  # these options decide the size of the all-to-all buffers
+        if max_tokens is not None or layer.replicas:  # the buffers and the plan depend on these
             for option, value in (
                 {"top_k": layer.top_k} | layer.routing.values(Kind.CAPACITY)
             ).items():

@@ -9,6 +9,7 @@ from capmoe.reference.experts import (
     linear_weight_grads,
     pre_activations,
 )
+from capmoe.reference.replicas import plan_replicas
 from capmoe.reference.routing import assign_choices, route_backward, route_forward
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "experts_forward",
     "grouped_linear",
     "linear_weight_grads",
+    "plan_replicas",
     "pre_activations",
     "route_backward",
     "route_forward",

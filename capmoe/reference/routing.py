@@ -16,6 +16,7 @@ def route_forward(
     options: RouteOptions,
     forced: Tensor | None = None,
     layout: Tensor | None = None,
+    quotas: Tensor | None = None,
 ) -> Routed:
     (num_tokens, num_experts), k = logits.shape, options.top_k
     scored = Scored(logits, mask, options)
@@ -31,12 +32,13 @@ def route_forward(
 
     queues = queue(asking, scores, num_experts, options)
     load, capacity = queues.lengths, options.capacity(num_real, num_experts)
-    keeps_all = asking is experts and (capacity == num_tokens or int(load.max()) <= capacity)
+    fits = quotas is None and (capacity == num_tokens or int(load.max()) <= capacity)
+    keeps_all = fits and asking is experts
     if keeps_all:  # then the sorted order is the order of the rows
         slots = queues.ranks
         plan = RowPlan(queues.starts.int(), queues.order.int(), queues.positions.int())
     else:
-        slots, filled, capacity = fill_slots(queues, scores, num_real, options, layout)
+        slots, filled, capacity = fill_slots(queues, scores, num_real, options, layout, quotas)
         for _ in range(options.reroute):
             is_waiting = (slots < 0) & (asking < num_experts)
             pools = pools_of(num_experts, options, layout)
@@ -125,6 +127,7 @@ def assign_choices(
     num_experts: int,
     options: RouteOptions,
     layout: Tensor | None = None,
+    quotas: Tensor | None = None,
 ) -> Routed:
     experts, weights = choices
     is_real = experts.new_ones(len(experts), dtype=torch.bool) if mask is None else mask
@@ -135,7 +138,9 @@ def assign_choices(
     num_real, num_counted = int(is_real.sum()), int((is_real & ~is_nan[:, 0]).sum())
 
     queues = queue(experts.where(is_valid, num_experts), weights, num_experts, options, signed=True)
-    slots, filled, capacity = fill_slots(queues, weights, num_real, options, layout, signed=True)
+    slots, filled, capacity = fill_slots(
+        queues, weights, num_real, options, layout, quotas, signed=True
+    )
     load = experts[is_valid & is_real[:, None]].bincount(minlength=num_experts)
     no_loss = 0.0 if num_counted == num_real else torch.nan
     return Routed(

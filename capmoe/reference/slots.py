@@ -67,19 +67,24 @@ def admit(
     room: Tensor,
     options: RouteOptions,
     signed: bool = False,
+    moved: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Give each pool's free slots, `room` [P], to the assignments with the highest priority.
 
-    Returns each assignment's rank among those that its expert admitted, or -1, and the number that
-    each expert admitted.
+    Each expert's first `moved` [E] assignments go to replicas, and need no slot in the pool.
+    Returns each assignment's rank among those that its expert admitted, or -1, and their numbers.
     """
-    num_experts, admitted = len(queues.lengths), queues.lengths
-    if options.competing_experts == 1:
+    num_experts, experts, admitted = len(queues.lengths), queues.experts, queues.lengths
+    if moved is not None:
+        admitted = admitted - moved
+        experts = experts.where(queues.ranks >= F.pad(moved, (0, 1)).take(experts), num_experts)
+    if pools.experts_per_device == 1:
         admitted = admitted.minimum(room)
     elif (pools.sum_by_device(admitted) > room).any():
-        pooled = queue(pools.device_of(queues.experts), scores, len(room), options, signed)
+        pooled = queue(pools.device_of(experts), scores, len(room), options, signed)
         is_kept = pooled.ranks < F.pad(room, (0, 1)).take(pooled.experts)
-        admitted = queues.experts[is_kept].bincount(minlength=num_experts)
+        admitted = experts[is_kept].bincount(minlength=num_experts)
+    admitted = admitted if moved is None else admitted + moved
     is_kept = queues.ranks < F.pad(admitted, (0, 1)).take(queues.experts)
     return queues.ranks.where(is_kept, -1), admitted
 
@@ -106,6 +111,7 @@ def fill_slots(
     num_real: int,
     options: RouteOptions,
     layout: Tensor | None,
+    quotas: Tensor | None,
     signed: bool = False,
 ) -> tuple[Tensor, Tensor, int]:
     """The slots [T, k], the number that each expert filled, and the capacity."""
@@ -114,4 +120,5 @@ def fill_slots(
     if options.dropless:  # routed padding, or a repeated choice, can make a queue longer than that
         capacity = max(capacity, int(queues.lengths.max()))
     room = queues.lengths.new_full((pools.num_devices,), pools.experts_per_device * capacity)
-    return *admit(queues, scores, pools, room, options, signed), capacity
+    moved, room = (None, room) if quotas is None else quotas.split([pools.num_experts, len(room)])
+    return *admit(queues, scores, pools, room, options, signed, moved), capacity

@@ -7,7 +7,9 @@ import capmoe
 from capmoe.core.config import route_options
 from capmoe.kernels import tiles
 from capmoe.ops.routing import route_logits
+from tests.layers.test_replicas import skewed
 from tests.ops.test_assign_slots import check_choices, draw
+from tests.ops.test_replica_plan import check_plan
 from tests.ops.test_route_properties import make_logits
 
 FEW = tiles.FEW_TOKENS[-1]  # up to here, one kernel does all the routing
@@ -91,3 +93,20 @@ def test_replayed_choices(gpu, tokens):
         for backend in ("triton", "torch")
     )
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("size", "seed", "factor"), [((3, 2, 2), 6, None), ((8, 12, 2), 7, 0.6)])
+def test_the_plan_for_replicas(kernels, size, seed, factor):
+    targets = kernels, kernels._replace(backend="torch")
+    ours, theirs = (check_plan(target, size, seed, factor, 3) for target in targets)
+    assert (ours[0].experts >= 0).any()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_capacity_after_replicas(gpu):
+    layout = [i * 5 % 16 for i in range(16)]
+    options = {"replicas": 1, "capacity_factor": 0.9, "layout": layout}
+    layers = [skewed(backend=backend, **options) for backend in ("triton", "torch")]
+    ours, theirs = (layer(x, return_routing=True)[1] for layer, x in layers)
+    assert torch.equal(ours.slots, theirs.slots) and (ours.slots < 0).any()
+    assert gpu.launches.count("replicas_kernel") == 1

@@ -47,7 +47,7 @@ def test_route_and_its_backward_pass_opcheck(target, plain):
     mask, bias = (None, None) if plain else (torch.rand(9) > 0.3, torch.rand(3))
     forced = None if plain else torch.rand(9, 3).topk(2).indices.int()
     settings = (list(options), target.backend)
-    opcheck(ops.route, (logits, mask, bias, forced, None, *settings))
+    opcheck(ops.route, (logits, mask, bias, forced, None, None, *settings))
 
     routed = route_logits(logits.detach(), mask, options, target.backend)
     grads = (None, torch.randn(9, 2), torch.randn(3), None)
@@ -78,7 +78,7 @@ def test_experts_and_its_backward_pass_opcheck(target, bias):
 @pytest.mark.exhaustive_if(target="torch", inputs_first=True)
 def test_the_unfused_ops_pass_opcheck(target, inputs_first):
     choices, backend = Choices(torch.tensor([[0, 1], [1, 2], [2, 0]]), leaf(3, 2)), target.backend
-    opcheck(ops.assign, (*choices, None, None, 2, list(route_options(2, 2, 0.5)), backend))
+    opcheck(ops.assign, (*choices, None, None, None, 2, list(route_options(2, 2, 0.5)), backend))
     plan = route_all(choices, 2, backend, "position").plan
     opcheck(ops.permute, (leaf(3, 4), *plan[1:], True, backend))
     opcheck(ops.unpermute, (leaf(6, 4), None, *plan[1:], True, backend))

@@ -179,9 +179,11 @@ class TransposedExperts(nn.Module):
         self.down_proj = nn.Parameter(experts.down_proj.detach().mT)
 
     def forward(self, batch):
-        up, down, *_ = batch.local_weights(ExpertWeights(self.first, self.down_proj, None, None))
-        weights = ExpertWeights(up.mT, down.mT, None, None)
-        return run_experts(batch.tokens, batch.gates, weights, batch.plan, "swiglu", batch.backend)
+        def compute(weights, plan):
+            weights = ExpertWeights(weights.up.mT, weights.down.mT, None, None)
+            return run_experts(batch.tokens, batch.gates, weights, plan, "swiglu", batch.backend)
+
+        return batch.run(compute, ExpertWeights(self.first, self.down_proj, None, None))
 
 
 @on_ranks(2)

@@ -24,6 +24,7 @@ OTHER_VALUES = {
     "eval_capacity_factor": {"eval_capacity_factor": 0.5},
     "min_capacity": {"min_capacity": 20},
     "pools": {"pools": 2},
+    "replicas": {"replicas": 1, "pools": 2},
     "layout": {"layout": (5, 0, 3, 6, 1, 7, 2, 4), "pools": 2},
     "normalize_gates": {"normalize_gates": False},
     "priority": {"priority": "position"},

@@ -22,7 +22,7 @@ from capmoe.kernels import multiply_quantized, tiles
 from capmoe.kernels.tiles.matmul import Tile
 from capmoe.ops import rows
 from capmoe.ops.experts import run_experts
-from capmoe.ops.routing import route_all, route_logits
+from capmoe.ops.routing import plan_replicas, route_all, route_logits
 
 ROUTERS = {
     "": {},
@@ -54,6 +54,15 @@ def training_step(
     y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
     leaves = [x, logits, *(weight for weight in weights if weight is not None)]
     torch.autograd.grad([y, routed.balance_loss], leaves, [torch.empty_like(y), None])
+
+
+def replica_plans():
+    """Launch the planner for a common size and for the largest, with and without a capacity."""
+    for experts, devices, replicas, factor in ((128, 8, 2, 1.0), (1024, 64, 4, None)):
+        options = route_options(experts, 8, factor, pools=devices, replicas=replicas)
+        plan_replicas(
+            torch.empty(devices, experts + 2, dtype=torch.int64), 0, None, options, "triton"
+        )
 
 
 def unfused_step():
@@ -164,6 +173,7 @@ def describe(kernel):
 
 OTHER_CASES = {
     "unfused": unfused_step,
+    "replicas": replica_plans,
     "tf32": tf32_step,
     "candidates": tuning_candidates,
     "quantized": quantized_products,

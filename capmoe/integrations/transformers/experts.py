@@ -26,7 +26,7 @@ from transformers.integrations.moe import _default_apply_gate
 from capmoe._compat import constant_when_compiled
 from capmoe.core import checks
 from capmoe.core.activations import INTERLEAVED, Nonlinearity, clamped_swiglu
-from capmoe.core.records import Choices, ExpertWeights
+from capmoe.core.records import Choices, ExpertWeights, RowPlan
 from capmoe.layers.dispatch import ExpertBatch
 from capmoe.ops.backend import autocast_dtype, resolve
 from capmoe.ops.experts import run_experts
@@ -150,10 +150,14 @@ def _activate(experts: ExpertsModule, pre: Tensor) -> Tensor:
 
 
 def run_batch(experts: ExpertsModule, batch: ExpertBatch) -> Tensor:
-    x, gates, plan, backend, recompute, local_weights, _ = batch
-    weights, activation = weights_of(experts), fused_activation(experts)
-    weights = weights if local_weights is None else local_weights(weights)
-    if activation is not None:
+    return batch.run(functools.partial(_compute, experts, batch), weights_of(experts))
+
+
+def _compute(
+    experts: ExpertsModule, batch: ExpertBatch, weights: ExpertWeights, plan: RowPlan
+) -> Tensor:
+    x, gates, _, backend, recompute, *_ = batch
+    if (activation := fused_activation(experts)) is not None:
         return run_experts(x, gates, weights, plan, activation, backend, recompute)
 
     def norm(rows: Tensor) -> Tensor:

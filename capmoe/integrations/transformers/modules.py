@@ -29,7 +29,7 @@ from capmoe.integrations.transformers.experts import (
     sizes_of,
     weights_of,
 )
-from capmoe.layers.dispatch import ExpertBatch, apply_experts
+from capmoe.layers.dispatch import ExpertBatch, apply_experts, route_call
 from capmoe.layers.inputs import prepare_call, warn_if_capacity_is_tiny
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
@@ -234,9 +234,15 @@ class OwnRouterLayer(ModelLayer):
         call = prepare_call(self, tokens, None, scope)
         if not (self.training or call.options.dropless):
             warn_if_capacity_is_tiny(self, call)
-        routed = route_choices(
-            choices, call.mask, self.num_experts, call.options, call.backend, call.layout
+        route = functools.partial(
+            route_choices,
+            choices,
+            call.mask,
+            self.num_experts,
+            backend=call.backend,
+            layout=call.layout,
         )
+        routed, call = route_call(route, self.dispatcher, call)
         gates = routed.gates.to(torch.promote_types(call.dtype, torch.float32))
         routed = replaced(routed, gates=gates)
         run = functools.partial(run_batch, self.experts)

@@ -37,14 +37,11 @@ def _sum_programs(table_ptr, programs, split, E: tl.constexpr, BLOCK_P: tl.const
 
 
 @triton.jit
-def _capacity(counts, num_real, factor, E: tl.constexpr, K: tl.constexpr):
+def capacity_for(num_real, factor, E: tl.constexpr, K: tl.constexpr):
     """The capacity for the real tokens, whose number only the device knows."""
     numerator, denominator, min_capacity = factor
     share = tl.cdiv(num_real.to(tl.int64) * K * numerator, denominator.to(tl.int64) * E)
-    capacity = tl.minimum(tl.maximum(share, min_capacity), num_real).to(tl.int32)
-    # In a dropless call, routed padding or a repeated choice can make a queue longer than that.
-    dropless = numerator >= denominator * DROPLESS_FACTOR
-    return tl.where(dropless, tl.maximum(capacity, tl.max(counts)), capacity)
+    return tl.minimum(tl.maximum(share, min_capacity), num_real)
 
 
 @triton.jit
@@ -64,7 +61,10 @@ def summarize(
     num_real = tl.sum(tl.load(sums_ptr + rows * 3, rows < programs, 0.0).to(tl.int32))
     num_usable = tl.sum(tl.load(sums_ptr + rows * 3 + 1, rows < programs, 0.0).to(tl.int32))
     z_sum = tl.sum(tl.load(sums_ptr + rows * 3 + 2, rows < programs, 0.0))
-    capacity = _capacity(counts, num_real, factor, E, K)
+    capacity = capacity_for(num_real, factor, E, K).to(tl.int32)
+    # In a dropless call, routed padding or a repeated choice can make a queue longer than that.
+    dropless = factor[0] >= factor[1] * DROPLESS_FACTOR
+    capacity = tl.where(dropless, tl.maximum(capacity, tl.max(counts)), capacity)
     tl.store(out.totals, num_real)
     tl.store(out.totals + 1, num_usable)
     tl.store(out.totals + 2, capacity)

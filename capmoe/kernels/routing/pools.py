@@ -53,7 +53,7 @@ def free_slots(capacity, filled_ptr, first, layout_ptr, E: tl.constexpr, POOL: t
 
 @triton.jit(do_not_specialize=["bits"])
 def pool_limit_kernel(
-    ranked_ptr, starts_ptr, totals_ptr, filled_ptr, layout_ptr, limits_ptr, bits,
+    ranked_ptr, starts_ptr, totals_ptr, filled_ptr, layout_ptr, quotas_ptr, limits_ptr, bits,
     E: tl.constexpr, POOL: tl.constexpr, PROBES: tl.constexpr,
 ):  # fmt: skip
     """Search for the number of keys that one expert keeps.
@@ -62,8 +62,8 @@ def pool_limit_kernel(
     between them, and so narrows the search by that factor.
     """
     expert, members = tl.program_id(0), tl.arange(0, triton.next_power_of_2(POOL))[None, :]
-    live = members < POOL
-    members += first_position(expert, layout_ptr, E, POOL)
+    live, first = members < POOL, first_position(expert, layout_ptr, E, POOL)
+    members += first
     if layout_ptr is not None:
         members = tl.load(layout_ptr + members, live, 0)
     starts = tl.load(starts_ptr + members, live, 0)
@@ -71,7 +71,11 @@ def pool_limit_kernel(
     free = tl.load(totals_ptr + 2) * POOL
     if filled_ptr is not None:
         free -= tl.sum(segment_lengths(filled_ptr, members, live))
-    start = tl.load(starts_ptr + expert)
+    start, moved = tl.load(starts_ptr + expert), 0
+    if quotas_ptr is not None:  # each expert's first keys go to replicas, and do not compete
+        skipped, moved = tl.load(quotas_ptr + members, live, 0), tl.load(quotas_ptr + expert)
+        starts, lengths, start = starts + skipped, lengths - skipped, start + moved
+        free = tl.load(quotas_ptr + E + first // POOL)
     high = tl.minimum(tl.load(starts_ptr + expert + 1) - start, free).to(tl.int32)
     low = tl.where(tl.sum(lengths) <= free, high, 0)
     while low < high:
@@ -82,7 +86,7 @@ def pool_limit_kernel(
         kept = tl.sum((fits & (places < high)).to(tl.int32))
         high = tl.minimum(high, low + kept * stride)
         low = tl.where(kept > 0, low + (kept - 1) * stride + 1, low)
-    tl.store(limits_ptr + expert, low)
+    tl.store(limits_ptr + expert, moved + low)
 
 
 @triton.jit
@@ -105,14 +109,14 @@ def pool_slot_kernel(
 
 def assign_pool_slots(
     ranked: Tensor, starts: Tensor, longest: int, filled: Tensor | None, layout: Tensor | None,
-    pool_size: int, out: Routed,
+    quotas: Tensor | None, pool_size: int, out: Routed,
 ) -> None:  # fmt: skip
     """Fill in the slots and the row plan, from the sorted keys that `rank` left in `ranked`."""
     num_experts, block = out.load.shape[0], tiles.MERGE_BLOCK
     limits = starts.new_empty(num_experts)
     launch(
         pool_limit_kernel, (num_experts,),
-        ranked, starts, out.totals, filled, layout, limits, longest.bit_length() - 1,
+        ranked, starts, out.totals, filled, layout, quotas, limits, longest.bit_length() - 1,
         E=num_experts, POOL=pool_size, PROBES=tiles.limit_probes(next_power_of_2(pool_size)),
         num_warps=tiles.MERGE_WARPS,
     )  # fmt: skip
