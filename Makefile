@@ -21,7 +21,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 test: setup
 	$(PYTEST) -m 'not exhaustive' $(ARGS)
 
-# The kernels' PTX in the emulator, for sm_80 and sm_90, and checks of their machine code.
+# The kernels' PTX in the emulator, and checks of their machine code.
 COMPILED := --compiled tests/compiled tests/kernels/test_tiles.py tests/ops/test_routed_padding.py
 
 test-kernels: setup

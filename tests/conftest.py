@@ -16,6 +16,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support.marks import exhaustive
 from tests.support.outcomes import Outcomes
 from tests.support.threads import backward_in_a_worker
 
@@ -71,7 +72,7 @@ def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     test_sets_arch = any("arch" in re.findall(r"\w+", str(mark.args[0])) for mark in marks)
     if compiled and "arch" in metafunc.fixturenames and not test_sets_arch:
-        metafunc.parametrize("arch", [80, 90], ids="sm_{}".format)
+        metafunc.parametrize("arch", [exhaustive(80), 90], ids="sm_{}".format)
 
 
 @pytest.hookimpl(tryfirst=True)  # this must run before `-m` deselects anything

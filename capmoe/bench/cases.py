@@ -17,7 +17,8 @@ from capmoe.bench import baselines, timing
 from capmoe.bench.agreement import BENCH_TOLERANCE, relative_error
 from capmoe.bench.baselines import Forward
 from capmoe.bench.isolation import Failure, run_isolated
-from capmoe.bench.report import Case
+from capmoe.bench.replicas import time_on_ranks
+from capmoe.bench.report import Case, Results
 from capmoe.bench.shapes import SHAPES, Settings, Shape, make_layer, set_router
 from capmoe.core.options import expert_capacity
 from capmoe.layers.moe import MoE
@@ -244,7 +245,10 @@ def _empty_kernel(a, b, c, d):  # type: ignore[no-untyped-def]
 
 
 def _host_times(shape: Shape, rounds: int) -> dict[str, timing.Timing] | Failure:
-    """This installs the stub driver, which cannot be removed, so it needs a process of its own."""
+    """The host's time for an eager decoding step on an H100, measured without a GPU.
+
+    This installs the stub driver, which cannot be removed, so it needs a process of its own.
+    """
     if not find_spec("triton"):
         return Failure("Triton is not installed")
     import triton
@@ -269,20 +273,32 @@ def _host_times(shape: Shape, rounds: int) -> dict[str, timing.Timing] | Failure
     return timing.interleaved(calls, rounds, torch.device("cpu"))
 
 
-def host_case(shape: Shape, settings: Settings) -> Case:
-    """The host's time for an eager decoding step on an H100, measured without a GPU."""
-    case: Case = {**_new_case(shape, "host"), "pass": "forward", "cuda_graph": False}
-    call = functools.partial(_host_times, shape, settings.rounds)
-    (times,) = run_isolated([call], HOST_TIMEOUT_SECONDS, 1, "spawn")
+def _isolated_case(shape: Shape, what: str, passes: str, times: Results | Failure) -> Case:
+    """A case that other processes have timed."""
+    case: Case = {**_new_case(shape, what), "pass": passes, "cuda_graph": False}
     if isinstance(times, Failure):
         return {**case, "results": {}, "not_timed": {"capmoe": times.reason}}
     unknown = dict.fromkeys(("tflops", "error", "peak_bytes", "saved_bytes"))
-    return {**case, "results": {name: t | unknown for name, t in times.items()}, "not_timed": {}}
+    return {
+        **case,
+        "results": {name: {**t, **unknown} for name, t in times.items()},
+        "not_timed": {},
+    }
 
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     if shape == SHAPES["host"] and settings.device.type != "cuda":
-        yield host_case(shape, settings)
+        call = functools.partial(_host_times, shape, settings.rounds)
+        yield _isolated_case(
+            shape, "host", "forward", *run_isolated([call], HOST_TIMEOUT_SECONDS, 1, "spawn")
+        )
+        return
+    if shape == SHAPES["replicas"]:
+        times = time_on_ranks(shape, settings.rounds)
+        yield {
+            **_isolated_case(shape, "two CPU ranks", "forward+backward", times),
+            "router": "skewed",
+        }
         return
     yield from layer_cases(shape, settings)
     if not shape.decoding:

@@ -44,10 +44,12 @@ SHAPES = {
     "small-decode": Shape(8, 512, 256, 32, 4),
     # This shape is so small that the router's matmul, which the CPU computes, adds little time.
     "host": Shape(2, 128, 128, 16, 4),
+    # These are the tokens of each of two ranks, which run on the CPU.
+    "replicas": Shape(4096, 512, 1024, 8, 2),
     "tiny": Shape(80, 32, 16, 4, 2),
 }
 GPU_SHAPES = ("fine", "qwen3", "wide", "mixtral", "decode1", "decode16", "decode64")
-CPU_SHAPES = ("small", "small-decode", "host")
+CPU_SHAPES = ("small", "small-decode", "host", "replicas")
 
 
 @dataclass(frozen=True)

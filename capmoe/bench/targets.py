@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from capmoe.bench.cases import BOUND, DOUBLE_FACTOR, EMPTY_LAUNCHES
+from capmoe.bench.replicas import EVEN
 from capmoe.bench.report import Case, print_table
 from capmoe.bench.shapes import SHAPES
 
@@ -79,6 +80,7 @@ _double_factor = _ratios(DOUBLE_FACTOR, router="dealt", **TRAINING)
 _over_bound = _inverse(_ratios(BOUND, **TRAINING))
 _decoding_time = _inverse(_ratios("grouped_mm", cuda_graph=False))
 _host_time = _inverse(_ratios(EMPTY_LAUNCHES, what="host"))
+_replica_time = _inverse(_ratios(EVEN, what="two CPU ranks", router="skewed"))
 _graphed_routing = partial(_routing_speed, cuda_graph=True)
 TARGETS: dict[Target, Measure] = {
     Target("H100", "fine", "speed over the best baseline", ">=", 1.25): _baseline_ratios,
@@ -97,6 +99,7 @@ TARGETS: dict[Target, Measure] = {
     Target("CPU", "small", "routing time over unfused", "<=", 1.3): _inverse(_routing_speed),
     Target("CPU", "small-decode", "time over grouped_mm", "<=", 1.1): _decoding_time,
     Target("CPU", "host", "time over four empty launches", "<=", 5): _host_time,
+    Target("CPU", "replicas", "skewed time over even", "<=", 1.15): _replica_time,
 }
 
 

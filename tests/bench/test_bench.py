@@ -259,3 +259,14 @@ def test_bad_input_is_one_line(flags, message, capsys):
     assert main(["bench", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.exhaustive
+def test_replicas_are_timed_on_two_ranks(tmp_path):
+    out = tmp_path / "b.json"
+    assert main(["bench", "--shapes", "replicas", "--rounds", "1", "--out", str(out)]) == 0
+    report = json.loads(out.read_text())
+    results = report["cases"][0]["results"]
+    assert results["capmoe"]["busiest_device"] == 1
+    assert results["no replicas"]["busiest_device"] == pytest.approx(1.6, abs=0.03)
+    assert report["targets"][-1]["value"] > 0

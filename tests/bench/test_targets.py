@@ -111,7 +111,7 @@ def test_the_manual_gives_the_committed_cpu_figures(goal):
 
 def test_a_full_run_measures_every_target(monkeypatch):
     """Renaming a contestant or a case must not leave a target unmeasured."""
-    for name in SHAPES.keys() - {"host"}:
+    for name in SHAPES.keys() - {"host", "replicas"}:
         monkeypatch.setitem(SHAPES, name, SHAPES["tiny"])
     monkeypatch.setattr(Settings, "graphs", (False, True))
     monkeypatch.setattr(timing, "graphed", lambda step: step)
@@ -128,5 +128,5 @@ def test_a_full_run_measures_every_target(monkeypatch):
     )
     measured = list(cases.cases(SHAPES["tiny"], settings))
     for row in targets.judge(measured, H100):
-        assert row.value is not None or row.shape == "host", row
+        assert row.value is not None or row.shape in ("host", "replicas"), row
         assert not any("not compared" in caveat for caveat in row.caveats), row

@@ -68,12 +68,14 @@ def test_the_four_shapes(arch):
                 assert min(kernel["buffer_depths"]) >= 3, (shape, kernel)
 
 
+@pytest.mark.exhaustive
 def test_blackwell_never_reads_a_copy_without_a_fence():
     cases = ("small", "decode16", "tf32", "unfused", "quantized-fp16")
     for case, kernels in compile_steps(100, *cases):
         assert case == "decode16" or "tcgen05.mma" in [each["matrix_unit"] for each in kernels]
 
 
+@pytest.mark.exhaustive
 def test_an_rtx_50_has_room_for_every_tile_that_tuning_tries_on_it():
     ((_, kernels),) = compile_steps(120, "candidates")
     assert len(kernels) > 30
@@ -101,7 +103,8 @@ def test_no_hopper_matmul_waits_needlessly(case):
             assert kernel["programs"] < 96 * num_experts, kernel
 
 
-@pytest.mark.parametrize("arch", [exhaustive(89), 90])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", [89, 90])
 def test_the_other_defaults_fit(arch):
     cases = [
         "tf32",
@@ -157,7 +160,7 @@ def test_the_other_paths_do_not_spill(case, names):
         assert not any(kernel["spilled_bytes"] for kernel in kernels), kernels
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [exhaustive(80), 90])
 def test_the_quantized_products(arch):
     steps = dict(compile_steps(arch, "quantized", "quantized-fp16", "quantized-tf32"))
     units = [kernel["matrix_unit"] for kernel in steps["quantized"]]
