@@ -187,6 +187,11 @@ def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
     )
 
 
+def has_pre_hooks(module: nn.Module) -> bool:
+    """Whether a hook of the module's own, or a replaced `forward`, runs before its code does."""
+    return bool(module._forward_pre_hooks) or "forward" in vars(module)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module runs a hook, its own or a global one, or a replaced `forward`."""
     every_module = torch.nn.modules.module

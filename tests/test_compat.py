@@ -207,6 +207,14 @@ def test_hide_from_ddp(world):
     assert "bias" in nn.parallel.DistributedDataParallel(model).parameters_to_ignore
 
 
+def test_has_pre_hooks():
+    module = nn.Identity()
+    with module.register_forward_hook(print):
+        assert not _compat.has_pre_hooks(module)
+    with module.register_forward_pre_hook(print):
+        assert _compat.has_pre_hooks(module)
+
+
 def test_has_hooks():
     module = nn.Identity()
     for register in (module.register_forward_hook, nn.modules.module.register_module_forward_hook):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from capmoe.bench.shapes import Shape
 from capmoe.core.config import route_options
-from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed
+from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed, RouteInputs
 from capmoe.kernels.experts.hidden_grad import hidden_grad
 from capmoe.kernels.experts.project import project
 from capmoe.kernels.experts.up import up
@@ -39,7 +39,7 @@ class Stages:
         self.logits = torch.randn(num_tokens, num_experts, device=device)
         routed = Routed.empty(self.logits, num_experts, self.options)
         if fill:
-            routed = route_logits(self.logits, None, self.options, "torch")
+            routed = route_logits(self.logits, RouteInputs(), self.options, "torch")
         self.gates, self.plan = routed.gates, routed.plan
         self.grad_dtype = dtype  # the weights' gradients have this dtype
         self.x = new(num_tokens, d)
@@ -55,7 +55,7 @@ class Stages:
         if self.shape.num_experts > 1:
             logits[:, 0] = -torch.inf
         logits[1::7] = -torch.inf
-        routed = route_logits(logits, None, self.options, "torch")
+        routed = route_logits(logits, RouteInputs(), self.options, "torch")
         other.gates, other.plan = routed.gates.nan_to_num(), routed.plan
         unused = (other.plan.assignment_of_row < 0)[:, None]
         other.hidden = self.hidden.masked_fill(unused, torch.nan)

@@ -67,6 +67,16 @@ class Choices(NamedTuple):
     weights: Tensor  # [T, k]
 
 
+class RouteInputs(NamedTuple):
+    """What steers routing besides the logits. Choices that are given take no bias or forcing."""
+
+    mask: Tensor | None = None  # [T] bool
+    bias: Tensor | None = None  # [E]: the expert bias
+    forced: Tensor | None = None  # [T, k]: a token's experts, unless its first entry is negative
+    layout: Tensor | None = None  # the table of a `Layout`
+    quotas: Tensor | None = None  # those of a `ReplicaPlan`, which replace the capacity
+
+
 class Routed(NamedTuple):
     """The routing op's outputs. The first four are differentiable."""
 

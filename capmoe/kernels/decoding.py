@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import ExpertWeights, Routed
+from capmoe.core.records import ExpertWeights, Routed, RouteInputs
 from capmoe.kernels import tiles
 from capmoe.kernels.experts.stage import can_cache, forward_launches, tiles_for
 from capmoe.kernels.launch import run_cached_lazily
@@ -16,9 +16,7 @@ from capmoe.kernels.tiles.matmul import MatmulTiles
 def decode(
     x: Tensor,
     logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    layout: Tensor | None,
+    inputs: RouteInputs,
     weights: ExpertWeights,
     options: RouteOptions,
     activation: str,
@@ -28,16 +26,16 @@ def decode(
     if not (0 < x.shape[0] <= tiles.FEW_TOKENS[-1] and can_cache(chosen)):
         return None
     (y,), routing = run_cached_lazily(
-        _step, 1, x, logits, mask, bias, layout, weights,
+        _step, 1, x, logits, inputs, weights,
         options=options, activation=activation, tiles=chosen,
     )  # fmt: skip
     return y, lambda: Routed(*routing())
 
 
 def _step(
-    x: Tensor, logits: Tensor, mask: Tensor | None, bias: Tensor | None, layout: Tensor | None,
-    weights: ExpertWeights, options: RouteOptions, activation: str, tiles: MatmulTiles,
+    x: Tensor, logits: Tensor, inputs: RouteInputs, weights: ExpertWeights,
+    options: RouteOptions, activation: str, tiles: MatmulTiles,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    routed = route_forward(logits, mask, bias, options, None, layout)
+    routed = route_forward(logits, inputs, options)
     y, _ = forward_launches(x, routed.gates, weights, routed.plan, activation, False, tiles)
     return y, *routed

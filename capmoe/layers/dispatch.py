@@ -9,7 +9,7 @@ from torch import Tensor
 from capmoe._compat import replaced, waited_for
 from capmoe.core.options import DROPLESS, RouteOptions
 from capmoe.core.pickling import Pickled
-from capmoe.core.records import ExpertWeights, Routed, Routing, RowMap, RowPlan
+from capmoe.core.records import ExpertWeights, Routed, RouteInputs, Routing, RowPlan
 from capmoe.ops.backend import as_dtype
 from capmoe.ops.routing import plan_replicas
 
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
 Compute = Callable[[ExpertWeights, RowPlan], Tensor]
 
 
-class CombineHandle(NamedTuple):
-    """What an all-to-all dispatcher needs to return the experts' outputs to their tokens."""
-
-    rows: RowMap  # where each token lies in the buffer that was sent
-    is_nan: Tensor  # [T, 1]: tokens that were not sent, because their routing weights are NaN
-
-
 class ExpertBatch(NamedTuple):
     """The work of the experts on this device. It is the one argument of an experts module."""
 
@@ -37,7 +30,7 @@ class ExpertBatch(NamedTuple):
     backend: str
     recompute: bool = False
     run_sharded: Callable[[Compute, ExpertWeights], Tensor] | None = None
-    combine_handle: CombineHandle | None = None
+    combine: Callable[[Tensor], Tensor] | None = None  # returns the outputs to their tokens' ranks
 
     def run(self, compute: Compute, weights: ExpertWeights) -> Tensor:
         """Apply `compute` to the weights or, if sharded, to this rank's experts and replicas."""
@@ -60,28 +53,26 @@ class Dispatcher(Pickled):
     ) -> ExpertBatch:
         return ExpertBatch(tokens, routed.gates, routed.plan, call.backend, call.recompute)
 
-    def combine(self, outputs: Tensor, batch: ExpertBatch) -> Tensor:
-        """From the experts' outputs for `batch.tokens` to the outputs for the call's tokens."""
-        return outputs
-
     def check_routing(self, routing: Routing, options: RouteOptions) -> None:
         """Raise if a routing that was made outside the layer cannot be dispatched."""
 
 
 def route_call(
-    route: Callable[..., Routed], dispatcher: Dispatcher, call: "Call"
+    route: Callable[..., Routed], dispatcher: Dispatcher, call: "Call", bias: Tensor | None = None
 ) -> tuple[Routed, "Call"]:
     """Run `route`. With replicas, count the loads and make the plan before the capacity applies."""
+    inputs = RouteInputs(call.mask, bias, call.forced_experts, call.layout)
     options = counting = call.options
     if not options.replicas:
-        return route(options), call
+        return route(inputs, options, call.backend), call
     if not options.dropless:
         no_limit = {"factor_numerator": DROPLESS[0], "factor_denominator": DROPLESS[1]}
         counting = replaced(options, **no_limit, dropless=1, competing_experts=1, loads_only=1)
-    routed = route(counting)
+    routed = route(inputs, counting, call.backend)
     counts, sender = dispatcher.share_counts(torch.cat([routed.offsets, routed.totals[:1]]))
     plan = plan_replicas(counts, sender, call.layout, options, call.backend)
-    routed = routed if options.dropless else route(options, quotas=plan.quotas)
+    if not options.dropless:
+        routed = route(replaced(inputs, quotas=plan.quotas), options, call.backend)
     return routed, replaced(call, replicas=plan)
 
 
@@ -97,9 +88,10 @@ def apply_experts(
     batch = dispatcher.dispatch(as_dtype(tokens, call.dtype), routed, call, experts)
     # The shared expert runs while the tokens travel to other ranks.
     shared = None if shared_expert is None else shared_expert(call.tokens)
-    if not dispatcher.is_local:
-        batch = replaced(batch, tokens=waited_for(batch.tokens))
-    y = dispatcher.combine(experts(batch), batch)
+    if batch.combine is None:
+        y = experts(batch)
+    else:
+        y = batch.combine(experts(replaced(batch, tokens=waited_for(batch.tokens))))
     if shared is None:
         return y
     if call.mask is not None and not call.options.routes_padding:

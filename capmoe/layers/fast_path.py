@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from capmoe._compat import backward_number, ops_are_watched
-from capmoe.core.records import Routed
+from capmoe.core.records import Routed, RouteInputs
 from capmoe.layers.experts import exposes_weights
 from capmoe.layers.inputs import Call
 from capmoe.ops.backend import stages, triton_device
@@ -50,11 +50,10 @@ def decode(layer: "MoE", call: Call, logits: Tensor, bias: Tensor | None) -> Fas
         and _are_plain(torch.bool, call.mask)
     ):
         return None
+    inputs = RouteInputs(call.mask, bias, layout=call.layout)
     with triton_device(tokens) if call.backend == "triton" else contextlib.nullcontext():
         stage = stages(call.backend).decode
-        result = stage(
-            tokens, logits, call.mask, bias, call.layout, weights, call.options, activation
-        )
+        result = stage(tokens, logits, inputs, weights, call.options, activation)
     if result is None:
         return None
     y, route = result

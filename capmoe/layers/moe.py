@@ -14,7 +14,7 @@ from capmoe.core.activations import Activation, Nonlinearity, is_gated
 from capmoe.core.config import OPTIONS, RoutingConfig
 from capmoe.core.options import Backend, Balance, Priority, Score
 from capmoe.core.ranks import compute_device
-from capmoe.core.records import Choices, Routing
+from capmoe.core.records import Choices, RouteInputs, Routing
 from capmoe.core.stats import Stats
 from capmoe.layers import stored
 from capmoe.layers.dispatch import Dispatcher, apply_experts, route_call
@@ -209,11 +209,8 @@ class MoE(BiasHolder):
             self.state.record(FastPathRecord(fast.route, call), scope)
             return fast.output if x.dim() == 2 else _compat.reshaped(fast.output, x.shape)
 
-        route = functools.partial(
-            route_logits, logits, call.mask,
-            backend=call.backend, choice_bias=bias, forced=call.forced_experts, layout=call.layout,
-        )  # fmt: skip
-        routed, call = route_call(route, self.dispatcher, call)
+        route = functools.partial(route_logits, logits)
+        routed, call = route_call(route, self.dispatcher, call, bias)
         of_sequences = sequence_loss(logits, routed, call) if by_sequence else None
         shared = self.shared_output if self.has_shared_expert else None
         y = apply_experts(self.dispatcher, self.experts, tokens, routed, call, shared)
@@ -226,7 +223,8 @@ class MoE(BiasHolder):
             return (y, routed.gates) if self.returns_gates else y  # type: ignore[return-value]
         if options.routes_padding:  # the routing that users see gives padding no slot
             options = _compat.replaced(options, routes_padding=0)
-            routed = route(options)
+            inputs = RouteInputs(call.mask, bias, call.forced_experts, call.layout)
+            routed = route(inputs, options, call.backend)
         return y, routed.public(options, self.routing.layout)
 
     def run_experts(self, x: Tensor, routing: Routing) -> Tensor:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from capmoe import reference
 from capmoe.core.records import ExpertWeights, RowMap, RowPlan
 from capmoe.ops.backend import stages
-from capmoe.ops.register import Context, Gradients, register
+from capmoe.ops.register import Context, Gradients, register, stage
 
 
 def run_unfused(
@@ -48,9 +49,7 @@ def permute(x: Tensor, rows: RowPlan | RowMap, backend: str, zero_unused: bool =
 def unpermute(rows: Tensor, is_nan: Tensor, row_map: RowMap, backend: str) -> Tensor:
     """Sum each token's rows: [R, d] to [T, d]. A token whose `is_nan` [T, 1] is true gets NaN."""
     scales = torch.where(is_nan, torch.nan, 1.0).to(torch.promote_types(rows.dtype, torch.float32))
-    return _unpermute(
-        rows, scales.expand(row_map.row_of_assignment.shape), *row_map, False, backend
-    )
+    return _unpermute(rows, scales.expand(row_map.row_of_assignment.shape), row_map, False, backend)
 
 
 def grouped_linear(
@@ -79,32 +78,24 @@ def _gather_rows(source: Tensor, index: Tensor) -> Tensor:
     return source.index_select(0, index.clamp(min=0))
 
 
-def _permute_forward(
-    x: Tensor, assignment_of_row: Tensor, row_of_assignment: Tensor, zero_unused: bool, backend: str
-) -> Tensor:
-    rows = _gather_rows(x, assignment_of_row // row_of_assignment.shape[1])
-    return rows.masked_fill_(assignment_of_row[:, None] < 0, 0.0) if zero_unused else rows
+def _permute_forward(x: Tensor, row_map: RowMap, zero_unused: bool, backend: str) -> Tensor:
+    rows = _gather_rows(x, row_map.assignment_of_row // row_map.row_of_assignment.shape[1])
+    return rows.masked_fill_(row_map.assignment_of_row[:, None] < 0, 0.0) if zero_unused else rows
 
 
-def _permute_fake(x: Tensor, assignment_of_row: Tensor, *_: object) -> Tensor:
-    return x.new_empty(assignment_of_row.shape[0], x.shape[1])
+def _permute_fake(x: Tensor, row_map: RowMap, *_: object) -> Tensor:
+    return x.new_empty(row_map.assignment_of_row.shape[0], x.shape[1])
 
 
 def _sum_rows(
-    rows: Tensor,
-    scales: Tensor | None,
-    assignment_of_row: Tensor,
-    row_of_assignment: Tensor,
-    zero_unused: bool,
-    backend: str,
+    rows: Tensor, scales: Tensor | None, row_map: RowMap, zero_unused: bool, backend: str
 ) -> Tensor:
     """`zero_unused` applies to the gradient of `rows`."""
-    return stages(backend).combine_rows(rows, scales, row_of_assignment)
+    return stages(backend).combine_rows(rows, scales, row_map.row_of_assignment)
 
 
-def _sum_rows_fake(rows: Tensor, *args: Tensor) -> Tensor:
-    row_of_assignment = args[2]
-    return rows.new_empty(row_of_assignment.shape[0], rows.shape[1])
+def _sum_rows_fake(rows: Tensor, scales: Tensor | None, row_map: RowMap, *_: object) -> Tensor:
+    return rows.new_empty(row_map.row_of_assignment.shape[0], rows.shape[1])
 
 
 def _save_row_map(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -114,11 +105,11 @@ def _save_row_map(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> N
 
 def _permute_backward(ctx: Context, grad: Tensor) -> Gradients:
     # Autograd's own formula for indexing adds with atomics, so its bits would not repeat.
-    return _unpermute(grad, None, *ctx.saved_tensors, *ctx.settings), None, None, None, None
+    return (_unpermute(grad, None, *ctx.saved_tensors, *ctx.settings),)
 
 
 def _unpermute_backward(ctx: Context, grad: Tensor) -> Gradients:
-    return _permute(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None, None
+    return (_permute(grad, *ctx.saved_tensors, *ctx.settings),)
 
 
 def _combine_gradients(
@@ -142,7 +133,7 @@ def _combine_setup(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> 
 
 
 def _combine_backward(ctx: Context, grad: Tensor) -> Gradients:
-    return *_combine_grads(grad, *ctx.saved_tensors), None, None, None, None
+    return _combine_grads(grad, *ctx.saved_tensors)
 
 
 def _linear_forward(
@@ -163,20 +154,8 @@ def _linear_fake(rows: Tensor, weight: Tensor, *args: object) -> Tensor:
     return rows.new_empty(rows.shape[0], weight.shape[2 if inputs_first else 1])
 
 
-def _weight_gradients(
-    grad: Tensor,
-    rows: Tensor,
-    offsets: Tensor,
-    inputs_first: bool,
-    dtype: torch.dtype,
-    needs: list[bool],
-    backend: str,
-) -> list[Tensor]:
-    return stages(backend).linear_weight_grads(grad, rows, offsets, inputs_first, dtype, *needs)
-
-
 def _weight_gradients_fake(grad: Tensor, rows: Tensor, offsets: Tensor, *args: Any) -> list[Tensor]:
-    (inputs_first, dtype, needs, _), inputs, outputs = args, rows.shape[1], grad.shape[1]
+    (inputs_first, dtype, *needs, _), inputs, outputs = args, rows.shape[1], grad.shape[1]
     shapes = ((inputs, outputs) if inputs_first else (outputs, inputs), (outputs,))
     return [
         rows.new_empty(offsets.shape[0] - 1, *shape, dtype=dtype)
@@ -198,7 +177,7 @@ def _linear_backward(ctx: Context, grad: Tensor) -> Gradients:
     if needs_rows:
         grads.append(_linear(grad, weight, None, None, offsets, not ctx.inputs_first, ctx.backend))
     if any(needs):
-        settings = ctx.inputs_first, ctx.weight_dtype, needs, ctx.backend
+        settings = ctx.inputs_first, ctx.weight_dtype, *needs, ctx.backend
         grads += _linear_weight_grads(grad, rows, offsets, *settings)
     return tuple(grads.pop(0) if needed else None for needed in ctx.needs_input_grad)
 
@@ -208,4 +187,6 @@ _unpermute = register("unpermute", _sum_rows, _sum_rows_fake, _save_row_map, _un
 _combine = register("combine", _sum_rows, _sum_rows_fake, _combine_setup, _combine_backward)
 _combine_grads = register("combine_backward", _combine_gradients, _combine_gradients_fake)
 _linear = register("grouped_linear", _linear_forward, _linear_fake, _linear_setup, _linear_backward)
-_linear_weight_grads = register("linear_weight_grads", _weight_gradients, _weight_gradients_fake)
+_linear_weight_grads = register(
+    "linear_weight_grads", stage(reference.linear_weight_grads), _weight_gradients_fake
+)

@@ -30,9 +30,8 @@ from capmoe.core.records import (
     RowMap,
     RowPlan,
 )
-from capmoe.layers.dispatch import CombineHandle, Compute, Dispatcher, ExpertBatch
+from capmoe.layers.dispatch import Compute, Dispatcher, ExpertBatch
 from capmoe.layers.dtensor import reduce_gradient
-from capmoe.layers.experts import exposes_weights
 from capmoe.layers.inputs import Call
 from capmoe.layers.moe import MoE
 from capmoe.ops.routing import route_all
@@ -125,9 +124,12 @@ class AllToAllDispatcher(Dispatcher):
         options, backend, group = call.options, call.backend, (self.mesh, self.dim)
         home, plan = Layout(len(routed.load), self.ranks), call.replicas
         check_whole_pools(home.num_experts // options.pool_size, self.ranks, options.replicas)
-        # Weights travel before the tokens, unless a hook of the experts has yet to provide them.
-        starts_early = plan is not None and exposes_weights(experts)
+        # Weights travel before the tokens, unless a pre-hook such as FSDP's has yet to provide
+        # them. Other hooks must not change this order, since a logger adds them on one rank only.
+        has_weights = hasattr(type(experts), "fused") and not _compat.has_pre_hooks(experts)
+        starts_early = plan is not None and has_weights
         prepared = self._prepare(call, experts.fused()[0]) if starts_early else None
+        # From here on, each rank's replicas count as further experts, numbered after its own.
         layout = Layout(home.num_experts + self.ranks * options.replicas, self.ranks)
         chosen = routed.experts if plan is None else destinations(routed, plan, home)
         chosen = chosen.where(routed.row_of_assignment >= 0, -1)
@@ -162,16 +164,13 @@ class AllToAllDispatcher(Dispatcher):
             rows = rows_of(home.experts_per_device, options.replicas, sizes.hosted_rows)
             return outputs + compute(borrowed(), rows)
 
-        handle = CombineHandle(row_map, ~routed.gates.detach().sum(1, keepdim=True).isfinite())
-        return ExpertBatch(
-            received, gates.contiguous(), local_rows, backend, call.recompute, run, handle
-        )
+        def combine(outputs: Tensor) -> Tensor:
+            """A token whose routing weights are NaN was not sent, and its output is NaN."""
+            is_nan = ~routed.gates.detach().sum(1, keepdim=True).isfinite()
+            return unpermute(waited_for(all_to_all(outputs, group)), is_nan, row_map, backend)
 
-    def combine(self, outputs: Tensor, batch: ExpertBatch) -> Tensor:
-        assert batch.combine_handle is not None
-        row_map, is_nan = batch.combine_handle
-        replies = waited_for(all_to_all(outputs, (self.mesh, self.dim)))
-        return unpermute(replies, is_nan, row_map, batch.backend)
+        gates = gates.contiguous()
+        return ExpertBatch(received, gates, local_rows, backend, call.recompute, run, combine)
 
     def _metadata(
         self, experts: Tensor, gates: Tensor, top_k: int, row_map: RowMap, backend: str

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from capmoe.core.checks import MAX_ASSIGNMENTS, check_int, check_weight
 from capmoe.core.config import Kind
+from capmoe.core.ranks import CPU, gather
 from capmoe.layers.model import moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.renumbering import checked_rules, layouts_of
@@ -54,8 +55,7 @@ def check_on_all_ranks(
 def _gather(value: object, mesh: DeviceMesh) -> dict[int, Any]:
     known = {dist.get_rank(): value}
     for dim in range(mesh.ndim):
-        parts: list[Any] = [None] * mesh.size(dim)
-        dist.all_gather_object(parts, known, mesh.get_group(dim))
+        parts = gather(mesh.get_group(dim), CPU, known)
         known = {rank: item for part in parts for rank, item in part.items()}
     return known
 

@@ -22,7 +22,8 @@ from capmoe.ops.rows import permute
 def destinations(routed: Routed, plan: ReplicaPlan, layout: Layout) -> Tensor:
     """Each assignment's expert or replica. Each rank's replicas are numbered after its experts."""
     experts, slots, replicas = routed.experts, routed.slots, plan.ends.shape[1]
-    # An expert's first slots go to its replicas, so a slot belongs to the next end above it.
+    # An expert's first slots go to its replicas, each of which takes them up to its end. So among
+    # the replicas sorted by (expert, end), a slot belongs to the first one after (expert, slot).
     ends, by_end = ((plan.experts << 32) + plan.ends).flatten().sort(stable=True)
     next_end = torch.searchsorted(ends, (experts << 32) + slots, right=True)
     replica = by_end[next_end.clamp(max=len(ends) - 1)]

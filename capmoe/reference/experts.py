@@ -14,7 +14,7 @@ from torch import Tensor
 
 from capmoe.core.activations import spec_of
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed, RowPlan
+from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed, RouteInputs, RowPlan
 from capmoe.reference.activations import activate_backward, activate_fused
 from capmoe.reference.routing import route_forward
 from capmoe.reference.scores import Scored, choose
@@ -95,9 +95,7 @@ def _add_few_rows(
 def decode(
     x: Tensor,
     logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    layout: Tensor | None,
+    inputs: RouteInputs,
     weights: ExpertWeights,
     options: RouteOptions,
     activation: str,
@@ -112,13 +110,14 @@ def decode(
     scored = Scored(logits, None, options)
     if scored.is_routed is not None or torch.is_autocast_enabled("cpu"):
         return None
-    experts, _ = choose(scored, bias, options)
+    experts, _ = choose(scored, inputs.bias, options)
     order = priority_order(experts, scored.scores.gather(1, experts), options)
     ends = experts.view(-1).bincount(minlength=logits.shape[1]).cumsum(0, dtype=torch.int32)
     out, gates = logits.new_zeros(x.shape), scored.weights(experts, experts, options)
     _add_few_rows(out, x, gates, weights, activation, order, ends)
-    bias = None if bias is None else bias.clone()  # the layer's may change before anyone asks
-    return out.to(x.dtype), functools.partial(route_forward, logits, mask, bias, options)
+    if inputs.bias is not None:  # the layer's may change before anyone asks
+        inputs = inputs._replace(bias=inputs.bias.clone())
+    return out.to(x.dtype), functools.partial(route_forward, logits, inputs, options)
 
 
 def experts_forward(
@@ -148,9 +147,8 @@ def experts_forward(
     return out.to(x.dtype), saved
 
 
-def pre_activations(x: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str) -> Tensor:
+def _pre_activations(x: Tensor, weights: ExpertWeights, plan: RowPlan) -> Tensor:
     """The same bits that `experts_forward` would have saved."""
-    weights = _transposed(weights) if spec_of(activation).is_interleaved else weights
     used = int(plan.offsets[-1])
     saved = x.new_empty(len(plan.assignment_of_row), weights.up.shape[1])
     saved[used:] = 0
@@ -174,9 +172,11 @@ def experts_backward(
     needs: ExpertNeeds,
     weight_dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The gradients that `needs` asks for, in its order."""
+    """The gradients that `needs` asks for, in its order. An empty `saved` is computed again."""
     wide, is_interleaved = gates.dtype, spec_of(activation).is_interleaved
     weights = _transposed(weights) if is_interleaved else weights
+    if len(saved) < len(plan.assignment_of_row):
+        saved = _pre_activations(x, weights, plan)
     d_x = x.new_zeros(x.shape if needs.x else 0, dtype=wide)
     row_gates = gates.flatten()[plan.assignment_of_row, None]
     d_row_gates = gates.new_zeros(len(row_gates) + 1)  # the extra one is for row -1, and stays zero

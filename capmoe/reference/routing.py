@@ -4,20 +4,13 @@ import torch
 from torch import Tensor
 
 from capmoe.core.options import Layout, RouteOptions
-from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, RowPlan
+from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, RouteInputs, RowPlan
 from capmoe.reference.scores import Scored, choose, top_k
-from capmoe.reference.slots import admit, fill_slots, plan_of, pools_of, queue
+from capmoe.reference.slots import admit, fill_slots, plan_of, queue
 
 
-def route_forward(
-    logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    options: RouteOptions,
-    forced: Tensor | None = None,
-    layout: Tensor | None = None,
-    quotas: Tensor | None = None,
-) -> Routed:
+def route_forward(logits: Tensor, inputs: RouteInputs, options: RouteOptions) -> Routed:
+    mask, bias, forced, layout, quotas = inputs
     (num_tokens, num_experts), k = logits.shape, options.top_k
     scored = Scored(logits, mask, options)
     num_real = num_tokens if mask is None else int(mask.sum())
@@ -38,11 +31,12 @@ def route_forward(
         slots = queues.ranks
         plan = RowPlan(queues.starts.int(), queues.order.int(), queues.positions.int())
     else:
-        slots, filled, capacity = fill_slots(queues, scores, num_real, options, layout, quotas)
+        slots, filled, capacity = fill_slots(queues, num_real, inputs, options)
+        size = options.competing_experts  # if each expert competes alone, no layout matters
+        pools = Layout(num_experts, num_experts // size, layout if size > 1 else None)
         for _ in range(options.reroute):
             is_waiting = (slots < 0) & (asking < num_experts)
-            pools = pools_of(num_experts, options, layout)
-            room = pools.experts_per_device * capacity - pools.sum_by_device(filled)
+            room = size * capacity - pools.sum_by_device(filled)
             experts, slots, filled = _reroute(
                 experts, slots, filled, is_waiting, selection, scored.scores, pools, room, options
             )
@@ -107,7 +101,7 @@ def _reroute(
 
     scores = scores.gather(1, candidates)
     queues = queue(candidates.where(is_trying, num_experts), scores, num_experts, options)
-    ranks, admitted = admit(queues, scores, pools, room, options)
+    ranks, admitted = admit(queues, pools, room, options)
     slots = (ranks + filled[candidates]).where(ranks >= 0, slots)
     return candidates.where(ranks >= 0, experts), slots, filled + admitted
 
@@ -122,14 +116,9 @@ def _weight_sources(scored: Scored, topk_experts: Tensor, experts: Tensor) -> Te
 
 
 def assign_choices(
-    choices: Choices,
-    mask: Tensor | None,
-    num_experts: int,
-    options: RouteOptions,
-    layout: Tensor | None = None,
-    quotas: Tensor | None = None,
+    choices: Choices, num_experts: int, inputs: RouteInputs, options: RouteOptions
 ) -> Routed:
-    experts, weights = choices
+    (experts, weights), mask = choices, inputs.mask
     is_real = experts.new_ones(len(experts), dtype=torch.bool) if mask is None else mask
     is_routed = torch.ones_like(is_real) if options.routes_padding else is_real
     in_range = (experts >= 0) & (experts < num_experts) & is_routed[:, None]
@@ -138,9 +127,7 @@ def assign_choices(
     num_real, num_counted = int(is_real.sum()), int((is_real & ~is_nan[:, 0]).sum())
 
     queues = queue(experts.where(is_valid, num_experts), weights, num_experts, options, signed=True)
-    slots, filled, capacity = fill_slots(
-        queues, weights, num_real, options, layout, quotas, signed=True
-    )
+    slots, filled, capacity = fill_slots(queues, num_real, inputs, options)
     load = experts[is_valid & is_real[:, None]].bincount(minlength=num_experts)
     no_loss = 0.0 if num_counted == num_real else torch.nan
     return Routed(
@@ -158,7 +145,7 @@ def assign_choices(
     )
 
 
-def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
+def route_backward(saved: RoutedSaved, grads: RoutedGrads, options: RouteOptions) -> Tensor:
     scored, experts = Scored(saved.logits, saved.mask, options), saved.experts
     divisor, d_log_scores = max(int(saved.totals[0]), 1), torch.zeros_like(saved.logits)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capmoe.core.options import Layout, RouteOptions
-from capmoe.core.records import RowPlan
+from capmoe.core.records import RouteInputs, RowPlan
 from capmoe.reference.scores import FEW_KEYS
 
 INDEX_BITS = 21
@@ -20,6 +20,8 @@ class Queues(NamedTuple):
     """The assignments sorted by expert, and within an expert by priority."""
 
     experts: Tensor  # [T, k]
+    scores: Tensor  # [T, k]
+    signed: bool  # whether a score may be negative
     order: Tensor  # [T * k]: the assignment at each position
     positions: Tensor  # [T, k]: the position of each assignment
     ranks: Tensor  # [T, k]: each assignment's position within its expert's queue
@@ -57,17 +59,12 @@ def queue(
     positions.view(-1).scatter_(0, order, torch.arange(len(flat), device=flat.device))
     lengths = flat.bincount(minlength=num_experts)[:num_experts]
     starts = F.pad(lengths.cumsum(0), (1, 0))
-    return Queues(experts, order, positions, positions - starts.take(experts), lengths, starts)
+    ranks = positions - starts.take(experts)
+    return Queues(experts, scores, signed, order, positions, ranks, lengths, starts)
 
 
 def admit(
-    queues: Queues,
-    scores: Tensor,
-    pools: Layout,
-    room: Tensor,
-    options: RouteOptions,
-    signed: bool = False,
-    moved: Tensor | None = None,
+    queues: Queues, pools: Layout, room: Tensor, options: RouteOptions, moved: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Give each pool's free slots, `room` [P], to the assignments with the highest priority.
 
@@ -78,10 +75,10 @@ def admit(
     if moved is not None:
         admitted = admitted - moved
         experts = experts.where(queues.ranks >= F.pad(moved, (0, 1)).take(experts), num_experts)
-    if pools.experts_per_device == 1:
+    if options.competing_experts == 1:
         admitted = admitted.minimum(room)
     elif (pools.sum_by_device(admitted) > room).any():
-        pooled = queue(pools.device_of(experts), scores, len(room), options, signed)
+        pooled = queue(pools.device_of(experts), queues.scores, len(room), options, queues.signed)
         is_kept = pooled.ranks < F.pad(room, (0, 1)).take(pooled.experts)
         admitted = experts[is_kept].bincount(minlength=num_experts)
     admitted = admitted if moved is None else admitted + moved
@@ -99,26 +96,15 @@ def plan_of(experts: Tensor, slots: Tensor, filled: Tensor, options: RouteOption
     return RowPlan(offsets.int(), assignments[:-1].int(), rows.int())
 
 
-def pools_of(num_experts: int, options: RouteOptions, layout: Tensor | None) -> Layout:
-    """The experts that compete for slots. If each has its own, the layout does not matter."""
-    size = options.competing_experts
-    return Layout(num_experts, num_experts // size, layout if size > 1 else None)
-
-
 def fill_slots(
-    queues: Queues,
-    scores: Tensor,
-    num_real: int,
-    options: RouteOptions,
-    layout: Tensor | None,
-    quotas: Tensor | None,
-    signed: bool = False,
+    queues: Queues, num_real: int, inputs: RouteInputs, options: RouteOptions
 ) -> tuple[Tensor, Tensor, int]:
     """The slots [T, k], the number that each expert filled, and the capacity."""
-    pools = pools_of(len(queues.lengths), options, layout)
-    capacity = options.capacity(num_real, pools.num_experts)
+    num_experts, size, quotas = len(queues.lengths), options.competing_experts, inputs.quotas
+    pools = Layout(num_experts, num_experts // size, inputs.layout)
+    capacity = options.capacity(num_real, num_experts)
     if options.dropless:  # routed padding, or a repeated choice, can make a queue longer than that
         capacity = max(capacity, int(queues.lengths.max()))
-    room = queues.lengths.new_full((pools.num_devices,), pools.experts_per_device * capacity)
-    moved, room = (None, room) if quotas is None else quotas.split([pools.num_experts, len(room)])
-    return *admit(queues, scores, pools, room, options, signed, moved), capacity
+    room = queues.lengths.new_full((pools.num_devices,), size * capacity)
+    moved, room = (None, room) if quotas is None else quotas.split([num_experts, len(room)])
+    return *admit(queues, pools, room, options, moved), capacity

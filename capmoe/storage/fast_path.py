@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from capmoe._compat import has_hooks
 from capmoe.core.config import RoutingConfig
-from capmoe.core.records import Routed
+from capmoe.core.records import Routed, RouteInputs
 from capmoe.layers.fast_path import FastResult
 from capmoe.layers.inputs import Call
 from capmoe.layers.moe import MoE
@@ -59,7 +59,7 @@ class CpuFastPath:
         for siblings, name, module in self.skipped:
             if siblings.get(name) is not module or has_hooks(module):
                 return None
-        route = functools.partial(route_logits, logits, mask, options, backend, bias)
+        route = functools.partial(route_logits, logits, RouteInputs(mask, bias), options, backend)
         values, arguments = logits.contiguous().numpy(), _top_k_arguments(layer.routing)
         if arguments is not None and bias is None and _all_finite(values):
             plan = _top_k_plan(values, *arguments)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
+from capmoe.core.records import RouteInputs
 from capmoe.layers.dispatch import ExpertBatch
 from capmoe.layers.moe import MoE
 from capmoe.ops.backend import autocast_dtype, resolve, stages, triton_device, without_autocast
@@ -146,7 +147,7 @@ def _prefetch_experts(layer: MoE, x: Tensor) -> None:
     # This bypasses `__call__`, whose hooks would record these logits as the layer's.
     logits = layer.gate.forward(x).to(torch.promote_types(x.dtype, torch.float32))
     options, backend = layer.routing.resolve(layer.training), resolve(layer.backend, x)
-    load = route_logits(logits, None, options, backend, layer.expert_bias.value).load
+    load = route_logits(logits, RouteInputs(bias=layer.expert_bias.value), options, backend).load
     cast(Pool, layer.experts.pool).prefetch(load.nonzero().flatten().tolist())
 
 

@@ -5,6 +5,7 @@ import torch
 
 import capmoe
 from capmoe.core.config import route_options
+from capmoe.core.records import RouteInputs
 from capmoe.kernels import tiles
 from capmoe.ops.routing import route_logits
 from tests.layers.test_replicas import skewed
@@ -89,7 +90,7 @@ def test_replayed_choices(gpu, tokens):
     logits, forced = torch.randn(tokens, 13), torch.rand(tokens, 13).topk(3).indices.int()
     forced[::4] = -1
     ours, theirs = (
-        route_logits(logits, None, route_options(13, 3, 0.8), backend, None, forced)
+        route_logits(logits, RouteInputs(forced=forced), route_options(13, 3, 0.8), backend)
         for backend in ("triton", "torch")
     )
     torch.testing.assert_close(ours, theirs)

@@ -6,7 +6,7 @@ import torch
 import capmoe
 from capmoe.core.activations import INTERLEAVED
 from capmoe.core.config import route_options
-from capmoe.core.records import ExpertWeights
+from capmoe.core.records import ExpertWeights, RouteInputs
 from capmoe.ops.experts import run_experts
 from capmoe.ops.routing import route_logits
 from tests.support.compare import TOLERANCE, assert_near
@@ -16,7 +16,7 @@ LIMIT, ALPHA, SHIFT = 1.0, 1.702, 1.0
 
 def check_clamped(backend, tokens, d, h, dtype, interleaved, recompute=False):
     torch.manual_seed(0)
-    routed = route_logits(torch.randn(tokens, 3), None, route_options(3, 2, 0.9), "torch")
+    routed = route_logits(torch.randn(tokens, 3), RouteInputs(), route_options(3, 2, 0.9), "torch")
     shapes = [(3, d, 2 * h), (3, h, d)] if interleaved else [(3, 2 * h, d), (3, d, h)]
     # On a coarse grid the pre-activations are exact, so no rounding moves one across the limit.
     x = torch.randint(-1, 2, (tokens, d)) / 4

@@ -26,7 +26,7 @@ def placed_and_renumbered(**options):
 @pytest.mark.parametrize("training", [True, False], ids=["training", "decoding"])
 def test_it_drops_what_renumbering_the_experts_would(target, training):
     layers = placed_and_renumbered(reroute=1, backend=target.backend)
-    x = torch.randn(100 if training else 30, 8)
+    x = torch.randn(100 if training else 30, 8) + 1  # the offset skews the loads
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(*(layer.train(training)(x) for layer in layers))
     placed, renumbered = (layer.stats for layer in layers)

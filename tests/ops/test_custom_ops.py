@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import capmoe
 from capmoe.core.config import route_options
-from capmoe.core.records import Choices
+from capmoe.core.records import Choices, RouteInputs
 from capmoe.ops.backend import stages
 from capmoe.ops.routing import route_all, route_logits
 from tests.support.compare import assert_same_bits, step
@@ -29,7 +29,7 @@ def test_router_logits_passes_opcheck(target, dtype):
     opcheck(ops.router_logits, (x, weight))
 
 
-@pytest.mark.parametrize("stage", stages("torch").__all__)
+@pytest.mark.parametrize("stage", dict(inspect.getmembers(stages("torch"), inspect.isfunction)))
 def test_both_backends_have_each_stage_with_the_same_signature(stage):
     pytest.importorskip("triton")
     reference, kernel = (getattr(stages(backend), stage) for backend in ("torch", "triton"))
@@ -49,7 +49,7 @@ def test_route_and_its_backward_pass_opcheck(target, plain):
     settings = (list(options), target.backend)
     opcheck(ops.route, (logits, mask, bias, forced, None, None, *settings))
 
-    routed = route_logits(logits.detach(), mask, options, target.backend)
+    routed = route_logits(logits.detach(), RouteInputs(mask), options, target.backend)
     grads = (None, torch.randn(9, 2), torch.randn(3), None)
     saved = (routed.experts, routed.topk_experts, routed.row_of_assignment, routed.totals)
     opcheck(ops.route_backward, (logits.detach(), mask, *saved, *grads, *settings))
@@ -59,7 +59,7 @@ def test_route_and_its_backward_pass_opcheck(target, plain):
 def test_experts_and_its_backward_pass_opcheck(target, bias):
     # Every buffer must be full, because opcheck also compares the second output's unused rows.
     options = route_options(2, 2, 0.5)
-    routed = route_logits(torch.randn(6, 2), None, options, target.backend)
+    routed = route_logits(torch.randn(6, 2), RouteInputs(), options, target.backend)
     biases = (leaf(2, 10), leaf(2, 8)) if bias else (None, None)
     inputs = (leaf(6, 8), routed.gates.requires_grad_(), leaf(2, 10, 8), leaf(2, 8, 5), *biases)
     opcheck(ops.experts, (*inputs, None, None, *routed.plan, "swiglu", True, target.backend))
@@ -69,7 +69,17 @@ def test_experts_and_its_backward_pass_opcheck(target, bias):
     needs = [True, True, False, True, bias, bias]
     opcheck(
         ops.experts_backward,
-        (y, saved, *inputs, *routed.plan, "swiglu", torch.float32, needs, target.backend),
+        (
+            y,
+            *inputs[:2],
+            saved,
+            *inputs[2:],
+            *routed.plan,
+            "swiglu",
+            needs,
+            y.dtype,
+            target.backend,
+        ),
     )
 
 
@@ -78,7 +88,7 @@ def test_experts_and_its_backward_pass_opcheck(target, bias):
 @pytest.mark.exhaustive_if(target="torch", inputs_first=True)
 def test_the_unfused_ops_pass_opcheck(target, inputs_first):
     choices, backend = Choices(torch.tensor([[0, 1], [1, 2], [2, 0]]), leaf(3, 2)), target.backend
-    opcheck(ops.assign, (*choices, None, None, None, 2, list(route_options(2, 2, 0.5)), backend))
+    opcheck(ops.assign, (*choices, 2, *RouteInputs(), list(route_options(2, 2, 0.5)), backend))
     plan = route_all(choices, 2, backend, "position").plan
     opcheck(ops.permute, (leaf(3, 4), *plan[1:], True, backend))
     opcheck(ops.unpermute, (leaf(6, 4), None, *plan[1:], True, backend))
@@ -91,7 +101,7 @@ def test_the_unfused_ops_pass_opcheck(target, inputs_first):
     rows = (torch.randn(6, 5), torch.randn(6, 4))
     opcheck(
         ops.linear_weight_grads,
-        (*rows, plan.offsets, inputs_first, torch.float32, [True, True], backend),
+        (*rows, plan.offsets, inputs_first, torch.float32, True, True, backend),
     )
 
 

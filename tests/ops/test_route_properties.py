@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import capmoe
 from capmoe.bench.agreement import without_near_ties
 from capmoe.core.config import layout_table, route_options
+from capmoe.core.records import RouteInputs
 from capmoe.ops.routing import route_logits
 from tests.support import oracle
 from tests.support.marks import exhaustive, exhaustive_on_triton, pairwise, triton_is_exhaustive
@@ -59,7 +60,7 @@ def check_routing(
     layout = router.get("layout")
     table = layout and layout_table(layout, target.device)
     routed = route_logits(
-        logits.to(target.device), mask, options, target.backend, bias, None, table
+        logits.to(target.device), RouteInputs(mask, bias, layout=table), options, target.backend
     )
 
     limit = oracle.capacity(sum(real), experts, top_k, factor, min_capacity)

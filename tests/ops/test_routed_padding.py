@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from capmoe.core.config import route_options
+from capmoe.core.records import RouteInputs
 from capmoe.ops.routing import route_logits
 
 
@@ -14,8 +15,12 @@ def test_routed_padding_gets_rows_but_is_not_counted(target, tokens, score):
     logits[:4, 1] = -torch.inf
     logits.requires_grad_()
     options, d_gates = route_options(6, 2, None, score=score), torch.randn(tokens, 2)
-    routed = route_logits(logits, mask, options._replace(routes_padding=1), target.backend)
-    unmasked, masked = (route_logits(logits, m, options, "torch") for m in (None, mask))
+    routed = route_logits(
+        logits, RouteInputs(mask), options._replace(routes_padding=1), target.backend
+    )
+    unmasked, masked = (
+        route_logits(logits, RouteInputs(m), options, "torch") for m in (None, mask)
+    )
 
     def results(rows, counts):
         losses = [counts.balance_loss, counts.z_loss]

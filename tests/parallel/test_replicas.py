@@ -93,6 +93,15 @@ def test_each_rank_computes_the_same_number_of_rows():
 
 
 @on_ranks(2)
+def test_a_hook_on_one_rank_does_not_reorder_the_collectives():
+    layer, reference = with_replicas(moe())
+    expert_parallel(layer, mesh_1d())
+    if dist.get_rank() == 0:
+        layer.experts.register_forward_hook(lambda *_: None)
+    assert_same_step(layer, reference, skewed_batches())
+
+
+@on_ranks(2)
 def test_under_autocast_the_bits_repeat():
     layer, reference = with_replicas(moe(dtype=torch.float32))
     expert_parallel(layer, mesh_1d())

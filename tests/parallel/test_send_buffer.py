@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from capmoe.core.config import route_options
 from capmoe.core.options import Layout
+from capmoe.core.records import RouteInputs
 from capmoe.ops.routing import route_logits
 from capmoe.ops.rows import permute, unpermute
 from capmoe.parallel.dispatch import send_buffer_rows
@@ -26,7 +27,7 @@ def test_a_rank_is_sent_each_of_its_tokens_once(
     num_experts, x = ranks * local_experts, torch.randn(tokens, 5)
     pools = ranks if pooled else None
     options = route_options(num_experts, min(top_k, num_experts), factor, pools=pools)
-    routed = route_logits(torch.randn(tokens, num_experts), None, options, "torch")
+    routed = route_logits(torch.randn(tokens, num_experts), RouteInputs(), options, "torch")
     rows, _ = options.max_message_sizes(max(tokens, 1), Layout(num_experts, ranks))
     owners = (routed.experts // local_experts).where(routed.slots >= 0, -1)
     is_sent = torch.stack([(owners == rank).any(1) for rank in range(ranks)])

@@ -17,7 +17,7 @@ from capmoe.bench.stages import Stages
 from capmoe.bench.tune import candidates
 from capmoe.core.activations import spec_of
 from capmoe.core.config import route_options
-from capmoe.core.records import Choices, ExpertWeights
+from capmoe.core.records import Choices, ExpertWeights, RouteInputs
 from capmoe.kernels import multiply_quantized, tiles
 from capmoe.kernels.tiles.matmul import Tile
 from capmoe.ops import rows
@@ -50,7 +50,7 @@ def training_step(
     options = route_options(experts, top_k, 1.25, **ROUTERS[router])
     choice_bias = torch.empty(experts) if router else None
     layout = torch.empty(2, experts, dtype=torch.int32) if router == "layout" else None
-    routed = route_logits(logits, None, options, "triton", choice_bias, None, layout)
+    routed = route_logits(logits, RouteInputs(bias=choice_bias, layout=layout), options, "triton")
     y = run_experts(x, routed.gates, weights, routed.plan, activation, "triton")
     leaves = [x, logits, *(weight for weight in weights if weight is not None)]
     torch.autograd.grad([y, routed.balance_loss], leaves, [torch.empty_like(y), None])

@@ -234,14 +234,7 @@ class OwnRouterLayer(ModelLayer):
         call = prepare_call(self, tokens, None, scope)
         if not (self.training or call.options.dropless):
             warn_if_capacity_is_tiny(self, call)
-        route = functools.partial(
-            route_choices,
-            choices,
-            call.mask,
-            self.num_experts,
-            backend=call.backend,
-            layout=call.layout,
-        )
+        route = functools.partial(route_choices, choices, self.num_experts)
         routed, call = route_call(route, self.dispatcher, call)
         gates = routed.gates.to(torch.promote_types(call.dtype, torch.float32))
         routed = replaced(routed, gates=gates)

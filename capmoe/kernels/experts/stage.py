@@ -57,11 +57,6 @@ def forward_launches(
     return combine(y, gates, plan.row_of_assignment), saved
 
 
-def pre_activations(x: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str) -> Tensor:
-    tiles = tiles_for(weights, plan.assignment_of_row.shape[0], activation)
-    return up(x, weights, plan, activation, True, tiles.up)[1]
-
-
 def experts_backward(
     grad: Tensor,
     x: Tensor,
@@ -74,6 +69,8 @@ def experts_backward(
     weight_dtype: torch.dtype,
 ) -> list[Tensor]:
     tiles = tiles_for(weights, plan.assignment_of_row.shape[0], activation)
+    if saved.shape[0] < plan.assignment_of_row.shape[0]:  # forward did not keep them
+        saved = up(x, weights, plan, activation, True, tiles.up)[1]
     settings = {"activation": activation, "needs": needs, "weight_dtype": weight_dtype}
     return [
         *_run(_backward_launches, grad, x, gates, saved, weights, plan, tiles=tiles, **settings)

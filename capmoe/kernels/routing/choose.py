@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Choices, Routed
+from capmoe.core.records import Choices, Routed, RouteInputs
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv, next_power_of_2
 from capmoe.kernels.launch import launch
@@ -172,20 +172,14 @@ def router_constants(num_experts: int, options: RouteOptions) -> dict[str, int]:
     }
 
 
-def choose(
-    logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    forced: Tensor | None,
-    options: RouteOptions,
-    out: Routed,
-) -> Partials:
+def choose(logits: Tensor, inputs: RouteInputs, options: RouteOptions, out: Routed) -> Partials:
     num_tokens, num_experts = logits.shape
     constants = router_constants(num_experts, options)
     partials = Partials.empty(out, constants["BLOCK_T"], options)
     launch(
         choose_kernel, (len(partials.counts),),
-        logits, mask, bias, forced, out.experts, out.topk_experts if options.reroute else None,
+        logits, inputs.mask, inputs.bias, inputs.forced,
+        out.experts, out.topk_experts if options.reroute else None,
         out.scores, out.gates, out.slots, out.row_of_assignment, out.assignment_of_row,
         partials.counts, partials.loads, partials.probs, partials.sums,
         num_tokens, out.assignment_of_row.shape[0], partials.tokens_per_program,

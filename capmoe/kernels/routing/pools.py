@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from capmoe.core.records import Routed
+from capmoe.core.records import Routed, RouteInputs
 from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
@@ -108,15 +108,16 @@ def pool_slot_kernel(
 
 
 def assign_pool_slots(
-    ranked: Tensor, starts: Tensor, longest: int, filled: Tensor | None, layout: Tensor | None,
-    quotas: Tensor | None, pool_size: int, out: Routed,
+    ranked: Tensor, starts: Tensor, longest: int, filled: Tensor | None, inputs: RouteInputs,
+    pool_size: int, out: Routed,
 ) -> None:  # fmt: skip
     """Fill in the slots and the row plan, from the sorted keys that `rank` left in `ranked`."""
     num_experts, block = out.load.shape[0], tiles.MERGE_BLOCK
     limits = starts.new_empty(num_experts)
     launch(
         pool_limit_kernel, (num_experts,),
-        ranked, starts, out.totals, filled, layout, quotas, limits, longest.bit_length() - 1,
+        ranked, starts, out.totals, filled, inputs.layout, inputs.quotas, limits,
+        longest.bit_length() - 1,
         E=num_experts, POOL=pool_size, PROBES=tiles.limit_probes(next_power_of_2(pool_size)),
         num_warps=tiles.MERGE_WARPS,
     )  # fmt: skip

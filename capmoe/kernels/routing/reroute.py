@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Routed
+from capmoe.core.records import Routed, RouteInputs
 from capmoe.kernels import tiles
 from capmoe.kernels.device import cdiv
 from capmoe.kernels.launch import launch
@@ -138,20 +138,15 @@ def admit_kernel(
 
 
 def propose(
-    logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    layout: Tensor | None,
-    options: RouteOptions,
-    out: Routed,
-    partials: Partials,
+    logits: Tensor, inputs: RouteInputs, options: RouteOptions, out: Routed, partials: Partials
 ) -> tuple[Routed, Tensor]:
     """Return the proposals in the form of `choose`'s output, and `filled`. Reuses `partials`."""
     filled = torch.empty_like(out.offsets)
     new = Routed.empty(logits, logits.shape[1], options._replace(reroute=0))
     launch(
         propose_kernel, (len(partials.counts),),
-        logits, mask, bias, layout, out.offsets, out.totals, out.topk_experts, out.experts,
+        logits, inputs.mask, inputs.bias, inputs.layout,
+        out.offsets, out.totals, out.topk_experts, out.experts,
         out.slots, filled, new.experts, new.scores, new.gates, new.row_of_assignment,
         partials.counts, len(logits), partials.tokens_per_program, options.gate_scale,
         POOL=options.competing_experts, **router_constants(logits.shape[1], options),

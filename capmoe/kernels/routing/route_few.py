@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Choices, Routed
+from capmoe.core.records import Choices, Routed, RouteInputs
 from capmoe.kernels import tiles
 from capmoe.kernels.device import next_power_of_2
 from capmoe.kernels.launch import launch
@@ -146,16 +146,10 @@ def _constants(num_tokens: int, num_experts: int, options: RouteOptions) -> dict
 
 
 def route_few(
-    logits: Tensor | None,
-    given: Choices | None,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    forced: Tensor | None,
-    layout: Tensor | None,
-    options: RouteOptions,
-    out: Routed,
+    source: Tensor | Choices, inputs: RouteInputs, options: RouteOptions, out: Routed
 ) -> None:
-    """Route from either `logits` or the `given` choices. The other is None."""
+    """Route from logits, or from given choices."""
+    logits, choices = (source, None) if isinstance(source, Tensor) else (None, source)
     num_tokens, num_experts = out.slots.shape[0], out.load.shape[0]
     new = filled = None
     if options.reroute:
@@ -163,7 +157,7 @@ def route_few(
         filled = out.offsets.new_empty(num_experts + 1)
     launch(
         route_few_kernel, (1,),
-        logits, given, mask, bias, forced, layout, out, new, filled,
+        logits, choices, inputs.mask, inputs.bias, inputs.forced, inputs.layout, out, new, filled,
         out.offsets.new_empty(3 * num_experts + 1), out.scores.new_empty(num_experts + 3),
         num_tokens, out.assignment_of_row.shape[0], options.gate_scale,
         options.factor_numerator, options.factor_denominator, options.min_capacity,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved
+from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, RouteInputs
 from capmoe.kernels import tiles
 from capmoe.kernels.launch import run_cached
 from capmoe.kernels.routing.choose import Partials, choose, copy_choices
@@ -16,79 +16,51 @@ from capmoe.kernels.routing.reroute import admit, propose
 from capmoe.kernels.routing.route_few import route_few
 
 
-def route_forward(
-    logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    options: RouteOptions,
-    forced: Tensor | None = None,
-    layout: Tensor | None = None,
-    quotas: Tensor | None = None,
-) -> Routed:
-    return Routed(*run_cached(_route, logits, mask, bias, forced, layout, quotas, options=options))
+def route_forward(logits: Tensor, inputs: RouteInputs, options: RouteOptions) -> Routed:
+    return Routed(*run_cached(_route, logits, inputs, options=options))
 
 
 def assign_choices(
-    choices: Choices,
-    mask: Tensor | None,
-    num_experts: int,
-    options: RouteOptions,
-    layout: Tensor | None = None,
-    quotas: Tensor | None = None,
+    choices: Choices, num_experts: int, inputs: RouteInputs, options: RouteOptions
 ) -> Routed:
-    settings = {"num_experts": num_experts, "options": options}
-    return Routed(*run_cached(_assign, choices, mask, layout, quotas, **settings))
+    return Routed(*run_cached(_assign, choices, inputs, num_experts=num_experts, options=options))
 
 
-def route_backward(grads: RoutedGrads, saved: RoutedSaved, options: RouteOptions) -> Tensor:
+def route_backward(saved: RoutedSaved, grads: RoutedGrads, options: RouteOptions) -> Tensor:
     return run_cached(logit_grad, saved, grads, options=options)[0]
 
 
-def _route(
-    logits: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    forced: Tensor | None,
-    layout: Tensor | None,
-    quotas: Tensor | None,
-    options: RouteOptions,
-) -> Routed:
+def _route(logits: Tensor, inputs: RouteInputs, options: RouteOptions) -> Routed:
     out = Routed.empty(logits, logits.shape[1], options)
-    if (num_tokens := logits.shape[0]) <= tiles.FEW_TOKENS[-1] and quotas is None:
-        route_few(logits, None, mask, bias, forced, layout, options, out)
+    if (num_tokens := logits.shape[0]) <= tiles.FEW_TOKENS[-1] and inputs.quotas is None:
+        route_few(logits, inputs, options, out)
         return out
-    partials = choose(logits, mask, bias, forced, options, out)
-    _fill_slots(partials, num_tokens, layout, quotas, options, out)
+    partials = choose(logits, inputs, options, out)
+    _fill_slots(partials, num_tokens, inputs, options, out)
     for _ in range(options.reroute):
         # The assignments that have no slot propose other experts, and compete as the first did.
-        proposals, filled = propose(logits, mask, bias, layout, options, out, partials)
-        _fill_slots(partials, num_tokens, layout, quotas, options, proposals, filled)
+        proposals, filled = propose(logits, inputs, options, out, partials)
+        _fill_slots(partials, num_tokens, inputs, options, proposals, filled)
         admit(proposals, filled, out)
     return out
 
 
 def _assign(
-    choices: Choices,
-    mask: Tensor | None,
-    layout: Tensor | None,
-    quotas: Tensor | None,
-    num_experts: int,
-    options: RouteOptions,
+    choices: Choices, inputs: RouteInputs, num_experts: int, options: RouteOptions
 ) -> Routed:
     out = Routed.empty(choices.weights, num_experts, options)
-    if out.slots.shape[0] <= tiles.FEW_TOKENS[-1] and quotas is None:
-        route_few(None, choices, mask, None, None, layout, options, out)
+    if out.slots.shape[0] <= tiles.FEW_TOKENS[-1] and inputs.quotas is None:
+        route_few(choices, inputs, options, out)
     else:  # a token may name one expert in all its choices
-        partials = copy_choices(choices, mask, options, out)
-        _fill_slots(partials, out.slots.numel(), layout, quotas, options, out)
+        partials = copy_choices(choices, inputs.mask, options, out)
+        _fill_slots(partials, out.slots.numel(), inputs, options, out)
     return out
 
 
 def _fill_slots(
     partials: Partials,
     longest: int,
-    layout: Tensor | None,
-    quotas: Tensor | None,
+    inputs: RouteInputs,
     options: RouteOptions,
     out: Routed,
     filled: Tensor | None = None,
@@ -100,10 +72,8 @@ def _fill_slots(
     keys, starts = group(partials, filled, options, out)
     if options.loads_only:
         return
-    has_pools = options.competing_experts > 1 or quotas is not None
+    has_pools = options.competing_experts > 1 or inputs.quotas is not None
     ranked = torch.empty_like(keys) if has_pools else None
     rank(keys, starts, longest, ranked, out)
     if ranked is not None:
-        assign_pool_slots(
-            ranked, starts, longest, filled, layout, quotas, options.competing_experts, out
-        )
+        assign_pool_slots(ranked, starts, longest, filled, inputs, options.competing_experts, out)
