@@ -12,6 +12,7 @@ from capmoe.parallel import expert_parallel, expert_parameters, sum_stats
 from tests.parallel.ranks import on_ranks
 from tests.parallel.reference import (
     EXACT,
+    D,
     Net,
     assert_same_step,
     backward,
@@ -24,6 +25,7 @@ from tests.parallel.reference import (
     moe,
 )
 from tests.parallel.test_compile import compiled
+from tests.parallel.test_dispatch import OpRecorder
 from tests.support.compare import assert_near, assert_same_bits
 
 
@@ -178,3 +180,17 @@ def test_what_does_not_fit_the_ranks_is_refused():
     x = for_this_rank(batches())
     with pytest.raises(ValueError, match="a routing that had replicas"):
         layer.run_experts(x, layer(x, return_routing=True)[1])
+
+
+@on_ranks(2)
+def test_with_max_tokens_a_step_never_syncs_and_sends_the_weights_that_the_manual_says():
+    layer, _ = with_replicas(moe(), replicas=2)
+    expert_parallel(layer, mesh_1d(), max_tokens=12)
+    with OpRecorder() as seen:
+        backward(layer, for_this_rank(skewed_batches()))
+    sent = [args[0].numel() for args in seen.named("all_to_all")]
+    expert = sum(weight.shape[1:].numel() for weight in layer.experts.weights[:2])
+    counts, lent, hosted, *others = sent
+    assert (counts, lent, hosted) == (2 * (8 + 2), 3 * expert, 2 * expert)
+    assert sorted(others) == sorted([lent, hosted, *[24 * 5] * 2, *[24 * D] * 4])
+    assert not seen.named("_local_scalar_dense", "nonzero", "masked_select")
