@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import capmoe
-from capmoe.parallel import expert_parallel
+from capmoe.parallel import expert_parallel, sum_stats
 from tests.parallel.ranks import TIMEOUT, on_ranks
 from tests.parallel.reference import for_this_rank, gradients, mesh_1d
 from tests.support.compare import assert_near
@@ -26,8 +26,8 @@ from capmoe.integrations.transformers import apply_settings, convert, load_pretr
 TOLERANCE = 1e-4
 
 
-def rows():
-    batch = text_batch(padded=True)
+def rows(padded=True):
+    batch = text_batch(padded)
     return [{key: value[row : row + 1] for key, value in batch.items()} for row in range(2)]
 
 
@@ -41,6 +41,20 @@ def test_gradients_equal_the_original_models(family):
     wrapped(**for_this_rank(rows()), use_cache=False).loss.backward()
     for row in rows():
         (original(**row).loss / 2).backward()
+    assert_near(gradients(model), gradients(original), TOLERANCE)
+
+
+@pytest.mark.parametrize("family", sampled(FAMILIES, "GptOss"))
+@on_ranks(2)
+def test_replicas_at_factor_one_give_the_original_models_gradients(family):
+    original = tiny_model(family)
+    model = convert(copy.deepcopy(original), 1.0, pools=2, replicas=8)
+    wrapped = DistributedDataParallel(expert_parallel(model, mesh_1d(), max_tokens=12))
+    unpadded = rows(padded=False)  # under a capacity, padding reaches no expert
+    wrapped(**for_this_rank(unpadded), use_cache=False).loss.backward()
+    for row in unpadded:
+        (original(**row).loss / 2).backward()
+    assert sum_stats(capmoe.stats(model)).moved > 0
     assert_near(gradients(model), gradients(original), TOLERANCE)
 
 

@@ -59,6 +59,7 @@ def convert(
     eval_capacity_factor: float | Literal["same"] | None = None,
     min_capacity: int = 0,
     pools: int | None = None,
+    replicas: int = 0,
     priority: Priority = "score",
     reroute: int = 0,
     balance_weight: float | None = None,
@@ -86,6 +87,7 @@ def convert(
             from_config = origin_of(layer).config_options
             options["balance_weight"] = from_config.get("balance_weight", layer.balance_weight)
         configs.append(layer.configured(**options))
+    configs[0].resolve()  # this raises if the options do not fit together
     configs[0].warn_if_not_causal()
     install(model, replacements)
     for layer, config in zip(layers, configs, strict=True):
