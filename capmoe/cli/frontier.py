@@ -39,6 +39,7 @@ def add_frontier(parser: argparse.ArgumentParser) -> None:
     add_size("--context", default=512, help="tokens in a sequence (default: %(default)s)")
     add("--reroute", type=int, metavar="N", help="rounds of rerouting")
     add("--pools", type=flags.count, metavar="P", help="let each of P devices' experts share slots")
+    add("--replicas", type=int, metavar="B", help="copies of busy experts that a device may host")
     add("--place", action="store_true", help="first choose which experts share, on other tokens")
     add("--save-model", type=Path, metavar="DIR", help="export a checkpoint in the placed order")
     add(
@@ -93,6 +94,7 @@ def _frontier(args: argparse.Namespace) -> None:
             factors=args.factors and [*args.factors, None],
             forward=forward,
             pools=args.pools,
+            replicas=args.replicas,
             per_layer="loss" if args.per_layer == "loss" else bool(args.per_layer),
             **vars(gate),
         )
@@ -117,15 +119,16 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError(f"--calibrate must be from 0 to 1, got {args.calibrate}")
     if args.factors:
         check_factors(args.factors)
-    if args.place and not args.pools:
-        raise ValueError("--place needs --pools: the number of devices that will hold the experts")
+    if (args.place or args.replicas) and not args.pools:
+        flag = "--place" if args.place else "--replicas"
+        raise ValueError(f"{flag} needs --pools: the number of devices that will hold the experts")
     if args.save_model and (not args.place or Path(args.model).is_file()):
         raise ValueError("--save-model needs --place, and a checkpoint that is not a GGUF file")
     if args.save_model and args.save_model.resolve() in map(
         Path.resolve, (args.out, Path(args.model))
     ):
         raise ValueError("--save-model needs a folder of its own, apart from MODEL and --out")
-    searching = ("factors", "reroute", "per_layer", "calibrate", "pools")
+    searching = ("factors", "reroute", "per_layer", "calibrate", "pools", "replicas")
     search_flags = [name for name in searching if getattr(args, name) is not None]
     if args.settings and search_flags:
         flag = search_flags[0].replace("_", "-")

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from capmoe.core.config import RoutingConfig, layout_table
 from capmoe.core.options import MAX_DENOMINATOR, Layout, RouteOptions
 from capmoe.frontiers.points import LayerCounts
+from capmoe.ops.routing import plan_replicas
 
 # A tick is a factor of 1 / TICKS, which is the finest decimal step that a layer keeps exactly.
 TICKS = MAX_DENOMINATOR
@@ -17,6 +19,20 @@ TICKS = MAX_DENOMINATOR
 LEFT_BY_REROUTING = 0.05
 # The search for a factor for each layer considers at most this many capacities of a layer.
 MAX_CAPACITIES = 512
+
+
+def pool_loads(
+    load: Sequence[int], tokens: int, options: RouteOptions, order: tuple[int, ...] | None
+) -> tuple[Tensor, Tensor]:
+    """Each pool's load in one call, before and after replicas take their rows."""
+    table = None if order is None else layout_table(order, "cpu")
+    if options.replicas:
+        counts = torch.tensor([[0, *accumulate(load), tokens]], device="cpu")
+        before, after, _, _ = plan_replicas(counts, 0, table, options, "torch").loads
+        return before, after
+    layout = Layout(len(load), len(load) // options.pool_size, table)
+    loads = layout.sum_by_device(torch.tensor(load, device="cpu"))
+    return loads, loads
 
 
 class Curve:
@@ -30,11 +46,11 @@ class Curve:
 
     def add(self, call: LayerCounts) -> None:
         """Take in the counts of a single call."""
-        experts, config = len(call.load), self.configs[call.name]
-        table = None if config.layout is None else layout_table(config.layout, "cpu")
-        layout = Layout(experts, config.pools or experts, table)
-        loads = self._pool_loads[call.name].setdefault(call.tokens, [])
-        loads.append(layout.sum_by_device(torch.tensor(call.load, device="cpu")))
+        config = self.configs[call.name]
+        # Every factor from 1.0 up has the dropless plan. Below that, this is only an estimate.
+        options = config.resolve()._replace(dropless=1)
+        _, loads = pool_loads(call.load, call.tokens, options, config.layout)
+        self._pool_loads[call.name].setdefault(call.tokens, []).append(loads)
         self._flops_per_slot[call.name, call.tokens] += call.buffer_flops // max(call.capacity, 1)
         self._assignments += call.assignments
 

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from capmoe._compat import compiler_is_loaded
 from capmoe.core.options import Layout, as_fraction
 from capmoe.core.state import forked_rng, kept_buffers
+from capmoe.core.stats import Stats
+from capmoe.frontiers.curve import pool_loads
 from capmoe.frontiers.points import TOTALS, LayerCounts, Point, PoolCounts, PositionCounts
 from capmoe.layers.collection import collect
 from capmoe.layers.model import layers_in, moe_layers
@@ -178,26 +180,37 @@ def _count_call(name: str, layer: MoE, record: CallRecord) -> LayerCounts:
         load=load,
         peak_load=load,
         dropped_weight=float(dropped_share.nan_to_num(0.0).sum()),
-        pools=None if layer.pools is None else _count_pools(layer, record),
+        pools=None if layer.pools is None else _count_pools(layer, record, stats),
         **{field: int(getattr(stats, field)) for field in TOTALS},
     )
 
 
-def _count_pools(layer: MoE, record: CallRecord) -> PoolCounts:
+def _count_pools(layer: MoE, record: CallRecord, stats: Stats) -> PoolCounts:
     """The bytes are those of fixed-size messages, as with `expert_parallel`'s `max_tokens`."""
     routed, options, pools = record.routed, layer.routing.resolve(record.training), layer.pools
+    if record.device_loads is None:  # `generate` does not borrow
+        options = options._replace(replicas=0)
     layout = Layout(layer.num_experts, pools, record.layout)
-    load = layout.sum_by_device(routed.load).tolist()
-    kept = load if options.dropless else layout.sum_by_device(routed.offsets.diff()).tolist()
+    slots = int(stats.capacity) * options.pool_size
+    before, after = pool_loads(stats.load.tolist(), int(stats.tokens), options, layer.layout)
+    kept = layout.sum_by_device(routed.offsets.diff()) if stats.rerouted else after
     tokens_sent, rows_received = options.max_message_sizes(len(routed.slots), layout)
-    row_bytes = layer.d_model * record.dtype.itemsize
+    sent, held = (pools - 1) * tokens_sent * layer.d_model, pools * rows_received * layer.d_model
+    if options.replicas:
+        expert_size = record.flops_per_row // 2  # a weight takes one multiply and one add
+        sent += (pools - 1) * (options.max_lent + options.replicas) * expert_size // pools
+        held += routed.slots.numel() * layer.d_model + options.replicas * expert_size
     return PoolCounts(
-        peak_load=tuple(load),
-        busiest_load=pools * max(load),
-        slowest_rows=pools * max(kept),
-        sent_bytes=(pools - 1) * tokens_sent * row_bytes,
-        buffer_bytes=pools * rows_received * row_bytes,
+        load=tuple(after.tolist()),
+        peak_load=tuple(after.tolist()),
+        busiest_load=pools * int(before.max()),
+        slowest_rows=pools * min(int(kept.max()), slots),
+        moved=int(stats.moved),
+        overflow=int((before - slots).clamp(min=0).sum()),
+        sent_bytes=sent * record.dtype.itemsize,
+        buffer_bytes=held * record.dtype.itemsize,
         layout=layer.layout,
+        replicas=int(layer.replicas),
     )
 
 
@@ -224,8 +237,8 @@ def assess(
 ) -> Point:
     """Evaluate a sweep's model as it was trained, in position order, and dropless.
 
-    Score order and rerouting let a later token decide an earlier token's experts, which can flatter
-    a language model's loss. The other two ways do not look ahead.
+    Score order, rerouting and replicas let a later token decide an earlier token's experts, which
+    can flatter a language model's loss. The other two ways do not look ahead.
     """
 
     def run(factor: float | None, **options: object) -> tuple[Point, list[int]]:
@@ -241,7 +254,8 @@ def assess(
     point, kept = first = run(factor)
     # If every assignment got its chosen expert, neither the order nor the capacity had any effect.
     overflowed = any(layer.dropped or layer.rerouted for layer in point.layers)
-    in_order, kept_in_order = run(factor, priority="position", reroute=0) if overflowed else first
+    causal = {"priority": "position", "reroute": 0, "replicas": 0}
+    in_order, kept_in_order = run(factor, **causal) if overflowed or point.move_rate else first
     dropless, real = run(None) if overflowed else first
 
     by_position = None

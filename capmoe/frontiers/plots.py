@@ -116,7 +116,9 @@ def load_plot(point: Point) -> Figure:
     for axes, layer in zip(grid, point.layers, strict=True):
         peaks = (layer.pools or layer).peak_load
         experts, loads = np.arange(len(peaks)), np.reshape(layer.load, (len(peaks), -1))
-        mean, capacity = loads.sum(1) / layer.calls, loads.shape[1] * layer.capacity / layer.calls
+        # Results of 0.3.0 lack the pools' loads, and their pools hold consecutive experts.
+        mean = np.array((layer.pools or layer).load or loads.sum(1)) / layer.calls
+        capacity = loads.shape[1] * layer.capacity / layer.calls
         within = np.minimum(mean, capacity)
         axes.bar(experts, within, color="#93b4e8", label="mean load")
         axes.bar(experts, mean - within, bottom=within, color=DROPPED)

@@ -28,20 +28,24 @@ TOTALS = (
 class PoolCounts(Pickled):
     """A layer's counts if each pool were on a device, and each device had a batch like these."""
 
-    peak_load: tuple[int, ...]  # each pool's largest load in one call
-    busiest_load: int  # the busiest pool's load times the number of pools, summed over calls
-    slowest_rows: int  # like `busiest_load`, but counting only the assignments that were kept
+    peak_load: tuple[int, ...]  # each pool's largest load in one call, after replicas took theirs
+    busiest_load: int  # the busiest pool's own load times the number of pools, summed over calls
+    slowest_rows: int  # like `busiest_load`, but after replicas and after dropping
     sent_bytes: int  # summed over calls
     buffer_bytes: int  # of the largest call
     layout: tuple[int, ...] | None = None
+    replicas: int = 0  # the layer's option
+    load: tuple[int, ...] = ()  # like `peak_load`, but summed over calls
+    moved: int = 0  # the assignments that replicas computed
+    overflow: int = 0  # the assignments that would not fit without replicas
 
     def __add__(self, other: "PoolCounts") -> "PoolCounts":
+        summed = ("busiest_load", "slowest_rows", "sent_bytes", "moved", "overflow")
         return replace(
             self,
+            **{name: getattr(self, name) + getattr(other, name) for name in summed},
+            load=tuple(map(operator.add, self.load, other.load)),
             peak_load=tuple(map(max, self.peak_load, other.peak_load)),
-            busiest_load=self.busiest_load + other.busiest_load,
-            slowest_rows=self.slowest_rows + other.slowest_rows,
-            sent_bytes=self.sent_bytes + other.sent_bytes,
             buffer_bytes=max(self.buffer_bytes, other.buffer_bytes),
         )
 
@@ -118,7 +122,7 @@ class Point(Pickled):
         )
 
     def apply(self, model: nn.Module) -> None:
-        """Give the MoE layers this point's factors, pools and layouts, in both modes."""
+        """Give the MoE layers this point's factors, pools, replicas and layouts, in both modes."""
         layers = moe_layers(model)
         factors = self.layer_factors or dict.fromkeys(layers, self.capacity_factor)
         if differing := sorted(factors.keys() ^ layers.keys()):
@@ -132,6 +136,7 @@ class Point(Pickled):
             if name in pools:
                 counts = pools[name]
                 layer.pools = counts and len(counts.peak_load)
+                layer.replicas = counts.replicas if counts else 0
                 if counts and layer.dispatcher.is_local:  # sharding has used the layout already
                     layer.layout = counts.layout
 
@@ -193,15 +198,29 @@ class Point(Pickled):
         pools = [layer.pools for layer in self.layers if layer.pools is not None]
         return pools if len(pools) == len(self.layers) else []
 
+    def _per_assignment(self, name: str) -> float:
+        total = sum(layer.assignments for layer in self.layers)
+        return sum(getattr(pools, name) for pools in self._pools) / max(total, 1)
+
+    @property
+    def move_rate(self) -> float | None:
+        """None without replicas, which eval mode uses only under a capacity."""
+        has_replicas = not self.is_dropless and any(pools.replicas for pools in self._pools)
+        return self._per_assignment("moved") if has_replicas else None
+
+    @property
+    def drop_rate_without_replicas(self) -> float | None:
+        """What the pools alone would drop, if the tokens chose the same experts."""
+        return None if self.move_rate is None else self._per_assignment("overflow")
+
     @property
     def busiest_pool(self) -> float | None:
         """The busiest pool's load divided by the mean load, averaged over layers and batches."""
-        total = sum(layer.assignments for layer in self.layers)
-        return sum(p.busiest_load for p in self._pools) / max(total, 1) if self._pools else None
+        return self._per_assignment("busiest_load") if self._pools else None
 
     @property
     def slowest_device(self) -> float | None:
-        """Like `busiest_pool`, but after dropping. The other devices wait for these rows."""
+        """Like `busiest_pool`, but after replicas and dropping. The others wait for these rows."""
         kept = sum(layer.assignments - layer.dropped for layer in self.layers)
         return sum(p.slowest_rows for p in self._pools) / max(kept, 1) if self._pools else None
 
@@ -213,7 +232,7 @@ class Point(Pickled):
 
     @property
     def buffer_bytes(self) -> int | None:
-        """The most rows that a device's experts can be given in one layer, times a row's bytes."""
+        """The size of a device's buffers for rows, and for borrowed weights, in one layer."""
         return max((pools.buffer_bytes for pools in self._pools), default=None)
 
     @property

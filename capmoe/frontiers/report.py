@@ -44,14 +44,14 @@ TABLE_NOTE = (
     "and executed is the FLOPs of the filled slots, both divided by those of full buffers at "
     "factor 1.0. The time is that of a held-out forward pass. With pools, each pool stands for a "
     "device with its own batch. Slowest device is the most rows on one device divided by the mean, "
-    "sent is what a device sends in one layer, and buffer is the size of the most rows that it can "
-    "receive."
+    "sent is what a device sends in one layer, and buffer is the size of the rows and weights that "
+    "it can receive. Moved is the share of assignments that replicas computed."
 )
 LAYERS_NOTE = "This shows one setting of each variant. layers.csv has them all."
 LOAD_NOTE = (
     "The loads are those of the held-out batches. In each batch, the load above the line is "
     "dropped or rerouted, so an expert can overflow though its mean lies below. With pools, a bar "
-    "is a pool. The busy experts differ from seed to seed, so a sweep shows its worst seed."
+    "is a pool, with its replicas. The busy experts differ by seed, so a sweep shows its worst."
 )
 
 

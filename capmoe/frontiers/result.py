@@ -14,9 +14,9 @@ MAX_DROP_RATE = 0.02
 MAX_COST = 1.2
 # A capacity gains little if the slowest device has at most this many times its rows without one.
 LITTLE_GAIN = 1.1
-TRY_POOLS = (
-    "Here each expert has a buffer of its own. Experts on one device can share their slots, which "
-    "drops far less: try pools and capmoe.place, or --pools P --place."
+TRY_REPLICAS = (
+    "Far less is dropped if each of P devices' experts share their slots, and busy experts are "
+    "copied to idle devices: try pools=P and replicas=2, or --pools P --replicas 2."
 )
 
 
@@ -91,7 +91,9 @@ class Frontier(Limits, Pickled):
     def _advice(self) -> str | None:
         best, finite = self.best, [point for point in self.points if not diverged(point)]
         if best is None or is_harmful(best):
-            return TRY_POOLS if finite and all(p.slowest_device is None for p in finite) else None
+            return TRY_REPLICAS if finite and all(p.move_rate is None for p in finite) else None
+        if best.move_rate is not None:
+            return self._need_for_replicas(best)
         dropless = next((p for p in finite if p.is_dropless and p.variant == best.variant), best)
         slowest, limited = dropless.slowest_device, best.slowest_device
         if dropless is best or not (slowest and limited and slowest <= LITTLE_GAIN * limited):
@@ -101,6 +103,22 @@ class Frontier(Limits, Pickled):
             f"{slowest:.2f} times the mean rows without one, and {limited:.2f} with it. It still "
             f"bounds the buffers, at {(best.buffer_bytes or 0) / 1e6:.3g} MB against "
             f"{(dropless.buffer_bytes or 0) / 1e6:.3g}."
+        )
+
+    def _need_for_replicas(self, best: Point) -> str:
+        """Replicas are not free, so say whether the pools' own loads would have fitted."""
+        is_placed = any(layer.pools and layer.pools.layout for layer in best.layers)
+        pools = "placing alone" if is_placed else "pooling alone"
+        for point in sorted(filter(self._is_within_cost, self.points), key=_by_cost):
+            rates = [seed.drop_rate_without_replicas for seed in seeds_of(point)]
+            if all(rate is not None and rate <= self.max_drop_rate for rate in rates):
+                return (
+                    f"Replicas are not free, and {pools} is enough for the drop rate here: it "
+                    f"would drop {point.drop_rate_without_replicas:.2%} at cost {point.cost:.4g}."
+                )
+        return (
+            f"Replicas compute {best.move_rate:.1%} of the assignments, and {pools} would drop "
+            f"{best.drop_rate_without_replicas:.2%}."
         )
 
     def _outcome(self) -> str:

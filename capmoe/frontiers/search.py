@@ -3,7 +3,7 @@
 import functools
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -47,6 +47,7 @@ def frontier(
     max_loss_increase: float | None = None,
     per_layer: bool | Literal["loss"] = False,
     pools: int | None = None,
+    replicas: int | None = None,
 ) -> Frontier:
     """Measure a model at several capacity factors, in eval mode, and leave it as it was.
 
@@ -67,6 +68,7 @@ def frontier(
             drops raise the loss most, which takes one more pass for each layer.
         pools: Measure with this many pools, in place of the layers' own. With pools, each point
             also says what it means for devices that hold one each.
+        replicas: Measure with this many replicas on each device, in place of the layers' own.
     """
     moe_layers(model)  # this raises if the model has none
     limits = Limits(
@@ -77,7 +79,8 @@ def frontier(
     factors = None if factors is None else check_factors(factors)
     with forked_rng():
         batches = collect_batches(batches, "batches")
-    measure = _measurer(model, batches, forward, {} if pools is None else {"pools": pools})
+    options = {k: v for k, v in {"pools": pools, "replicas": replicas}.items() if v is not None}
+    measure = _measurer(model, batches, forward, options)
     return Frontier(points=tuple(find_points(measure, factors, limits, per_layer)), **vars(limits))
 
 
@@ -95,7 +98,7 @@ def as_it_is(
 
 
 def _measurer(
-    model: nn.Module, batches: Sequence[object], forward: Forward | None, options: dict[str, object]
+    model: nn.Module, batches: Sequence[object], forward: Forward | None, options: Mapping[str, int]
 ) -> Measure:
     """Its points have the baseline's loss, and it runs the dropless pass at most once."""
     configs = {name: layer.configured(**options) for name, layer in moe_layers(model).items()}

@@ -42,6 +42,8 @@ COLUMNS = (
     Column("slowest_device", "slowest device", "{:.3f}".format),
     Column("sent_bytes", "sent MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
     Column("buffer_bytes", "buffer MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
+    Column("move_rate", "moved", "{:.1%}".format, in_sweep_terminal=False),
+    Column("drop_rate_without_replicas", ""),
 )
 PERPLEXITY = Column("perplexity", "perplexity", "{:.3f}".format)
 LAYER_COLUMNS = ("setting", "variant", "layer", "capacity_factor", "drop_rate")

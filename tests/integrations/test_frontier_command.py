@@ -38,6 +38,7 @@ def rows_of(folder, out, *flags):
     [
         exhaustive(["--reroute", 2]),
         ["--pools", 2, "--place"],
+        ["--pools", 2, "--replicas", 1, "--factors", 1, 1.25],
         exhaustive(["--calibrate", 0.5, "--per-layer", "loss", "--lowest-loss"]),
         ["--calibrate", 0.5, "--reroute", 2, "--factors", 1.5, 2, 2.5, "--lowest-loss"],
     ],
@@ -51,6 +52,7 @@ def test_the_saved_settings_give_the_chosen_point_again(folder, flags, tmp_path,
     assert all(again[key] == chosen[key] for key in ("cost", "drop_rate", "loss"))
     model = apply_settings(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path)
     assert model.model.layers[0].mlp.choice_bias == ("--calibrate" in flags)
+    assert model.model.layers[0].mlp.replicas == ("--replicas" in flags)
 
 
 def test_the_exported_model_gives_the_chosen_point_and_can_be_placed_again(folder, tmp_path):

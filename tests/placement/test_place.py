@@ -264,7 +264,7 @@ def test_the_busiest_pool_is_the_least_factor_that_drops_nothing(pools):
 def test_the_frontier_answers_for_devices(tmp_path):
     model, held_out = Skewed(), batches(2, seed=2)
     alone = capmoe.frontier(model, held_out, factors=[1.0])
-    assert alone.best is None and "--pools P --place" in alone.verdict
+    assert alone.best is None and "--pools P --replicas 2" in alone.verdict
     assert alone.points[0].slowest_device is None
     capmoe.place(model, batches(), 4)
     found = capmoe.frontier(model, held_out, pools=4, max_drop_rate=0.005)
