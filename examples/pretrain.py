@@ -2,9 +2,9 @@
 
 torchrun --nproc-per-node 2 examples/pretrain.py --out DIR [--steps N] [--every N]
 
-It has FSDP2 in bf16, expert parallelism with a pool for each rank, accumulation, the global-batch
-balance loss and recomputation. Now and then it saves a distributed checkpoint, from which
-the same command resumes to the same bits.
+It has FSDP2 in bf16, expert parallelism with a pool and two replicas on each rank, accumulation,
+the global-batch balance loss and recomputation. Now and then it saves a distributed checkpoint,
+from which the same command resumes to the same bits.
 """
 
 import argparse
@@ -36,8 +36,8 @@ class Block(nn.Module):
         self.attention_norm, self.moe_norm = nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.moe = capmoe.MoE(
-            WIDTH, WIDTH // 2, EXPERTS_PER_RANK * ranks, TOP_K, capacity_factor=1.0625,
-            pools=ranks, balance="global", recompute=True,
+            WIDTH, WIDTH // 2, EXPERTS_PER_RANK * ranks, TOP_K, capacity_factor=1.0,
+            pools=ranks, replicas=2, balance="global", recompute=True,
         )  # fmt: skip
 
     def forward(self, x: Tensor) -> Tensor:
@@ -124,8 +124,9 @@ def main() -> None:
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        drop_rate = sum_stats(capmoe.stats(model)).drop_rate
-        print_on_rank_0(f"step {step}: loss {loss:.3f}, {drop_rate:.2%} dropped")
+        stats = sum_stats(capmoe.stats(model))
+        rates = f"{stats.drop_rate:.2%} dropped, {stats.move_rate:.2%} moved to replicas"
+        print_on_rank_0(f"step {step}: loss {loss:.3f}, {rates}")
         if step % args.every == 0:
             save(model, optimizer, args.out / str(step))
 

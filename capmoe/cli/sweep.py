@@ -89,6 +89,7 @@ def _add_language_flags(parser: argparse.ArgumentParser) -> None:
         add("--backend", choices=BACKENDS, help="of the MoE layers (default: auto)"),
         add("--compile", action="store_true", default=None, help="train under torch.compile"),
         add("--pools", type=flags.count, metavar="P", help="give every variant this many pools"),
+        add("--replicas", type=flags.count, metavar="B", help="and this many replicas in each"),
         add_count("--expert-parallel", help="divide a run's experts over N ranks"),
     ]
     for flag, variant in (("--choice-bias", "biased"), ("--position-order", "position")):
@@ -212,7 +213,7 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
         ignore=[args.out / name for name in store.OUTPUTS],
     )
     variants = [*(args.variants or DEFAULT_VARIANTS), *(args.added or ())]
-    more = [f"pools={args.pools}"] * bool(args.pools)
+    more = [f"{name}={value}" for name in ("pools", "replicas") if (value := getattr(args, name))]
     variants = [",".join([name, *more]) for name in variants]
     stack.enter_context(deterministic())
     if size != "large":

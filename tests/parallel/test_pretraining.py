@@ -1,6 +1,7 @@
 """Global balance, summed gradients, pipelines, sharded sequences and torchtitan."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from tests.parallel.reference import (
     with_reference,
 )
 from tests.support.compare import assert_near
+from tests.support.marks import exhaustive
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -238,12 +240,15 @@ def test_training_inside_torchtitans_model_equals_one_process():
 
 
 @pytest.mark.exhaustive
-def test_the_example_resumes_to_the_same_bits(tmp_path):
+@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
+def test_the_example_resumes_to_the_same_bits(tmp_path, ranks):
     def last_line(folder, steps):
         flags = ["--out", tmp_path / folder, "--steps", steps, "--every", 2]
-        printed = torchrun(2, ROOT / "examples" / "pretrain.py", *flags)
+        printed = torchrun(ranks, ROOT / "examples" / "pretrain.py", *flags)
         return printed, next(line for line in printed.splitlines() if line.startswith("weights"))
 
     (_, uninterrupted), _ = last_line("whole", 6), last_line("resumed", 2)
     printed, resumed = last_line("resumed", 6)
     assert resumed == uninterrupted and "step 1:" not in printed and "step 3:" in printed
+    moved = re.findall(r"([\d.]+)% moved to replicas", printed)
+    assert any(map(float, moved)) == (ranks > 1)

@@ -101,6 +101,18 @@ def test_rank_0_alone_reports_resumes_and_refuses(tmp_path):
         assert status == 2 and "than rank 0: steps was 5, now 6" in printed
 
 
+@on_ranks(2)
+def test_the_replicated_variant_has_a_pool_for_each_rank(tmp_path):
+    if dist.get_rank() == 0:
+        (tmp_path / "book.txt").write_bytes(TEXT)
+    dist.barrier()
+    flags = ("--expert-parallel", "2", "--variants", "replicated")
+    for status, printed in sweep(tmp_path, *flags, "--pools", "4"):
+        assert status == 2 and "pools must equal the 2 ranks" in printed
+    (status, printed), _ = sweep(tmp_path, *flags)
+    assert status == 0 and "seed 0: drops 0.00%" in printed.partition("] replicated")[2]
+
+
 @pytest.mark.exhaustive
 def test_an_expert_parallel_sweep_runs_under_torchrun(tmp_path):
     (tmp_path / "book.txt").write_bytes(default_text()[:60_000])

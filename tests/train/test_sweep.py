@@ -49,17 +49,22 @@ def test_flags_add_variants_to_a_finished_sweep(tmp_path, capsys):
         return {row["variant"]: row for row in csv.DictReader(lines)}
 
     default = rows()
-    assert list(default) == ["unbalanced", "balanced", "rerouted"]
-    rate = float(default["rerouted"]["reroute_rate"])
+    assert list(default) == ["unbalanced", "balanced", "replicated"]
+    replicated = default["replicated"]
+    assert float(replicated["move_rate"]) > 0 == float(replicated["drop_rate"])
+    rate = float(rows("--variants", "rerouted")["rerouted"]["reroute_rate"])
     assert rate > 0 and f"reroutes {rate:.2%}, loss" in capsys.readouterr().err
 
     every = rows("--choice-bias", "--position-order")
     assert list(every) == [*default, "biased", "position"]
+    assert every["replicated"] == replicated
     assert "5 runs, 3 already finished" in capsys.readouterr().err
     assert len({row["loss"] for row in every.values()}) == 5
     causal = [name for name, row in every.items() if row["loss"] == row["position_order_loss"]]
     assert causal == ["position"]
     assert list(rows("--variants", "biased")) == ["biased"]
+    pooled = rows("--variants", "balanced", "--pools", "2", "--replicas", "1")
+    assert float(pooled["balanced,pools=2,replicas=1"]["move_rate"]) > 0
 
 
 @pytest.mark.exhaustive
@@ -88,6 +93,7 @@ def test_the_sweep_warns_when_a_run_could_memorise_the_text(capsys):
         ("--d-model 50", "--d-model must be a multiple of twice --heads"),
         ("--top-k 9", "top_k must be at most num_experts"),
         ("--variants reroute=x", "in the variant 'reroute=x': reroute must be an integer"),
+        ("--variants rerouted --replicas 1", "replicas and reroute"),
         ("--variants balanced,rerout=1", "--variants must be among.*got 'rerout=1'"),
         ("--ranks-per-run 2", "--ranks-per-run.*must divide the number of ranks, 1, got 2"),
         ("--device cuda", "--device cuda needs a GPU"),
@@ -104,10 +110,10 @@ def test_bad_input_is_one_line_before_training(tmp_path, monkeypatch, capsys, ar
     assert not (tmp_path / "out").exists()
 
 
-def test_the_default_sweep_has_its_controls_within_18_runs(tmp_path):
+def test_the_default_sweep_has_its_controls_within_14_runs(tmp_path):
     task = language_task(Tokens.of_bytes([default_text()]), PRESETS["small"], torch.device("cpu"))
     grid = Sweep(task=task, folder=tmp_path).grid
-    assert len(grid) == 18
+    assert len(grid) == 14
     assert {run.variant for run in grid if run.capacity_factor is None} == {
         "unbalanced",
         "balanced",

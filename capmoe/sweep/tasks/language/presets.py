@@ -72,8 +72,9 @@ NAMED_VARIANTS: dict[str, dict[str, object]] = {
 }
 BALANCES = ("sequence", "global")  # these are short for balance=sequence and balance=global
 CALIBRATED = "calibrated"
+REPLICATED = "replicated"  # this is short for replicas=2
 PLACED = "placed"  # results of 0.3.0 may have such a variant, which can only be reported
-DEFAULT_VARIANTS = ("unbalanced", "balanced", "rerouted")
+DEFAULT_VARIANTS = ("unbalanced", "balanced", REPLICATED)
 # The sweep sets these options itself, so a variant cannot.
 SWEEP_OPTIONS = {"d_model", "capacity_factor", "eval_capacity_factor", "backend", "device", "dtype"}
 
@@ -95,12 +96,14 @@ def parse_variant(name: str) -> Variant:
             options |= dict(NAMED_VARIANTS[part].items() - NAMED_VARIANTS["balanced"].items())
         elif part in BALANCES:
             options["balance"] = part
+        elif part == REPLICATED:
+            options["replicas"] = 2
         elif equals and option in allowed:
             options[option] = _parse_value(value)
         elif part not in (CALIBRATED, PLACED):
             raise ValueError(
-                f"--variants must be among {[*NAMED_VARIANTS, *BALANCES, CALIBRATED]}, or "
-                "those and OPTION=VALUE pairs joined by commas, with options among "
+                f"--variants must be among {[*NAMED_VARIANTS, *BALANCES, CALIBRATED, REPLICATED]}, "
+                "or those and OPTION=VALUE pairs joined by commas, with options among "
                 f"{', '.join(allowed)}; got {part!r}"
             )
     return Variant(options, CALIBRATED in parts, PLACED in parts)
@@ -115,7 +118,8 @@ def _parse_value(text: str) -> object:
 
 def control_of(name: str) -> str:
     """Return the variant without the parts that have no effect on dropless training."""
-    no_effect = ("rerouted", "position", CALIBRATED, "reroute", "priority", "min_capacity")
+    options = ("reroute", "replicas", "priority", "min_capacity")
+    no_effect = ("rerouted", "position", CALIBRATED, REPLICATED, *options)
     parts = [part.strip() for part in name.split(",")]
     kept = [part for part in parts if part.partition("=")[0].strip() not in no_effect]
     is_named = kept and kept[0] in (*NAMED_VARIANTS, *BALANCES)

@@ -1,12 +1,13 @@
 """Training the language model, as a task for the sweep."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from capmoe.core.ranks import full_tensor
 from capmoe.data.corpus import Corpus
 from capmoe.data.tokens import Tokens
 from capmoe.parallel import clip_grad_norm_, expert_parallel
+from capmoe.parallel.dispatch import check_whole_pools
 from capmoe.sweep import Run, Task
 from capmoe.sweep.tasks.language import presets
 from capmoe.sweep.tasks.language.model import LanguageModel, next_token_loss
@@ -25,6 +27,8 @@ from capmoe.sweep.tasks.language.model import LanguageModel, next_token_loss
 # The last factor is the largest round one within the default cost limit.
 FACTORS = (1.0, 1.03125, 1.1875)
 SEEDS = 2
+# If no ranks divide the experts, replicas are planned for this many devices, or a divisor of it.
+POOLS = 4
 # With more passes over the text than this, held-out loss starts to measure memorising.
 MAX_EPOCHS = 4
 CALIBRATION_TOKENS = 65_536
@@ -45,10 +49,18 @@ def language_task(
     """On a mesh, each rank takes a batch of the preset's size, so capacities stay the same."""
     rank, world = (0, 1) if mesh is None else (mesh.get_rank(), mesh.size())
     config, steps = replace(preset.model, vocabulary=tokens.vocabulary), preset.steps
+    ep_size = 1 if mesh is None else mesh["ep"].size()
+
+    def options_of(variant: str) -> dict[str, Any]:
+        options = presets.parse_variant(variant).options
+        pools = ep_size if ep_size > 1 else math.gcd(config.num_experts, POOLS)
+        return {"pools": pools} | options if options.get("replicas") else options
+
     for name in variants:
         try:
-            options = config.moe_sizes | presets.parse_variant(name).options
-            layer = capmoe.MoE(**options, device="meta")
+            layer = capmoe.MoE(**config.moe_sizes | options_of(name), device="meta")
+            if ep_size > 1 and layer.pools:
+                check_whole_pools(layer.pools, ep_size, layer.replicas)
             if layer.balance == "global" and world * preset.accumulate == 1:
                 raise ValueError("a step is one batch, so give --accumulate or several ranks")
         except (TypeError, ValueError) as error:
@@ -66,7 +78,7 @@ def language_task(
     loss_of = partial(next_token_loss, bf16_on_cpu=preset.bf16_on_cpu)
 
     def build(run: Run) -> LanguageModel:
-        options = presets.parse_variant(run.variant).options
+        options = options_of(run.variant)
         with device:
             return LanguageModel(
                 config, capacity_factor=run.capacity_factor, backend=backend, **options
@@ -119,7 +131,8 @@ def language_task(
         forward=loss_of,
         variants=variants,
         factors=FACTORS,
-        only_at={"unbalanced": FACTORS[-1:]},  # it drops far too much even at this factor
+        # The first drops far too much even at the largest factor, and the second needs no more.
+        only_at={"unbalanced": FACTORS[-1:], presets.REPLICATED: FACTORS[:1]},
         control=True,
         controls={name: presets.control_of(name) for name in variants},
         seeds=SEEDS,
@@ -132,7 +145,7 @@ def language_task(
             "device": device.type,
             **({} if backend == "auto" else {"backend": backend}),
             **({"compile": True} if compiled else {}),
-            **({} if mesh is None else {"ranks": world, "expert_parallel": mesh["ep"].size()}),
+            **({} if mesh is None else {"ranks": world, "expert_parallel": ep_size}),
             **tokens.fingerprint,
         },
     )
