@@ -4,6 +4,7 @@ Each case runs in a forked process. The parent never initialises CUDA, as its fo
 """
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -32,6 +33,7 @@ EVERY_ROUTER_OPTION = {
     "num_groups": 4,
     "top_groups": 3,
 }
+REPLICAS = {"pools": 3, "replicas": 1, "layout": (4, 0, 3, 5, 1, 2)}
 
 
 class Case(NamedTuple):
@@ -66,6 +68,7 @@ DEFAULT_CASES = (
     Case(Shape(1000, 264, 136, 6, 2), FP16, {"activation": "gelu", "bias": True}),
     Case(Shape(1000, 75, 37, 6, 2), BF16, {"activation": "geglu"}),
     Case(Shape(1000, 72, 40, 6, 2), FP32),
+    Case(Shape(1000, 72, 40, 6, 2), FP32, REPLICAS),
     Case(Shape(40, 200, 72, 6, 2), BF16),
     Case(Shape(20000, 384, 192, 6, 2), BF16, {"autocast": True}),
     # Triton 3.6 puts no proxy fence before a wgmma. A race would show where the GPU is full.
@@ -102,6 +105,7 @@ def run_case(case: Case, portable: bool = False) -> Outcome:
     # The environment can turn TF32 on, whose error is ten times the tolerance for fp32.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     torch.set_float32_matmul_precision("highest")
+    warnings.filterwarnings("ignore", "priority='position' is not causal")
     if portable:
         os.environ["CAPMOE_TILES"] = files.PORTABLE
         tiles.matmul_tiles.cache_clear()
