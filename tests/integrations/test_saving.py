@@ -363,3 +363,11 @@ def test_an_adapter_meets_the_weights_that_it_was_trained_on_or_is_refused(tmp_p
     save_adapter(model, run)
     with pytest.raises(ValueError, match="a checkpoint and an adapter"):
         load_pretrained(run)
+
+
+def test_loading_a_folder_of_settings_alone_points_to_apply_settings(tmp_path):
+    with pytest.raises(ValueError, match=r"has no config\.json$"):
+        load_pretrained(tmp_path)
+    settings.write_file(convert(tiny_model("Mixtral")), tmp_path)
+    with pytest.raises(ValueError, match=r"call apply_settings\(model, folder\)"):
+        load_pretrained(tmp_path)

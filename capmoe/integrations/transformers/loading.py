@@ -170,7 +170,9 @@ class Checkpoint:
         self.folder, self.config_path = folder, folder / "config.json"
         self.settings = read_settings(folder)
         if not self.config_path.is_file():
-            raise ValueError(f"{folder} must be a checkpoint's folder, but it has no config.json")
+            problem = f"{folder} must be a checkpoint's folder, but it has no config.json"
+            advice = ". It holds settings: load the model, and call apply_settings(model, folder)"
+            raise ValueError(problem + advice if self.settings else problem)
         self.config = json.loads(self.config_path.read_bytes())
         self.config.pop(KEY, None)
         # If this is true, the config describes a dense model, which must then be upcycled.
