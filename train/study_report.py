@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import TypedDict
 
-from capmoe.frontiers.points import Point, factor_text, label, worst_drop_rate
+from capmoe.frontiers.points import Point, factor_text, label
 from capmoe.sweep import Run
 from capmoe.sweep.store import LOSSES, Record
 
@@ -57,7 +57,7 @@ def _rate_table(settings: Sequence[Point]) -> str:
         [
             label(s),
             f"{s.cost:.3f}",
-            *(f"{rate:.2%}" for rate in (s.drop_rate, s.reroute_rate, worst_drop_rate(s))),
+            *(f"{rate:.2%}" for rate in (s.drop_rate, s.reroute_rate, s.worst_drop_rate)),
             f"{s.loss:.3f} ± {s.loss_std:.3f}",
         ]
         for s in settings

@@ -47,7 +47,7 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         ("--max-cost", MAX_COST, "COST", "cost"),
         ("--max-loss-increase", None, "LOSS", "the loss over a dropless model's"),
     ):
-        summary = f"the gate's limit on {what} (default: %(default)s)"
+        summary = f"the limit on {what} (default: %(default)s)"
         add(flag, type=float, default=default, metavar=metavar, help=summary)
 
 

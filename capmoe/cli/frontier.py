@@ -211,7 +211,7 @@ def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Name
     chosen, path = result.best, args.out / settings.FILE
     earlier = f" {path} is from an earlier run." if path.exists() else ""
     if chosen is None:
-        print(f"No settings were saved, since none meets the gate.{earlier}")
+        print(f"No settings were saved, since none is within the limits.{earlier}")
         return False
     if args.lowest_loss:
         chosen = min(filter(result.meets_gate, result.points), key=lambda point: point.loss or 0)

@@ -18,6 +18,7 @@ from capmoe.cli.parser import need_extra
 from capmoe.core.checks import check_weight
 from capmoe.core.options import BACKENDS, Backend
 from capmoe.core.state import forked_rng, one_thread
+from capmoe.frontiers.report import write_report
 from capmoe.frontiers.result import Frontier
 from capmoe.sweep import Task, store
 from capmoe.sweep.engine import CHECKPOINT_EVERY, Sweep
@@ -108,23 +109,20 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError("--max-loss-increase compares with the control, which --no-control omits")
     if args.tensorboard:
         need_extra("sweep", "tensorboard")
-    is_built_in = args.task is None and args.text is None
-    if is_built_in and ((args.ranks_per_run or 1) > 1 or args.device == "cuda"):
-        raise ValueError("the built-in task runs on one rank's CPU: give --text or a task")
 
 
 def _sweep(args: argparse.Namespace) -> None:
-    gate = flags.gate_of(args)
+    limits = flags.gate_of(args)
     _check_flags(args)
-    from capmoe.sweep.report import write_report  # matplotlib is slow to load
+    from capmoe.sweep.report import sections  # matplotlib is slow to load
 
     with ExitStack() as stack:
         sweep = _set_up(args, stack)
         if stack.enter_context(sweep.open()):
             sweep.finish(sweep.grid)
         if sweep.ranks.rank == 0:
-            frontier = Frontier(points=sweep.settings(), **vars(gate))
-            paths = write_report(sweep, frontier)
+            frontier = Frontier(points=sweep.settings(), **vars(limits))
+            paths = write_report(frontier, args.out, sweep.task.name, sections(sweep, frontier))
             print(f"\n{frontier}\n\nWrote {', '.join(map(str, paths))}")
 
 
@@ -136,10 +134,14 @@ def _set_up(args: argparse.Namespace, stack: ExitStack) -> Sweep:
     if cuda:
         select_local_gpu()
     if is_built_in:
+        if (args.ranks_per_run or 1) > 1 or args.device == "cuda":
+            raise ValueError("the built-in task runs on one rank's CPU: give --text or a task")
         stack.enter_context(one_thread())
     if args.text is None:  # a user's module must not see the run's group when it is imported
         task, task_code = (clusters.task(), None) if is_built_in else _import_task(args.task)
-        task = _with_variants(task, args.variants)
+        if unknown := [name for name in args.variants or () if name not in task.variants]:
+            raise ValueError(f"--variants must be among {list(task.variants)}, got {unknown[0]!r}")
+        task = replace(task, variants=args.variants or task.variants)
     ranks = stack.enter_context(join_ranks(args.ranks_per_run or args.expert_parallel or 1, cuda))
     if args.text is not None:
         task, task_code = _language_task(args, ranks.per_run, stack), None
@@ -150,13 +152,6 @@ def _set_up(args: argparse.Namespace, stack: ExitStack) -> Sweep:
     if args.control is not None or args.max_loss_increase is not None:
         task = replace(task, control=args.control is not False)
     return Sweep(task, args.out, task_code, args.checkpoint_every, args.tensorboard, ranks)
-
-
-def _with_variants(task: Task, variants: list[str] | None) -> Task:
-    for variant in variants or ():
-        if variant not in task.variants:
-            raise ValueError(f"--variants must be among {list(task.variants)}, got {variant!r}")
-    return replace(task, variants=variants or task.variants)
 
 
 def _import_task(spec: str) -> tuple[Task, str]:

@@ -2,19 +2,17 @@
 
 import base64
 import io
-from contextlib import AbstractContextManager
 from html import escape
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import ArrayLike
 
-from capmoe.frontiers.points import Point, diverged, label, seeds_of
+from capmoe.frontiers.points import Point, diverged, label
 
 if TYPE_CHECKING:
     from capmoe.frontiers.result import Frontier
@@ -22,36 +20,19 @@ if TYPE_CHECKING:
 WIDTH = 10.0  # inches
 LEGEND_CHARACTERS = 120  # this many fit across a figure
 PANELS_IN_ROW = 4
-INK, GATE, DROPPED = "#1f2937", "#15803d", "#dc2626"
+INK, WITHIN, DROPPED = "#1f2937", "#15803d", "#dc2626"
 VARIANT_COLOURS = ("#2563eb", "#ea7317", "#9333ea", "#0d9488", "#be185d", "#6b7280")
 VARIANT_MARKERS = "osD^v"
 RATE_TICKS = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
-COST_LABEL = "cost (buffer FLOPs over those at factor 1.0)"
-STYLE = {
-    "text.parse_math": False,  # a $ in a name is a dollar sign
-    "svg.fonttype": "none",
-    "svg.hashsalt": "capmoe",  # the same results give the same file
-    "font.size": 10,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#9ca3af",
-    "axes.axisbelow": True,
-    "axes.grid": True,
-    "grid.color": "#e5e7eb",
-    "legend.frameon": False,
-}
-
-
-def plot_style() -> AbstractContextManager[None]:
-    """Figures must be both made and rendered inside this block."""
-    return matplotlib.style.context(["default", STYLE])
+# Figures must be both made and rendered in a `matplotlib.style.context` of these styles.
+STYLES: list[str | dict[str, Any]] = ["default", "seaborn-v0_8-whitegrid", {"axes.titlesize": 10}]
+# A $ in a name is a dollar sign, text stays text, and the same results give the same file.
+STYLES += [{"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "capmoe"}]
 
 
 def render(figure: Figure, file_format: str) -> bytes:
     image = io.BytesIO()
-    metadata = {"Date": None} if file_format == "svg" else None
-    figure.savefig(image, format=file_format, dpi=130, metadata=metadata)
+    figure.savefig(image, format=file_format, dpi=130, metadata={"Date": None})
     return image.getvalue()
 
 
@@ -62,58 +43,61 @@ def image(figure: Figure, title: str) -> str:
 
 def frontier_plot(frontier: "Frontier") -> Figure:
     """The drop rate against cost, and the loss beside it if there is one."""
-    quantities = ["drop_rate"]
-    if any(point.loss is not None for point in frontier.points):
-        quantities.append("perplexity" if frontier.perplexity else "loss")
+    quantities = {"drop_rate": "drop rate"}
+    if any(point.seeds and point.loss_increase is not None for point in frontier.points):
+        # Seeds differ by more than settings do, so each is compared with its own control.
+        quantities["loss_increase"] = "held-out loss minus the control's"
+    elif any(point.loss is not None for point in frontier.points):
+        name = "perplexity" if frontier.perplexity else "loss"
+        quantities[name] = f"held-out {name}"
     series: dict[str, list[Point]] = {}  # the points that each line joins
-    finite = [point for point in frontier.points if not diverged(point)]
-    for point in finite:
+    for point in filterfalse(diverged, frontier.points):
         kind = "one factor" if point.layer_factors is None else label(point)
         series.setdefault(point.variant or kind, []).append(point)
 
     figure, row = panels(len(quantities), height=3.9)
-    costs = [1.0, frontier.max_cost, *(point.cost for point in finite if not point.is_dropless)]
-    margin = 0.05 * (max(costs) - min(costs)) + 0.01
-    for axes, quantity in zip(row, quantities, strict=True):
+    cost, rate = frontier.max_cost, frontier.max_drop_rate
+    for axes, (quantity, title) in zip(row, quantities.items(), strict=True):
+        axes.update_datalim([(1, 0), (cost, 0)], updatey=False)
+        axes.set(xlabel="cost (buffer FLOPs over those at factor 1.0)", ylabel=title)
         for index, (name, points) in enumerate(series.items()):
             _against_cost(axes, points, quantity, index, name)
-        axes.set(xlabel=COST_LABEL, ylabel=f"held-out {quantity}")
-        axes.set_xlim(min(costs) - margin, max(costs) + margin)
-    rates = [max(seed.drop_rate, seed.reroute_rate) for p in finite for seed in seeds_of(p)]
-    rate_axis(row[0], max([*rates, 2 * frontier.max_drop_rate]))
+    rate_axis(row[0], max(row[0].dataLim.y1, 2 * rate))
 
-    size = frontier.max_cost, frontier.max_drop_rate
-    name = f"gate: ≤ {100 * size[1]:g}% at cost ≤ {size[0]:g}"
-    row[0].add_artist(Rectangle((0, 0), *size, fc=f"{GATE}22", ec=GATE, zorder=0.8, label=name))
+    name = f"limits: ≤ {100 * rate:g}% at cost ≤ {cost:g}"
+    row[0].add_artist(Rectangle((0, 0), cost, rate, fc=f"{WITHIN}22", ec=WITHIN, label=name))
     if (best := frontier.best) is not None:
-        name = "cheapest that meets it"
-        row[0].plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=GATE, mew=2, label=name)
+        name = "cheapest within them"
+        row[0].plot(best.cost, best.drop_rate, "o", ms=15, mfc="none", mec=WITHIN, label=name)
     return with_legend(figure)
 
 
 def _against_cost(axes: Axes, points: list[Point], quantity: str, index: int, name: str) -> None:
-    """A line through the points, with a dot for each seed and a band from lowest to highest."""
+    """A line through the points, with a dot for each seed."""
     points = [point for point in points if getattr(point, quantity) is not None]
     limited, style = [point for point in points if not point.is_dropless], line_style(index, name)
     colour, cost = style["color"], [point.cost for point in limited]
-    seeds = [[getattr(seed, quantity) for seed in seeds_of(point)] for point in limited]
-    low, high = list(map(min, seeds)), list(map(max, seeds))
-    axes.fill_between(cost, low, high, color=colour, alpha=0.13, linewidth=0)
+    seeds = [[getattr(seed, quantity) for seed in point.seeds] for point in limited]
     axes.plot(cost, seeds, ".", color=colour, alpha=0.55, markersize=5)
     axes.plot(cost, [getattr(point, quantity) for point in limited], **style)
     if quantity != "drop_rate":
         # Dropless costs E / k, far off the axis, so it is drawn as a horizontal line.
         for dropless in points[len(limited) :]:
-            style = line_style(index, label(dropless)) | {"marker": "", "linestyle": ":"}
-            axes.axhline(getattr(dropless, quantity), **style)
-    elif any(rerouted := [point.reroute_rate for point in limited]):
+            name, colour = ("control", INK) if dropless.seeds else (label(dropless), colour)
+            axes.axhline(getattr(dropless, quantity), color=colour, linestyle=":", label=name)
+        return
+    if any(rerouted := [point.reroute_rate for point in limited]):
         axes.plot(cost, rerouted, "--", mfc="white", **line_style(index, f"{name}: reroute rate"))
+    training = np.array([point.training_drop_rate for point in limited], dtype=float)
+    if np.isfinite(training).any():
+        axes.plot(cost, training, "x", color=colour, label="end of training")
 
 
 def load_plot(point: Point) -> Figure:
-    """A panel for each layer of one trained model."""
-    figure, grid = panels(len(point.layers), height=2.5)
-    for axes, layer in zip(grid, point.layers, strict=True):
+    """A row of panels, for the layers of one trained model that drop the most."""
+    layers = sorted(point.layers, key=lambda layer: -layer.dropped)[:PANELS_IN_ROW]
+    figure, row = panels(len(layers), height=2.5)
+    for axes, layer in zip(row, layers, strict=True):
         peaks = (layer.pools or layer).peak_load
         experts, loads = np.arange(len(peaks)), np.reshape(layer.load, (len(peaks), -1))
         # Results of 0.3.0 lack the pools' loads, and their pools hold consecutive experts.
@@ -128,8 +112,7 @@ def load_plot(point: Point) -> Figure:
         axes.set(title=title, xlabel="pool" if layer.pools else "expert")
         axes.set_ylim(0, 1.08 * max(*peaks, capacity, 1))
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
-    for axes in grid[::PANELS_IN_ROW]:
-        axes.set_ylabel("assignments a batch")
+    row[0].set_ylabel("assignments a batch")
     return with_legend(figure)
 
 
@@ -143,7 +126,9 @@ def line_style(index: int, name: str) -> dict[str, Any]:
 
 def rate_axis(axes: Axes, highest: float) -> None:
     # A linear axis would squeeze the drop limit into its lowest pixels, and a log axis has no zero.
-    axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
+    axes.set_yscale(
+        "function", functions=(lambda y: np.sign(y) * np.abs(y) ** 0.5, lambda y: y * np.abs(y))
+    )
     top = 1.15 * max(0.01, highest)
     axes.set_yticks([tick for tick in RATE_TICKS if tick <= top])
     axes.yaxis.set_major_formatter(lambda rate, _: f"{100 * rate:g}%")
@@ -166,7 +151,3 @@ def with_legend(figure: Figure) -> Figure:
     fitting = max(LEGEND_CHARACTERS // (max(map(len, entries)) + 6), 1)  # 6 for the handle
     figure.legend(entries.values(), entries, loc="outside upper center", ncols=min(fitting, 4))
     return figure
-
-
-def _signed_root(values: ArrayLike) -> np.ndarray:
-    return np.sign(values) * np.sqrt(np.abs(values))

@@ -17,6 +17,8 @@ from capmoe.layers.model import moe_layers
 
 # A setting harms the model if it raises the loss by more than this, which is 1% in perplexity.
 HARMFUL_INCREASE = math.log(1.01)
+# The 95th percentile of Student's t for 2, 3, ... seeds. The last also serves for more seeds.
+T_QUANTILES = (6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833)
 # These fields of `LayerCounts` are sums of the fields of `Stats` that have the same names.
 TOTALS = (
     "tokens", "assignments", "dropped", "rerouted", "dropped_tokens", "capacity", "buffer_flops",
@@ -31,8 +33,8 @@ class PoolCounts(Pickled):
     peak_load: tuple[int, ...]  # each pool's largest load in one call, after replicas took theirs
     busiest_load: int  # the busiest pool's own load times the number of pools, summed over calls
     slowest_rows: int  # like `busiest_load`, but after replicas and after dropping
-    sent_bytes: int  # summed over calls
-    buffer_bytes: int  # of the largest call
+    sent_bytes: int = 0  # summed over calls
+    buffer_bytes: int = 0  # of the largest call; 0 for a log, which does not give the sizes
     layout: tuple[int, ...] | None = None
     replicas: int = 0  # the layer's option
     load: tuple[int, ...] = ()  # like `peak_load`, but summed over calls
@@ -59,8 +61,8 @@ class LayerCounts(Pickled):
     tokens: int
     assignments: int
     dropped: int
-    rerouted: int
-    dropped_tokens: int
+    rerouted: int = 0
+    dropped_tokens: int | None = None  # a log's loads do not give it
     capacity: int
     load: tuple[int, ...]
     peak_load: tuple[int, ...]  # each expert's largest load in one call
@@ -71,7 +73,7 @@ class LayerCounts(Pickled):
     pools: PoolCounts | None = None
 
     def __add__(self, other: "LayerCounts") -> "LayerCounts":
-        summed = ("calls", "dropped_weight", *TOTALS)
+        summed = [n for n in ("calls", "dropped_weight", *TOTALS) if getattr(self, n) is not None]
         return replace(
             self,
             **{name: getattr(self, name) + getattr(other, name) for name in summed},
@@ -97,8 +99,8 @@ class Point(Pickled):
     capacity_factor: float | None
     layers: tuple[LayerCounts, ...]
     batches: int
-    loss: float | None
-    seconds_per_batch: float
+    loss: float | None = None
+    seconds_per_batch: float | None = None
     layer_factors: dict[str, float | None] | None = field(default=None, hash=False)
     # The baseline is the model run dropless and uncalibrated. In a sweep it is the control.
     untouched_loss: float | None = None
@@ -107,6 +109,8 @@ class Point(Pickled):
     position_order_loss: float | None = None
     dropless_loss: float | None = None
     by_position: PositionCounts | None = None
+    # This is the mean of the logged steps in the last tenth of training, for the worst seed.
+    training_drop_rate: float | None = None
     # A sweep then combines the seeds of each variant and factor into one point.
     variant: str | None = None
     seeds: tuple["Point", ...] = ()
@@ -117,8 +121,9 @@ class Point(Pickled):
         losses = ("loss", "untouched_loss", "position_order_loss", "dropless_loss")
         means = {name: _mean(seeds, name) for name in (*losses, "seconds_per_batch")}
         layers = tuple(layer for seed in seeds for layer in seed.layers)
+        worst = max(seeds, key=lambda seed: seed.training_drop_rate or 0)
         return replace(
-            seeds[0], variant=variant, seeds=tuple(seeds), layers=layers, by_position=None, **means
+            worst, variant=variant, seeds=tuple(seeds), layers=layers, by_position=None, **means
         )
 
     def apply(self, model: nn.Module) -> None:
@@ -168,20 +173,24 @@ class Point(Pickled):
         return self._ratio("dropped", "assignments")
 
     @property
+    def worst_drop_rate(self) -> float:
+        return max(seed.drop_rate for seed in seeds_of(self))
+
+    @property
     def reroute_rate(self) -> float:
         """The share of assignments that got a slot with an expert other than the chosen one."""
         return self._ratio("rerouted", "assignments")
 
     @property
-    def token_drop_rate(self) -> float:
-        return self._ratio("dropped_tokens", "tokens")
+    def token_drop_rate(self) -> float | None:
+        is_known = all(layer.dropped_tokens is not None for layer in self.layers)
+        return self._ratio("dropped_tokens", "tokens") if is_known else None
 
     @property
     def weight_drop_rate(self) -> float | None:
         """The dropped share of a token's routing weight. Results from 0.1.0 do not have it."""
-        if any(layer.dropped_weight is None for layer in self.layers):
-            return None
-        return self._ratio("dropped_weight", "tokens")
+        is_known = all(layer.dropped_weight is not None for layer in self.layers)
+        return self._ratio("dropped_weight", "tokens") if is_known else None
 
     @property
     def layer_drop_rates(self) -> dict[str, float]:
@@ -228,12 +237,12 @@ class Point(Pickled):
     def sent_bytes(self) -> float | None:
         """What a device sends to the others in one layer's dispatch. It gets as much back."""
         calls = sum(layer.calls for layer in self.layers)
-        return sum(pools.sent_bytes for pools in self._pools) / calls if self._pools else None
+        return sum(p.sent_bytes for p in self._pools) / calls if self.buffer_bytes else None
 
     @property
     def buffer_bytes(self) -> int | None:
         """The size of a device's buffers for rows, and for borrowed weights, in one layer."""
-        return max((pools.buffer_bytes for pools in self._pools), default=None)
+        return max((pools.buffer_bytes for pools in self._pools), default=0) or None
 
     @property
     def perplexity(self) -> float | None:
@@ -276,12 +285,16 @@ def seeds_of(point: Point) -> tuple[Point, ...]:
     return point.seeds or (point,)
 
 
-def worst_drop_rate(point: Point) -> float:
-    return max(seed.drop_rate for seed in seeds_of(point))
-
-
 def is_harmful(point: Point) -> bool:
     return (point.loss_increase or 0) > HARMFUL_INCREASE
+
+
+def is_shown_to_harm(point: Point) -> bool:
+    """Whether a harmful rise is more than the seeds' noise, by a one-sided paired t-test at 5%."""
+    if (error := point.loss_increase_error) is None:
+        return is_harmful(point) and not point.seeds  # one seed says nothing about the noise
+    quantile = T_QUANTILES[: len(point.seeds) - 1][-1]
+    return is_harmful(point) and (point.loss_increase or 0) > quantile * error
 
 
 def diverged(point: Point) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from capmoe.core.checks import check_weight
 from capmoe.core.pickling import Pickled
 from capmoe.frontiers import report, table
-from capmoe.frontiers.points import Point, diverged, is_harmful, label, seeds_of, worst_drop_rate
+from capmoe.frontiers.points import Point, diverged, is_harmful, is_shown_to_harm, label, seeds_of
 
 MAX_DROP_RATE = 0.02
 MAX_COST = 1.2
@@ -52,7 +52,7 @@ class Limits:
         return harmless and self._is_within_drop_rate(point)
 
     def _is_within_drop_rate(self, point: Point) -> bool:
-        return not diverged(point) and worst_drop_rate(point) <= self.max_drop_rate
+        return not diverged(point) and _highest_drop_rate(point) <= self.max_drop_rate
 
     def _is_within_cost(self, point: Point) -> bool:
         return all(seed.cost <= self.max_cost for seed in seeds_of(point))
@@ -78,7 +78,7 @@ class Frontier(Limits, Pickled):
     @property
     def verdict(self) -> str:
         """Text that names the best point, or says how near the others came if there is none."""
-        return " ".join(filter(None, [self._outcome(), self._advice()]))
+        return " ".join(filter(None, [*self._outcome(), self._advice()]))
 
     def write(self, folder: str | os.PathLike[str], title: str = "Capacity frontier") -> list[Path]:
         """Write frontier.csv, layers.csv, frontier.png and report.html, and return their paths."""
@@ -86,7 +86,8 @@ class Frontier(Limits, Pickled):
         return report.write_report(self, Path(folder), title)
 
     def __repr__(self) -> str:
-        return "\n\n".join(filter(None, [*table.text_tables(self), self.verdict]))
+        tables = table.cells(self, table.LEADING), table.layer_cells(self)
+        return "\n\n".join(filter(None, [*map(table.aligned, tables), self.verdict]))
 
     def _advice(self) -> str | None:
         best, finite = self.best, [point for point in self.points if not diverged(point)]
@@ -96,7 +97,8 @@ class Frontier(Limits, Pickled):
             return self._need_for_replicas(best)
         dropless = next((p for p in finite if p.is_dropless and p.variant == best.variant), best)
         slowest, limited = dropless.slowest_device, best.slowest_device
-        if dropless is best or not (slowest and limited and slowest <= LITTLE_GAIN * limited):
+        is_close = slowest and limited and slowest <= LITTLE_GAIN * limited
+        if dropless is best or not (is_close and best.buffer_bytes):
             return None
         return (
             f"A capacity gains little time over dropless here: the slowest device has "
@@ -109,7 +111,8 @@ class Frontier(Limits, Pickled):
         """Replicas are not free, so say whether the pools' own loads would have fitted."""
         is_placed = any(layer.pools and layer.pools.layout for layer in best.layers)
         pools = "placing alone" if is_placed else "pooling alone"
-        for point in sorted(filter(self._is_within_cost, self.points), key=_by_cost):
+        alike = (p for p in self.points if p.variant == best.variant and self._is_within_cost(p))
+        for point in sorted(alike, key=_by_cost):
             rates = [seed.drop_rate_without_replicas for seed in seeds_of(point)]
             if all(rate is not None and rate <= self.max_drop_rate for rate in rates):
                 return (
@@ -121,40 +124,47 @@ class Frontier(Limits, Pickled):
             f"{best.drop_rate_without_replicas:.2%}."
         )
 
-    def _outcome(self) -> str:
+    def _outcome(self) -> list[str]:
         bounds = f"drop rate <= {100 * self.max_drop_rate:g}% at cost <= {self.max_cost:g}"
         if self.max_loss_increase is not None:
             bounds += f", with the loss up by <= {self.max_loss_increase:g}"
-        if (best := self.best) is not None:
-            return f"The cheapest setting that meets the gate ({bounds}) is {_with_loss(best)}"
-        sentences = [f"No setting meets the gate ({bounds})."]
-        affordable = [p for p in self.points if self._is_within_cost(p) and not diverged(p)]
-        if nearest := min(affordable, key=worst_drop_rate, default=None):
-            sentences.append(f"The nearest within the cost is {_with_loss(nearest)}")
-        low_drops = filter(self._is_within_drop_rate, self.points)
-        if cheapest := min(low_drops, key=_by_cost, default=None):
-            sentences.append(f"The cheapest within the drop rate is {_with_loss(cheapest)}")
-        if any(map(diverged, self.points)):
-            sentences.append("Settings whose loss or routing is not finite are ruled out.")
-        elif nearest is None and cheapest is None:
-            sentences.append(f"The cheapest is {_summary(min(self.points, key=_by_cost))}.")
-        return " ".join(sentences)
+        points = sorted((point for point in self.points if not diverged(point)), key=_by_cost)
+        if best := self.best:
+            sentences = [f"The cheapest setting within the limits ({bounds}) is {_describe(best)}"]
+        else:
+            sentences = [f"No setting is within the limits ({bounds})."]
+            affordable = filter(self._is_within_cost, points)
+            if nearest := min(affordable, key=_highest_drop_rate, default=None):
+                sentences.append(f"The nearest within the cost is {_describe(nearest)}")
+            if len(points) < len(self.points):
+                sentences.append("Settings whose loss or routing is not finite are ruled out.")
+        low_drops = list(filter(self._is_within_drop_rate, points))
+        other = next((point for point in low_drops if not is_shown_to_harm(point)), None)
+        if other and (best is None or is_shown_to_harm(best)):
+            safe = "" if other is low_drops[0] else " that is not shown to harm"
+            sentences.append(f"The cheapest within the drop rate{safe} is {_describe(other)}")
+        return sentences
 
 
 def _by_cost(point: Point) -> tuple[float, float]:
     return point.cost, point.drop_rate
 
 
-def _summary(point: Point) -> str:
-    seeds = len(seeds_of(point))
-    worst = f" (worst of {seeds} seeds: {worst_drop_rate(point):.2%})" if seeds > 1 else ""
+def _highest_drop_rate(point: Point) -> float:
+    """The limit applies to every seed, on the held-out batches and at the end of training."""
+    return max(point.worst_drop_rate, point.training_drop_rate or 0)
+
+
+def _describe(point: Point) -> str:
+    seeds, training = len(point.seeds), point.training_drop_rate
+    worst = f" (worst of {seeds} seeds: {point.worst_drop_rate:.2%})" if seeds > 1 else ""
     rerouted = f" and reroutes {point.reroute_rate:.2%}" if point.reroute_rate > 0 else ""
-    rates = f"drops {point.drop_rate:.2%}{worst}{rerouted}"
-    return f"{label(point)}, which {rates} at cost {point.cost:.4g}"
-
-
-def _with_loss(point: Point) -> str:
-    return f"{_summary(point)}.{describe_loss(point)}"
+    text = f"{label(point)}, which drops {point.drop_rate:.2%}{worst}{rerouted}"
+    text += f" at cost {point.cost:.4g}."
+    if training is not None and not point.is_dropless:
+        who = "its worst seed" if seeds > 1 else "it"
+        text += f" In the logged steps of training's last tenth, {who} dropped {training:.2%}."
+    return text + describe_loss(point)
 
 
 def describe_loss(point: Point) -> str:
@@ -165,10 +175,13 @@ def describe_loss(point: Point) -> str:
     rise = math.expm1(min(increase, 50))
     size, other = f"{abs(increase):.4f}", "the untouched dropless model's"
     if point.seeds:
-        error, other = point.loss_increase_error, "that of the control that was trained dropless"
+        error, other = point.loss_increase_error, "the dropless control's"
         size += " (from one seed)" if error is None else f" (standard error {error:.4f})"
-    start = " WARNING: it harms the model: its" if is_harmful(point) else " Its"
-    return (
-        f"{start} loss is {size} {'below' if increase < 0 else 'above'} {other} ({rise:+.1%} in "
+    comparison = (
+        f"loss is {size} {'below' if increase < 0 else 'above'} {other} ({rise:+.1%} in "
         "perplexity, for a cross-entropy in nats)."
     )
+    if is_shown_to_harm(point):
+        return f" WARNING: it harms the model: its {comparison}"
+    noise = " That may be noise, so it is not shown to harm: more --seeds would tell."
+    return f" Its {comparison}{noise if is_harmful(point) else ''}"

@@ -2,78 +2,91 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from capmoe.frontiers.points import Point, factor_text, worst_drop_rate
+from capmoe.frontiers.points import Point, factor_text
 
 if TYPE_CHECKING:
     from capmoe.frontiers.result import Frontier
 
-
-class Column(NamedTuple):
-    name: str  # the heading in the CSV, and the point's attribute
-    heading: str  # the heading elsewhere, which is empty if only the CSV has the column
-    show: Callable[[Any], str] = str
-    in_sweep_terminal: bool = True  # a sweep's table has too many columns for a terminal
-
-
-COLUMNS = (
-    Column("variant", "variant"),
-    Column("capacity_factor", "factor"),
-    Column("capacity", "C", "{:.6g}".format),
-    Column("cost", "cost", "{:.3f}".format),
-    Column("drop_rate", "drop", "{:.2%}".format),
-    Column("reroute_rate", "reroute", "{:.2%}".format),
-    Column("worst_drop_rate", "worst drop", "{:.2%}".format),
-    Column("token_drop_rate", "token drop", "{:.2%}".format, in_sweep_terminal=False),
-    Column("loss", "loss", "{:.4f}".format),
-    Column("loss_std", "std", "{:.4f}".format, in_sweep_terminal=False),
-    Column("position_order_loss", "in order", "{:.4f}".format),
-    Column("dropless_loss", "dropless", "{:.4f}".format, in_sweep_terminal=False),
-    Column("executed_cost", "executed", "{:.3f}".format, in_sweep_terminal=False),
-    Column("seconds_per_batch", "ms/batch", lambda s: f"{1000 * s:.1f}", in_sweep_terminal=False),
-    Column("seeds", ""),
-    Column("batches", ""),
-    Column("meets_gate", ""),
-    Column("weight_drop_rate", "weight drop", "{:.2%}".format, in_sweep_terminal=False),
-    Column("loss_increase", "loss rise", "{:+.4f}".format),
-    Column("loss_increase_error", "error", "{:.4f}".format),
-    Column("slowest_device", "slowest device", "{:.3f}".format),
-    Column("sent_bytes", "sent MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
-    Column("buffer_bytes", "buffer MB", lambda size: f"{size / 1e6:.3g}", in_sweep_terminal=False),
-    Column("move_rate", "moved", "{:.1%}".format, in_sweep_terminal=False),
-    Column("drop_rate_without_replicas", ""),
-)
-PERPLEXITY = Column("perplexity", "perplexity", "{:.3f}".format)
+# Each of the CSV's columns is a point's attribute. Those that the other tables show have a heading,
+# a format and a definition.
+COLUMNS = {
+    "variant": ("variant", "", "the way of training or routing"),
+    "capacity_factor": ("factor", "", "slots per assignment; a control was trained dropless"),
+    "capacity": ("C", ".6g", "the slots of each expert"),
+    "cost": ("cost", ".3f", "the FLOPs of full buffers, divided by those at factor 1.0"),
+    "drop_rate": ("drop", ".2%", "the share of held-out assignments that got no slot"),
+    "reroute_rate": ("reroute", ".2%", "the share of assignments that went to another expert"),
+    "worst_drop_rate": ("worst drop", ".2%", "the drop of the worst seed"),
+    "token_drop_rate": ("token drop", ".2%", "the share of tokens that reached no expert"),
+    "loss": ("loss", ".4f", "the mean loss on the held-out batches"),
+    "loss_std": ("std", ".4f", "the standard deviation of the seeds' losses"),
+    "position_order_loss": ("in order", ".4f", "the loss if slots fill by position, as is causal"),
+    "dropless_loss": ("dropless", ".4f", "the loss of the same weights without a capacity"),
+    "executed_cost": ("executed", ".3f", "the cost of the filled slots alone"),
+    "seconds_per_batch": ("s/batch", ".3g", "the seconds of one held-out forward pass"),
+    "seeds": None,
+    "batches": ("batches", "", "how many held-out batches were measured"),
+    "meets_gate": None,
+    "weight_drop_rate": ("weight drop", ".2%", "the share of routing weight that was dropped"),
+    "loss_increase": ("loss rise", "+.4f", "the loss minus the dropless one, +/- standard error"),
+    "loss_increase_error": None,
+    "slowest_device": ("slowest device", ".3f", "the most rows in one pool, divided by the mean"),
+    "sent_bytes": ("sent", ",.0f", "the bytes that a pool's device sends in one layer"),
+    "buffer_bytes": ("buffer", ",.0f", "the bytes of rows and weights that a device can receive"),
+    "move_rate": ("moved", ".1%", "the share of assignments that replicas computed"),
+    "drop_rate_without_replicas": None,
+    "perplexity": ("perplexity", ".3f", "the exponential of the loss"),
+    "training_drop_rate": (
+        "training drop",
+        ".2%",
+        "the worst seed's mean drop over the logged steps in the last tenth of training",
+    ),
+}
+SETTING = ("variant", "capacity_factor")
+RATES = ("drop_rate", "reroute_rate", "worst_drop_rate", "training_drop_rate")
+# The terminal and the report's first table have these columns. Its second table has the rest.
+LEADING = (*SETTING, "cost", *RATES, "loss", "perplexity", "loss_increase", "slowest_device")
 LAYER_COLUMNS = ("setting", "variant", "layer", "capacity_factor", "drop_rate")
 
 
-def _values(frontier: "Frontier", point: Point) -> dict[str, object]:
-    factor = factor_text(point.capacity_factor)
-    values: dict[str, object] = {c.name: getattr(point, c.name, None) for c in COLUMNS}
-    values["capacity_factor"] = "per layer" if point.layer_factors else factor
-    if frontier.perplexity and point.loss is not None:
-        values["perplexity"] = point.perplexity
-    values["meets_gate"] = frontier.meets_gate(point)
-    if point.capacity.is_integer():
-        values["capacity"] = int(point.capacity)
-    values["seeds"] = len(point.seeds) or None
-    values["worst_drop_rate"] = worst_drop_rate(point) if point.seeds else None
-    return values
+def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
+    values = {name: getattr(point, name, None) for name in COLUMNS}
+    if not frontier.perplexity:
+        del values["perplexity"]
+    return values | {
+        "capacity_factor": _factor(point),
+        "capacity": int(point.capacity) if point.capacity.is_integer() else point.capacity,
+        "meets_gate": frontier.meets_gate(point),
+        "seeds": len(point.seeds) or None,
+        "worst_drop_rate": point.worst_drop_rate if point.seeds else None,
+    }
 
 
-def cells(frontier: "Frontier", columns: Sequence[Column] = COLUMNS) -> list[list[str]]:
+def _factor(point: Point) -> str:
+    return "per layer" if point.layer_factors else factor_text(point.capacity_factor)
+
+
+def cells(frontier: "Frontier", names: Sequence[str]) -> list[list[str]]:
     """A row of headings, then a row for each point. Columns with nothing in them are left out."""
-    rows = [_values(frontier, point) for point in frontier.points]
-    columns = [*columns, PERPLEXITY] if frontier.perplexity else columns
-    shown = [c for c in columns if c.heading and any(row.get(c.name) is not None for row in rows)]
-    best = frontier.best
-    table = [[column.heading for column in shown] + ["gate"]]
-    for point, row in zip(frontier.points, rows, strict=True):
-        mark = "best" if point is best else "meets" if row["meets_gate"] else ""
-        table.append(["" if row[c.name] is None else c.show(row[c.name]) for c in shown] + [mark])
-    return table
+    rows, best = [], frontier.best
+    for point in frontier.points:
+        values = _values(frontier, point) | {"reroute_rate": point.reroute_rate or None}
+        if point.seeds and point.is_dropless:
+            values |= {"capacity_factor": "control", "loss_increase": point.loss_increase or None}
+        row = {}
+        for name in names:
+            if column := COLUMNS[name]:
+                heading, spec, _ = column
+                row[heading] = "" if values.get(name) is None else format(values[name], spec)
+        if row.get("loss rise") and (error := point.loss_increase_error) is not None:
+            row["loss rise"] += f" +/- {error:.4f}"
+        row["limits"] = "best" if point is best else "within" if values["meets_gate"] else ""
+        rows.append(row)
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    return [headings, *([row[heading] for heading in headings] for row in rows)]
 
 
 def representatives(frontier: "Frontier") -> list[Point]:
@@ -91,21 +104,15 @@ def _layer_factor(point: Point, name: str) -> str:
 
 
 def layer_cells(frontier: "Frontier") -> list[list[str]]:
-    """A row for each layer of each representative point, unless the model has only one layer."""
-    rows = [
-        [f"{point.variant or ''} {name}".strip(), _layer_factor(point, name), f"{rate:.2%}"]
-        for point in representatives(frontier)
-        if len(rates := point.layer_drop_rates) > 1
-        for name, rate in rates.items()
-    ]
-    return rows and [["layer", "factor", "drop"], *rows]
-
-
-def text_tables(frontier: "Frontier") -> list[str]:
-    """The table of the points and that of the layers, for a terminal."""
-    is_sweep = any(point.seeds for point in frontier.points)
-    columns = [column for column in COLUMNS if column.in_sweep_terminal or not is_sweep]
-    return [aligned(cells(frontier, columns)), aligned(layer_cells(frontier))]
+    """A column for each representative point and a row for each layer, if there are several."""
+    points = representatives(frontier)
+    rows: dict[str, list[str]] = {}
+    for column, point in enumerate(points):
+        for name, rate in point.layer_drop_rates.items():
+            factor = f" at {_layer_factor(point, name)}" if point.layer_factors else ""
+            rows.setdefault(name, [""] * len(points))[column] = f"{rate:.2%}{factor}"
+    headings = [["", *(p.variant or "drop" for p in points)], ["factor", *map(_factor, points)]]
+    return headings + [[name, *row] for name, row in rows.items()] if len(rows) > 1 else []
 
 
 def aligned(table: list[list[str]]) -> str:

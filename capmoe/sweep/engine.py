@@ -10,7 +10,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from capmoe.sweep import store
 from capmoe.sweep.ranks import Ranks
 from capmoe.sweep.store import Record, Results, TokenMap
 from capmoe.sweep.task import Run, Task
-from capmoe.sweep.tracking import Tracker, remove_checkpoints
+from capmoe.sweep.tracking import Tracker, final_drop_rate, remove_checkpoints
 
 CHECKPOINT_EVERY = 500
 
@@ -79,8 +79,8 @@ class Sweep:
     def grid(self) -> list[Run]:
         task = self.task
         cells = [(v, f) for v in task.variants for f in task.only_at.get(v, task.factors)]
-        if task.control:
-            cells += [(self._control_of(variant), None) for variant in task.variants]
+        cells += [(variant, None) for variant in task.variants if task.control]
+        cells = [(self._control_of(v) if f is None else v, f) for v, f in cells]
         variants = [variant for variant, _ in cells]
         return [
             Run(variant=variant, capacity_factor=factor, seed=seed)
@@ -89,8 +89,12 @@ class Sweep:
         ]
 
     def _control_of(self, variant: str) -> str:
-        has_dropless_run = None in self.task.only_at.get(variant, self.task.factors)
-        return variant if has_dropless_run else self.task.controls.get(variant, variant)
+        """Of the variants that train alike when dropless, the one with the most finished seeds."""
+        controls, seeds = self.task.controls, range(self.task.seeds)
+        shared = controls.get(variant, variant)
+        alike = [shared, *(name for name in controls if controls[name] == shared)]
+        runs = [run for run in self.results.records if run.seed in seeds]
+        return max(alike, key=[run.variant for run in runs if run.capacity_factor is None].count)
 
     def finish(self, runs: list[Run]) -> None:
         """Train the runs that have no result. With N groups of ranks, each takes every Nth run."""
@@ -100,7 +104,8 @@ class Sweep:
         total, finished = len(runs), len(runs) - len(pending)
         if ranks.rank == 0:
             print(f"{self.task.name}: {total} runs, {finished} already finished", file=sys.stderr)
-        for index in range(ranks.rank // ranks.per_run, len(pending), ranks.groups):
+        groups = ranks.world_size // ranks.per_run
+        for index in range(ranks.rank // ranks.per_run, len(pending), groups):
             run = pending[index]
             with forked_rng(run.seed):
                 self._train(run, f"[{finished + index + 1}/{total}]")
@@ -135,38 +140,36 @@ class Sweep:
         Running a model's own weights dropless does not show what training under the limit cost. So
         the baseline for a run's loss is the control with the same seed, if there is a control.
         """
-        points = {run: self.results.records[run].point for run in self.grid}
-        seeds: dict[tuple[str, float | None], list[Run]] = {}
-        for run in points:
-            seeds.setdefault((run.variant, run.capacity_factor), []).append(run)
-
-        def baseline(run: Run) -> float | None:
-            variant = run.variant if run.capacity_factor is None else self._control_of(run.variant)
-            control = points.get(replace(run, variant=variant, capacity_factor=None))
-            return control.untouched_loss if control else None
-
-        return tuple(
-            Point.pool(variant, [replace(points[r], untouched_loss=baseline(r)) for r in runs])
-            for (variant, _), runs in seeds.items()
-        )
+        records = {run: self.results.records[run] for run in self.grid}
+        seeds: dict[tuple[str, float | None], list[Point]] = {}
+        for run, record in records.items():
+            variant = self._control_of(run.variant)
+            control = records.get(replace(run, variant=variant, capacity_factor=None))
+            point = replace(
+                record.point,
+                untouched_loss=control.point.untouched_loss if control else None,
+                training_drop_rate=final_drop_rate(record.history),
+            )
+            seeds.setdefault((run.variant, run.capacity_factor), []).append(point)
+        return tuple(Point.pool(variant, points) for (variant, _), points in seeds.items())
 
     def _train(self, run: Run, counter: str) -> None:
         """Train a run on this rank's group. The leader then measures it and saves it."""
-        log_folder = None
-        if self.tensorboard and self.ranks.is_leader:
-            log_folder = (
-                self.folder / store.TENSORBOARD_FOLDER / re.sub(r"[^\w=,. -]", "_", str(run))
-            )
+        logs = self.folder / store.TENSORBOARD_FOLDER / re.sub(r"[^\w=,. -]", "_", str(run))
+        log_folder = logs if self.tensorboard and self.ranks.is_leader else None
         prefix = self._checkpoint_prefix(run)
         tracker = Tracker(prefix, self.checkpoint_every, log_folder, self.ranks.rank == 0)
-        with closing(tracker), tracker.progress:
+        with tracker.cleanup, tracker.progress:
             model = self.task.train(replace(run, _tracker=tracker))
         if not isinstance(model, nn.Module):
             raise TypeError(f"train must return the trained nn.Module, got {model!r}")
         if self.ranks.is_leader:
             record = self.results.records[run] = self._measure(run, model, tracker)
             store.save(self.results, self.folder, self.ranks.rank)
-            print(f"{counter} {run}: {_summary(record)}", file=sys.stderr)
+            point, time = record.point, f"trained in {record.train_seconds:.1f} s"
+            loss = "" if point.loss is None else f", loss {point.loss:.4f}"
+            rates = f"drops {point.drop_rate:.2%}, reroutes {point.reroute_rate:.2%}"
+            print(f"{counter} {run}: {rates}{loss}, {time}", file=sys.stderr)
 
     def _measure(self, run: Run, model: nn.Module, tracker: Tracker) -> Record:
         if torch.cuda.is_initialized():
@@ -194,13 +197,6 @@ class Sweep:
         x, y = positions.cpu().double().nan_to_num(0, 0, 0).round(decimals=4).T.tolist()
         dropped = (routing.slots < 0).all(dim=1)
         return TokenMap(x=x, y=y, expert=routing.experts[:, 0].tolist(), dropped=dropped.tolist())
-
-
-def _summary(record: Record) -> str:
-    point = record.point
-    loss = "" if point.loss is None else f", loss {point.loss:.4f}"
-    rates = f"drops {point.drop_rate:.2%}, reroutes {point.reroute_rate:.2%}"
-    return f"{rates}{loss}, trained in {record.train_seconds:.1f} s"
 
 
 def _check_trained_at(model: nn.Module, factor: float | None) -> None:

@@ -26,10 +26,6 @@ class Ranks:
     store: "dist.Store | None" = None
 
     @property
-    def groups(self) -> int:
-        return self.world_size // self.per_run
-
-    @property
     def is_leader(self) -> bool:
         """Whether this is the first rank of its group, which logs and measures the group's runs."""
         return self.rank % self.per_run == 0

@@ -1,18 +1,14 @@
 """The sections and figures that a sweep adds to a frontier's report."""
 
-import json
-from collections.abc import Mapping, Sequence
-from html import escape
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from capmoe.frontiers import plots, report
 from capmoe.frontiers.plots import DROPPED, image, line_style, panels, rate_axis, with_legend
 from capmoe.frontiers.points import Point, factor_text, label
-from capmoe.frontiers.report import section
+from capmoe.frontiers.report import definitions, section
 from capmoe.frontiers.result import Frontier
 from capmoe.frontiers.table import representatives
 from capmoe.sweep.engine import Sweep
@@ -35,39 +31,27 @@ POSITION_BINS = 64
 POSITION_TITLES = {"dropped": "as trained", "position_order_dropped": "in position order"}
 
 
-def write_report(sweep: Sweep, frontier: Frontier) -> list[Path]:
+def sections(sweep: Sweep, frontier: Frontier) -> Iterator[str]:
     records = {run: sweep.results.records[run] for run in sweep.grid}
     shown = representatives(frontier)
-    token_maps = {run: record.token_map for run, record in records.items() if record.token_map}
-    training = positions = maps = ""
-    with plots.plot_style():
-        if any(record.history for record in records.values()):
-            training = image(_training_plot(shown, records), "Drop rate and loss")
-        if counted := [point for point in shown if any(seed.by_position for seed in point.seeds)]:
-            positions = image(_position_plot(counted), "Drop rate")
-        for variant in sweep.task.variants:
-            if drawn := {run: token_maps[run] for run in token_maps if run.variant == variant}:
-                maps += image(_map_plot(drawn), variant)
+    if any(record.history for record in records.values()):
+        figure = image(_training_plot(shown, records), "Drop rate and loss")
+        yield section("Over training", TRAINING_NOTE, figure)
+    if counted := [point for point in shown if any(seed.by_position for seed in point.seeds)]:
+        figure = image(_position_plot(counted), "Drop rate")
+        yield section("Drop rate by position", POSITION_NOTE, figure)
+    maps: dict[str, dict[Run, TokenMap]] = {}
+    for run, record in records.items():
+        if record.token_map:
+            maps.setdefault(run.variant, {})[run] = record.token_map
+    figures = "".join(image(_map_plot(drawn), variant) for variant, drawn in maps.items())
+    yield section("Where tokens are dropped", MAP_NOTE, figures)
+    yield section("Task settings", "", definitions(sweep.results.settings))
     seconds = sum(record.train_seconds for record in records.values())
     timing = f"Training the {len(records)} runs took {seconds:.0f} s."
     # A sweep that resumed on another machine has several lists.
-    machines = dict.fromkeys(_facts(record.environment) for record in records.values())
-    sections = [
-        section("Over training", TRAINING_NOTE, training),
-        section("Drop rate by position", POSITION_NOTE, positions),
-        section("Where tokens are dropped", MAP_NOTE, maps),
-        section("Task settings", "", _facts(sweep.results.settings)),
-        section("Versions and hardware", timing, "".join(machines)),
-    ]
-    return report.write_report(frontier, sweep.folder, sweep.task.name, sections)
-
-
-def _facts(facts: Mapping[str, object]) -> str:
-    items = ""
-    for name, value in facts.items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        items += f"<div><dt>{escape(name)}</dt><dd>{escape(text)}</dd></div>"
-    return items and f"<dl>{items}</dl>"
+    machines = dict.fromkeys(definitions(record.environment) for record in records.values())
+    yield section("Versions and hardware", timing, "".join(machines))
 
 
 def _training_plot(settings: Sequence[Point], records: Mapping[Run, Record]) -> Figure:
@@ -118,9 +102,6 @@ def _map_plot(maps: Mapping[Run, TokenMap]) -> Figure:
         colours = np.take(EXPERT_COLOURS, tokens.expert, mode="wrap")
         axes.scatter(x[~dropped], y[~dropped], c=colours[~dropped], s=11, linewidths=0)
         axes.scatter(x[dropped], y[dropped], c=DROPPED, s=16, marker="x", linewidths=0.9)
-        title = (
-            f"factor {factor_text(run.capacity_factor)}\n{dropped.sum()} of {len(dropped)} dropped"
-        )
+        title = f"factor {factor_text(run.capacity_factor)}\n{dropped.sum()} of {len(x)} dropped"
         axes.set(title=title, xticks=[], yticks=[])
-        axes.spines[:].set(visible=True, color="#e5e7eb")
     return figure

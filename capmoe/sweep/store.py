@@ -185,7 +185,8 @@ def code_fingerprint(source: str, function: str) -> str:
 def _encode(run: Run, record: Record) -> dict[str, object]:
     values = asdict(record)
     point = values.pop("point")
-    del point["layer_factors"], point["variant"], point["seeds"]  # a run has one factor and seed
+    # A run has one factor and one seed, and its history gives the drop rate of its training.
+    del point["layer_factors"], point["variant"], point["seeds"], point["training_drop_rate"]
     text = json.dumps({"variant": run.variant, "seed": run.seed, **point, **values})
     return json.loads(text, parse_constant=str.lower)  # JSON has no NaN, so it becomes a string
 

@@ -38,7 +38,7 @@ class Run:
         return self._tracker.steps(count, state) if self._tracker else iter(range(count))
 
     def log(self, model: nn.Module, loss: Tensor | float) -> None:
-        """Call this in every step. About 100 of the steps go to the report and to TensorBoard."""
+        """Call this in every step. Up to 190 of the steps go to the report and to TensorBoard."""
         if self._tracker:
             self._tracker.log(model, loss)
 

@@ -7,7 +7,9 @@ import sys
 import time
 import zipfile
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
+from statistics import mean
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -47,6 +49,7 @@ class Tracker:
         self._step = self._count = self._resumed_at = 0
         self._writer: SummaryWriter | None = None
         self._has_state = False
+        self.cleanup = contextlib.ExitStack()  # closes the writer when the run ends
         self.progress = Progress(
             console=Console(stderr=True),
             transient=True,
@@ -114,7 +117,9 @@ class Tracker:
     def log(self, model: nn.Module, loss: Tensor | float) -> None:
         if not self._count:
             raise ValueError("run.log must be called inside a loop over run.steps")
-        if self._step % -(-self._count // LOGGED_STEPS) and self._step < self._count:
+        # The verdict rests on the last tenth of the steps, so it is logged ten times as often.
+        logged = LOGGED_STEPS * (10 if self._step > 0.9 * self._count else 1)
+        if self._step % -(-self._count // logged) and self._step < self._count:
             return
         values = {name: value.item() for name, value in metrics(model).items()}
         values["loss"] = loss.item() if isinstance(loss, Tensor) else loss
@@ -127,12 +132,15 @@ class Tracker:
             # Purge what an interrupted run logged after its checkpoint, since those steps repeat.
             purge_step = self._resumed_at + 1
             self._writer = SummaryWriter(self.log_folder, purge_step=purge_step, flush_secs=5)
+            self.cleanup.enter_context(self._writer)
         for name, value in values.items():
             self._writer.add_scalar(name, value, self._step)
 
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+
+def final_drop_rate(history: Sequence[LoggedStep]) -> float | None:
+    """The mean drop rate of the logged steps in the last tenth of the run's last loop."""
+    last_tenth = takewhile(lambda logged: logged[0] > 0.9 * history[-1][0], reversed(history))
+    return mean(rate for _, _, rate in last_tenth) if history else None
 
 
 def _checkpoints(prefix: Path) -> dict[int, Path]:

@@ -127,9 +127,9 @@ def test_the_reroute_rate_is_beside_the_drop_rate_and_in_the_verdict_unless_zero
     assert "drops 0.00% and reroutes 25.00% at cost 1." in rerouted.verdict
     plain = capmoe.frontier(steered(2), batches, factors=[1])
     assert "drops 25.00% at cost 1." in plain.verdict
-    for result, rates in ((rerouted, ["0.00%", "25.00%"]), (plain, ["25.00%", "0.00%"])):
-        headings, row = (line.split()[3:5] for line in str(result).splitlines()[:2])
-        assert (headings, row) == (["drop", "reroute"], rates)
+    headings, row = (line.split()[2:4] for line in str(rerouted).splitlines()[:2])
+    assert (headings, row) == (["drop", "reroute"], ["0.00%", "25.00%"])
+    assert "reroute" not in str(plain).splitlines()[0]
 
 
 def test_the_search_with_padding_and_a_minimum_capacity():

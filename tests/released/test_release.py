@@ -184,4 +184,4 @@ def test_pickled_results_open(release):
     assert isinstance(stats, capmoe.Stats) and isinstance(routing, capmoe.Routing)
     assert stats.dropped == (routing.slots < 0).sum() > 0
     assert frontier.points[0].drop_rate == stats.drop_rate
-    assert "No setting meets the gate" in repr(frontier)
+    assert "No setting is within the limits" in repr(frontier)

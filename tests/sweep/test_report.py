@@ -1,5 +1,6 @@
 import base64
 import csv
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -9,7 +10,8 @@ import torch
 
 from capmoe import Frontier
 from capmoe.frontiers.points import Point, PositionCounts
-from capmoe.sweep.report import position_rates, write_report
+from capmoe.frontiers.report import write_report
+from capmoe.sweep.report import position_rates, sections
 from tests.sweep.line_task import finished, line_task, sequence_task
 
 MARKUP = '<script src="x">&amp;'
@@ -35,7 +37,8 @@ class Page(HTMLParser):
 
 def report(task, folder):
     sweep = finished(task, folder)
-    write_report(sweep, Frontier(points=sweep.settings()))
+    frontier = Frontier(points=sweep.settings())
+    write_report(frontier, folder, task.name, sections(sweep, frontier))
     with (folder / "frontier.csv").open(encoding="utf-8", newline="") as file:
         return sweep, list(csv.DictReader(file)), Page(folder)
 
@@ -69,16 +72,48 @@ def test_rerouting_three_losses_and_positions_are_reported(tmp_path):
     for row, line, setting in zip(rows, terminal[1:], sweep.settings(), strict=False):
         assert float(row["reroute_rate"]) == setting.reroute_rate
         assert (setting.reroute_rate > 0) == (setting.variant == "rerouted")
-        assert f"{setting.drop_rate:.2%}{setting.reroute_rate:.2%}" in page.text
+        rerouted = f"{setting.reroute_rate:.2%}" if setting.reroute_rate else ""
+        assert f"{setting.drop_rate:.2%}{rerouted}{setting.worst_drop_rate:.2%}" in page.text
         for name in ("loss", "position_order_loss", "dropless_loss"):
             mean = sum(getattr(seed, name) for seed in setting.seeds) / 2
             assert float(row[name]) == mean
             assert f"{mean:.4f}" in page.text
-            assert f"{mean:.4f}" in line or name == "dropless_loss"
+            assert f"{mean:.4f}" in line or name != "loss"
     assert len(terminal[0]) <= 100
     drops, *_, positions = page.figures
     assert "rerouted: reroute rate" in drops and "plain: reroute rate" not in drops
     assert "position in the sequence" in positions and "rerouted, factor 1.0" in positions
+
+
+def test_the_page_leads_with_a_short_table_and_defines_every_column(markup_report):
+    html = (markup_report[0].folder / "report.html").read_text("utf-8")
+    assert html.index('class="verdict') < html.index("<table>") < html.index("<img")
+    leading, more = (re.findall("<th>(.*?)</th>", part) for part in html.split("<table>")[1:3])
+    assert leading == ["variant", "factor", "cost", "drop", "worst drop", "loss", "loss rise"]
+    assert "in order" in more and "<td>control</td>" in html
+    assert {*leading, *more} <= set(re.findall("<dt>(.*?)</dt>", html))
+
+
+@pytest.mark.filterwarnings("error")
+def test_variants_that_have_only_counts_are_reported_side_by_side(markup_report, tmp_path):
+    (counts,) = markup_report[0].settings()[0].seeds[0].layers
+    counts = replace(counts, dropped_tokens=None, dropped_weight=None)
+
+    def point(variant, step):
+        layers = tuple(replace(counts, name=f"L{n}", dropped=n * step) for n in range(6))
+        unknown = {"loss": None, "seconds_per_batch": None}
+        return Point(variant=variant, capacity_factor=1.0, layers=layers, batches=3, **unknown)
+
+    assert (counts + counts).dropped_tokens is None
+    frontier = Frontier(points=(point("experts", 2), point("pools", 0)))
+    lines = [line.split() for line in str(frontier).splitlines()]
+    assert lines[0] == ["variant", "factor", "cost", "drop", "limits"]
+    assert ["L3", "6.25%", "0.00%"] in lines
+    assert frontier.verdict.endswith("is pools, factor 1.0, which drops 0.00% at cost 1.")
+    frontier.write(tmp_path)
+    page = Page(tmp_path)
+    assert "token drop" not in page.text and "None" not in page.text
+    assert re.findall(r"L(\d):", page.figures[1]) == list("5432")
 
 
 def test_positions_are_pooled_over_seeds_and_bins_as_ratios_of_sums(markup_report):
@@ -107,8 +142,8 @@ def test_the_page_embeds_every_figure(markup_report):
     sweep, _, page = markup_report
     assert all(link.startswith("data:") for link in page.links)
     drops, *rest = page.figures
-    assert "gate: ≤ 2% at cost ≤ 1.2" in drops
-    assert "held-out loss" in drops
+    assert "limits: ≤ 2% at cost ≤ 1.2" in drops
+    assert "held-out loss minus the control's" in drops
     assert ["C = 8" in figure for figure in rest] == [True] * 3 + [False] * 3
     dropped = sum(sweep.results.records[sweep.grid[0]].token_map.dropped)
     assert dropped > 0 and f"{dropped} of 32 dropped" in rest[3]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -116,11 +117,16 @@ def _parse_value(text: str) -> object:
         return text
 
 
-def control_of(name: str) -> str:
-    """Return the variant without the parts that have no effect on dropless training."""
+def controls_of(variants: Sequence[str]) -> dict[str, str]:
+    """Map each variant to its control, which lacks the parts that only matter under a capacity."""
     options = ("reroute", "replicas", "priority", "min_capacity")
     no_effect = ("rerouted", "position", CALIBRATED, REPLICATED, *options)
-    parts = [part.strip() for part in name.split(",")]
-    kept = [part for part in parts if part.partition("=")[0].strip() not in no_effect]
-    is_named = kept and kept[0] in (*NAMED_VARIANTS, *BALANCES)
-    return ",".join(kept if is_named else ["balanced", *kept])
+    names = []
+    for variant in variants:
+        parts = [part.strip() for part in variant.split(",")]
+        kept = [part for part in parts if part.partition("=")[0].strip() not in no_effect]
+        is_named = kept and kept[0] in (*NAMED_VARIANTS, *BALANCES)
+        names.append(",".join(kept if is_named else ["balanced", *kept]))
+    # Controls that differ only in spelling or in pools train alike, so the first serves them all.
+    trainings = [(v.options | {"pools": None}, v.placed) for v in map(parse_variant, names)]
+    return {v: names[trainings.index(t)] for v, t in zip(variants, trainings, strict=True)}

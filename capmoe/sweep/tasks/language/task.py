@@ -95,7 +95,9 @@ def language_task(
         windows_at = corpus.training_batches(rank_batches, run.seed, rank, world)
 
         def batch_at(number: int) -> Tensor:
-            return _to_device(windows_at(number % rank_batches), device)
+            batch, cuda = windows_at(number % rank_batches), device.type == "cuda"
+            # From pinned memory, the copy does not wait for the GPU's earlier work.
+            return batch.pin_memory().to(device, non_blocking=True) if cuda else batch
 
         train_model(
             wrapped,
@@ -134,7 +136,7 @@ def language_task(
         # The first drops far too much even at the largest factor, and the second needs no more.
         only_at={"unbalanced": FACTORS[-1:], presets.REPLICATED: FACTORS[:1]},
         control=True,
-        controls={name: presets.control_of(name) for name in variants},
+        controls=presets.controls_of(variants),
         seeds=SEEDS,
         settings={
             **sizes.pop("model"),
@@ -149,11 +151,6 @@ def language_task(
             **tokens.fingerprint,
         },
     )
-
-
-def _to_device(batch: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the copy does not wait for the GPU's earlier work."""
-    return batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch
 
 
 def _parallelize(model: nn.Module, mesh: DeviceMesh, max_tokens: int) -> nn.Module:
