@@ -169,7 +169,8 @@ def test_the_hosts_time_is_reported_without_a_gpu(tmp_path, monkeypatch):
     assert main(["bench", "--shapes", "host", "--rounds", "1", "--out", f"{tmp_path}/b.json"]) == 0
     (case,) = json.loads((tmp_path / "b.json").read_text())["cases"]
     assert list(case["results"]) == ["capmoe", "four empty launches"], case["not_timed"]
-    target = json.loads((tmp_path / "b.json").read_text())["targets"][-1]
+    targets = json.loads((tmp_path / "b.json").read_text())["targets"]
+    (target,) = (target for target in targets if target["shape"] == "host")
     assert target["value"] * case["results"]["four empty launches"]["ratio"] == pytest.approx(
         1, 0.01
     )
@@ -212,7 +213,7 @@ def test_the_committed_results_can_be_resumed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(report, "installed_version", stored["environment"].get)
     flags = ["--routers", *stored["routers"], "--baselines", *stored["baselines"]]
     assert main(["bench", *flags, "--rounds", str(stored["rounds"]), "--out", out, "--resume"]) == 0
-    assert "Keeping 3 finished shape(s)" in capsys.readouterr().out
+    assert "Keeping 4 finished shape(s)" in capsys.readouterr().out
 
 
 def test_resuming_keeps_finished_shapes_and_repeats_an_interrupted_one(

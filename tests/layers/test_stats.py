@@ -76,7 +76,9 @@ def test_metrics_cover_the_model_and_each_layer():
             "z_loss",
         ]
         values = [torch.as_tensor(value).item() for value in values]
-        return {prefix + key: value for key, value in zip(keys, values, strict=True)}
+        metrics = dict(zip(keys, values, strict=True))
+        metrics |= {"move_rate": 0, "busiest_device": metrics["busiest_pool"]}
+        return {prefix + key: value for key, value in metrics.items()}
 
     means = ((a.balance_loss + b.balance_loss) / 2, (a.z_loss + b.z_loss) / 2)
     expected = row("moe/", 0.25, 0, 3, 3, 2, *means)
