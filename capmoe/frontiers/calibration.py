@@ -20,10 +20,10 @@ from capmoe.frontiers import quantiles
 from capmoe.frontiers.measure import (
     Factors,
     Forward,
-    check_batches,
-    check_forward,
+    check_inputs,
     evaluate,
     evaluating,
+    even_sample,
     reported_factor,
     run_batch,
     sum_over_ranks,
@@ -86,8 +86,7 @@ def calibrate(
             of their own, and get the same bias. By default, the whole world.
     """
     layers = moe_layers(model)
-    check_forward(forward)
-    check_batches(batches, "batches")
+    check_inputs(batches, forward)
     if check_weight("strength", strength) > 1:
         raise ValueError(f"strength must be from 0 to 1, got {strength}")
     check_int("max_tokens", max_tokens, 1)
@@ -133,17 +132,13 @@ def _sample(
     max_tokens: int,
     gather: Gather,
 ) -> list[object]:
-    """Keep every n-th batch, and double n whenever the kept batches hold too many tokens."""
+    """An even sample of the batches, which holds about `max_tokens` over all ranks."""
     kept = list(itertools.islice(batches, 1))
     if not all(gather(len(kept))):
         raise ValueError("batches must hold at least one batch, got none")
     tokens = max(layer.tokens for layer in evaluate(model, kept, forward).layers)
-    max_batches, stride = max(max_tokens // max(sum(gather(tokens)), 1), 1), 1
-    for number, batch in enumerate(batches, 1):
-        if number % stride == 0:
-            kept.append(batch)
-        if len(kept) > max_batches:
-            kept, stride = kept[::2], 2 * stride
+    max_batches = max(max_tokens // max(sum(gather(tokens)), 1), 1)
+    kept = even_sample(itertools.chain(kept, batches), max_batches)
     if len(set(counts := gather(len(kept)))) > 1:
         raise ValueError(f"every rank must give as many batches, but their samples have {counts}")
     return kept

@@ -1,16 +1,15 @@
-"""Predicting the drops and the cost at any factors, from the loads of one pass."""
+"""Counting the drops and the cost at any factors, from the experts' loads alone."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from capmoe.core.config import RoutingConfig, layout_table
+from capmoe.core.config import RoutingConfig
 from capmoe.core.options import MAX_DENOMINATOR, Layout, RouteOptions
-from capmoe.frontiers.points import LayerCounts
+from capmoe.frontiers.points import LayerCounts, PoolCounts
 from capmoe.ops.routing import plan_replicas
 
 # A tick is a factor of 1 / TICKS, which is the finest decimal step that a layer keeps exactly.
@@ -22,17 +21,59 @@ MAX_CAPACITIES = 512
 
 
 def pool_loads(
-    load: Sequence[int], tokens: int, options: RouteOptions, order: tuple[int, ...] | None
-) -> tuple[Tensor, Tensor]:
-    """Each pool's load in one call, before and after replicas take their rows."""
-    table = None if order is None else layout_table(order, "cpu")
+    loads: Tensor, tokens: Sequence[int], options: RouteOptions, config: RoutingConfig
+) -> Tensor:
+    """[3, calls, P]: each pool's rows before replicas take theirs, after that, and in replicas."""
+    table = config.layout_table.on(loads.device)
     if options.replicas:
-        counts = torch.tensor([[0, *accumulate(load), tokens]], device="cpu")
-        before, after, _, _ = plan_replicas(counts, 0, table, options, "torch").loads
-        return before, after
-    layout = Layout(len(load), len(load) // options.pool_size, table)
-    loads = layout.sum_by_device(torch.tensor(load, device="cpu"))
-    return loads, loads
+        ends = loads.cumsum(1)
+        counts = torch.column_stack([ends - loads, ends[:, -1], loads.new_tensor(tokens)])
+        plans = (plan_replicas(call, 0, table, options, "torch") for call in counts.split(1))
+        return torch.stack([plan.loads[:3] for plan in plans], 1)
+    rows = Layout(config.num_experts, config.pools or config.num_experts, table).sum_by_device(
+        loads
+    )
+    return torch.stack([rows, rows, torch.zeros_like(rows)])
+
+
+def count_loads(
+    name: str,
+    loads: Tensor,
+    tokens: list[int],
+    capacities: list[int],
+    options: RouteOptions,
+    config: RoutingConfig,
+) -> LayerCounts:
+    """The counts that follow from the `loads` [calls, E] alone, if a row costs one FLOP."""
+    num_experts, assignments = config.num_experts, int(loads.sum())
+    at_factor_one = options._replace(factor_numerator=1, factor_denominator=1)
+    slots = options.pool_size * loads.new_tensor(capacities)[:, None]
+    before, after, hosted = pool_loads(loads, tokens, options, config)
+    kept = after.minimum(slots)
+    pools = PoolCounts(
+        load=tuple(after.sum(0).tolist()),
+        peak_load=tuple(after.amax(0).tolist()),
+        busiest_load=after.shape[1] * int(before.amax(1).sum()),
+        slowest_rows=after.shape[1] * int(kept.amax(1).sum()),
+        moved=int(hosted.sum()),
+        overflow=int((before - slots).clamp(min=0).sum()),
+        layout=config.layout,
+        replicas=int(config.replicas),
+    )
+    return LayerCounts(
+        name=name,
+        calls=len(loads),
+        tokens=sum(tokens),
+        assignments=assignments,
+        dropped=assignments - int(kept.sum()),
+        capacity=sum(capacities),
+        load=tuple(loads.sum(0).tolist()),
+        peak_load=tuple(loads.amax(0).tolist()),
+        buffer_flops=num_experts * sum(capacities),
+        baseline_flops=num_experts * sum(at_factor_one.capacity(n, num_experts) for n in tokens),
+        executed_flops=int(kept.sum()),
+        pools=pools if config.pools else None,
+    )
 
 
 class Curve:
@@ -44,15 +85,19 @@ class Curve:
         self._pool_loads: dict[str, dict[int, list[Tensor]]] = {name: {} for name in configs}
         self._flops_per_slot: Counter[tuple[str, int]] = Counter()
 
-    def add(self, call: LayerCounts) -> None:
-        """Take in the counts of a single call."""
-        config = self.configs[call.name]
+    def add(self, name: str, loads: Tensor, tokens: Sequence[int], flops_per_slot: int) -> None:
+        """Take in a layer's `loads` [calls, E], and the tokens of each call."""
         # Every factor from 1.0 up has the dropless plan. Below that, this is only an estimate.
-        options = config.resolve()._replace(dropless=1)
-        _, loads = pool_loads(call.load, call.tokens, options, config.layout)
-        self._pool_loads[call.name].setdefault(call.tokens, []).append(loads)
-        self._flops_per_slot[call.name, call.tokens] += call.buffer_flops // max(call.capacity, 1)
-        self._assignments += call.assignments
+        options = self.configs[name].resolve()._replace(dropless=1)
+        _, after, _ = pool_loads(loads, tokens, options, self.configs[name])
+        for count, rows in zip(tokens, after, strict=True):
+            self._pool_loads[name].setdefault(count, []).append(rows)
+            self._flops_per_slot[name, count] += flops_per_slot
+        self._assignments += int(loads.sum())
+
+    def observe(self, call: LayerCounts, _: object) -> None:
+        flops_per_slot = call.buffer_flops // max(call.capacity, 1)
+        self.add(call.name, torch.tensor([call.load], device="cpu"), [call.tokens], flops_per_slot)
 
     def flops(self, ticks: Mapping[str, int]) -> int:
         groups = self._flops_per_slot.items()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from statistics import fmean, median
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +16,17 @@ from torch import Tensor, nn
 from capmoe._compat import compiler_is_loaded
 from capmoe.core.options import Layout, as_fraction
 from capmoe.core.state import forked_rng, kept_buffers
-from capmoe.core.stats import Stats
-from capmoe.frontiers.curve import pool_loads
-from capmoe.frontiers.points import TOTALS, LayerCounts, Point, PoolCounts, PositionCounts
+from capmoe.frontiers.curve import count_loads
+from capmoe.frontiers.points import TOTALS, LayerCounts, Point, PositionCounts
 from capmoe.layers.collection import collect
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.layers.records import CallRecord
 
+Item = TypeVar("Item")
 Forward = Callable[[Any, Any], object]  # takes the model and a batch
 # This is one factor for all layers, or a factor for each layer's name. None means dropless.
 Factors = float | Mapping[str, float | None] | None
-
-
-def check_forward(forward: Forward | None) -> None:
-    if forward is not None and not callable(forward):
-        raise TypeError(f"forward must be a function of (model, batch) or None, got {forward!r}")
 
 
 def check_factors(factors: Iterable[float | None]) -> tuple[float | None, ...]:
@@ -44,18 +39,33 @@ def check_factors(factors: Iterable[float | None]) -> tuple[float | None, ...]:
     return (*sorted(limited), *([None] if None in factors else []))
 
 
-def check_batches(batches: Iterable[object], name: str) -> None:
+def check_inputs(batches: Iterable[object], forward: Forward | None, name: str = "batches") -> None:
+    if forward is not None and not callable(forward):
+        raise TypeError(f"forward must be a function of (model, batch) or None, got {forward!r}")
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         kind = type(batches).__name__
         raise TypeError(f"{name} must be an iterable of batches, got a {kind}; one is [batch]")
 
 
-def collect_batches(batches: Iterable[object], name: str) -> list[object]:
+def collect_batches(
+    batches: Iterable[object], name: str, forward: Forward | None = None
+) -> list[object]:
     """Returns a list, so that every pass sees the same batches even from a shuffling loader."""
-    check_batches(batches, name)
+    check_inputs(batches, forward, name)
     if not (batches := list(batches)):
         raise ValueError(f"{name} must hold at least one batch, got none")
     return batches
+
+
+def even_sample(items: Iterable[Item], limit: int) -> list[Item]:
+    """Keep every n-th item, and double n whenever more than `limit` are kept."""
+    kept, stride = [], 1
+    for number, item in enumerate(items):
+        if number % stride == 0:
+            kept.append(item)
+        if len(kept) > limit:
+            kept, stride = kept[::2], 2 * stride
+    return kept
 
 
 @contextlib.contextmanager
@@ -158,11 +168,11 @@ def _loss_in(output: object) -> float | None:
         output = output.get("loss")
     elif hasattr(output, "loss"):
         output = output.loss
-    elif isinstance(output, tuple) and output:
-        output = output[0]
-    if isinstance(output, float) or (isinstance(output, Tensor) and output.ndim == 0):
-        return float(output)
-    return None
+    parts = output if isinstance(output, tuple) else (output,)
+    scalars = [part for part in parts if isinstance(part, float) or getattr(part, "ndim", 1) == 0]
+    if len(scalars) > 1 and scalars[0] is not parts[0]:
+        raise ValueError("the model returns several scalars: pass a forward that returns the loss")
+    return float(scalars[0]) if scalars else None
 
 
 def _loss_weight(counts: LayerCounts) -> int:
@@ -171,55 +181,30 @@ def _loss_weight(counts: LayerCounts) -> int:
 
 
 def _count_call(name: str, layer: MoE, record: CallRecord) -> LayerCounts:
-    stats, scores = record.stats(), record.routed.scores.abs()
-    load = tuple(stats.load.tolist())
-    dropped_share = scores.where(record.routed.slots < 0, 0.0).sum(1) / scores.sum(1)
-    return LayerCounts(
-        name=name,
-        calls=1,
-        load=load,
-        peak_load=load,
-        dropped_weight=float(dropped_share.nan_to_num(0.0).sum()),
-        pools=None if layer.pools is None else _count_pools(layer, record, stats),
-        **{field: int(getattr(stats, field)) for field in TOTALS},
-    )
-
-
-def _count_pools(layer: MoE, record: CallRecord, stats: Stats) -> PoolCounts:
     """The bytes are those of fixed-size messages, as with `expert_parallel`'s `max_tokens`."""
-    routed, options, pools = record.routed, layer.routing.resolve(record.training), layer.pools
+    stats, routed, options = record.stats(), record.routed, layer.routing.resolve(record.training)
     if record.device_loads is None:  # `generate` does not borrow
         options = options._replace(replicas=0)
-    layout = Layout(layer.num_experts, pools, record.layout)
-    slots = int(stats.capacity) * options.pool_size
-    before, after = pool_loads(stats.load.tolist(), int(stats.tokens), options, layer.layout)
-    kept = layout.sum_by_device(routed.offsets.diff()) if stats.rerouted else after
-    tokens_sent, rows_received = options.max_message_sizes(len(routed.slots), layout)
-    sent, held = (pools - 1) * tokens_sent * layer.d_model, pools * rows_received * layer.d_model
-    if options.replicas:
-        expert_size = record.flops_per_row // 2  # a weight takes one multiply and one add
-        sent += (pools - 1) * (options.max_lent + options.replicas) * expert_size // pools
-        held += routed.slots.numel() * layer.d_model + options.replicas * expert_size
-    return PoolCounts(
-        load=tuple(after.tolist()),
-        peak_load=tuple(after.tolist()),
-        busiest_load=pools * int(before.max()),
-        slowest_rows=pools * min(int(kept.max()), slots),
-        moved=int(stats.moved),
-        overflow=int((before - slots).clamp(min=0).sum()),
-        sent_bytes=sent * record.dtype.itemsize,
-        buffer_bytes=held * record.dtype.itemsize,
-        layout=layer.layout,
-        replicas=int(layer.replicas),
-    )
-
-
-def sum_over_ranks(points: Sequence[Point]) -> Point:
-    """One point with every rank's counts, and the mean of their losses, weighted by tokens."""
-    tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
-    losses = [point.loss for point in points if point.loss is not None]
-    layers = tuple(layer for point in points for layer in point.layers)
-    return replace(points[0], layers=layers, loss=fmean(losses, tokens) if losses else None)
+    load, tokens, capacity = stats.load[None].cpu(), int(stats.tokens), int(stats.capacity)
+    counts = count_loads(name, load, [tokens], [capacity], options, layer.routing)
+    if pools := counts.pools:
+        devices, d_model = len(pools.load), layer.d_model
+        layout = Layout(layer.num_experts, devices, record.layout)
+        tokens_sent, rows_received = options.max_message_sizes(len(routed.slots), layout)
+        sent, held = (devices - 1) * tokens_sent * d_model, devices * rows_received * d_model
+        if options.replicas:
+            expert_size = record.flops_per_row // 2  # a weight takes one multiply and one add
+            sent += (devices - 1) * (options.max_lent + options.replicas) * expert_size // devices
+            held += routed.slots.numel() * d_model + options.replicas * expert_size
+        if stats.rerouted:
+            kept = layout.sum_by_device(routed.offsets.diff())
+            pools = replace(pools, slowest_rows=devices * int(kept.max()))
+        sent, held = sent * record.dtype.itemsize, held * record.dtype.itemsize
+        pools = replace(pools, moved=int(stats.moved), sent_bytes=sent, buffer_bytes=held)
+    totals: dict[str, Any] = {field: int(getattr(stats, field)) for field in TOTALS}
+    scores = routed.scores.abs()
+    dropped_share = (scores.where(routed.slots < 0, 0.0).sum(1) / scores.sum(1)).nan_to_num(0.0)
+    return replace(counts, dropped_weight=float(dropped_share.sum()), pools=pools, **totals)
 
 
 def reported_factor(layer: MoE) -> float:
@@ -228,8 +213,12 @@ def reported_factor(layer: MoE) -> float:
     return (layer.capacity_factor if factor == "same" or factor is None else factor) or 1.0
 
 
-def is_calibrated(model: nn.Module) -> bool:
-    return any(layer.expert_bias.calibrated for layer in layers_in(model))
+def sum_over_ranks(points: Sequence[Point]) -> Point:
+    """One point with every rank's counts, and the mean of their losses, weighted by tokens."""
+    tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
+    losses = [point.loss for point in points if point.loss is not None]
+    layers = tuple(layer for point in points for layer in point.layers)
+    return replace(points[0], layers=layers, loss=fmean(losses, tokens) if losses else None)
 
 
 def assess(
@@ -270,7 +259,7 @@ def assess(
             position_order_dropped=tuple(map(operator.sub, real, kept_in_order)),
         )
     baseline = dropless
-    if point.loss is not None and is_calibrated(model):
+    if point.loss is not None and any(layer.expert_bias.calibrated for layer in layers_in(model)):
         baseline = evaluate(model, batches, forward, uncalibrated=True)
     return replace(
         point,

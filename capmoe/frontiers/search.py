@@ -12,15 +12,7 @@ from torch import nn
 from capmoe.core.checks import check_option
 from capmoe.core.state import forked_rng
 from capmoe.frontiers.curve import LEFT_BY_REROUTING, TICKS, Candidates, Curve, LayerFactors
-from capmoe.frontiers.measure import (
-    Factors,
-    Forward,
-    check_factors,
-    check_forward,
-    collect_batches,
-    evaluate,
-    is_calibrated,
-)
+from capmoe.frontiers.measure import Factors, Forward, check_factors, collect_batches, evaluate
 from capmoe.frontiers.points import Point, diverged
 from capmoe.frontiers.result import MAX_COST, MAX_DROP_RATE, Frontier, Limits
 from capmoe.layers.model import moe_layers
@@ -59,7 +51,7 @@ def frontier(
             `max_drop_rate`.
         forward: `forward(model, batch)`, by default `model(**batch)`, `model(*batch)` or
             `model(batch)` by the batch's type. If it returns a scalar, a tuple that starts with
-            one, or something with a `loss` key or attribute, that is reported as the loss.
+            one or holds only one, or something with a `loss` key or attribute, that is the loss.
         max_drop_rate: The limit on the share of assignments that are dropped.
         max_cost: The limit on the buffers' FLOPs, divided by those at factor 1.0.
         max_loss_increase: A limit on how far the loss exceeds the dropless, uncalibrated model's.
@@ -74,11 +66,10 @@ def frontier(
     limits = Limits(
         max_drop_rate=max_drop_rate, max_cost=max_cost, max_loss_increase=max_loss_increase
     )
-    check_forward(forward)
     check_option("per_layer", per_layer, (False, True, "loss"))
     factors = None if factors is None else check_factors(factors)
     with forked_rng():
-        batches = collect_batches(batches, "batches")
+        batches = collect_batches(batches, "batches", forward)
     options = {k: v for k, v in {"pools": pools, "replicas": replicas}.items() if v is not None}
     measure = _measurer(model, batches, forward, options)
     return Frontier(points=tuple(find_points(measure, factors, limits, per_layer)), **vars(limits))
@@ -105,16 +96,13 @@ def _measurer(
 
     def run(factors: Factors) -> tuple[Point, Curve]:
         curve = Curve(configs)
-        point = evaluate(
-            model, batches, forward, factors, options, observe=lambda counts, _: curve.add(counts)
-        )
-        return point, curve
+        return evaluate(model, batches, forward, factors, options, observe=curve.observe), curve
 
     dropless = functools.cache(lambda: run(None))
 
     @functools.cache
     def baseline_loss() -> float | None:
-        if is_calibrated(model):
+        if any(layer.expert_bias.calibrated for layer in moe_layers(model).values()):
             return evaluate(model, batches, forward, None, options, uncalibrated=True).loss
         return dropless()[0].loss
 

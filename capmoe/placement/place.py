@@ -13,8 +13,7 @@ from capmoe.core import ranks
 from capmoe.core.checks import check_int
 from capmoe.frontiers.measure import (
     Forward,
-    check_batches,
-    check_forward,
+    check_inputs,
     evaluate,
     evaluating,
     reported_factor,
@@ -90,8 +89,7 @@ def place(
             of their own, and get the same layouts. By default, the whole world.
     """
     layers = moe_layers(model)
-    check_forward(forward)
-    check_batches(batches, "batches")
+    check_inputs(batches, forward)
     pools = check_int("pools", pools, 1)
     for layer in layers.values():  # this raises for bad pools, and for a sharded layer
         layer.configured(pools=pools, layout=range(layer.num_experts))

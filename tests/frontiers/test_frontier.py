@@ -179,7 +179,8 @@ def test_dict_tuple_list_and_tensor_batches_from_a_generator_agree():
         ((torch.tensor(2.0), torch.ones(3)), 2),
         (SimpleNamespace(loss=None), None),
         ({"logits": torch.ones(3)}, None),
-        ((torch.ones(3), torch.tensor(2.0)), None),
+        ((torch.ones(3), torch.tensor(2.0)), 2),
+        ((torch.tensor(2.0), torch.ones(3), torch.tensor(5.0)), 2),
         (torch.ones(3), None),
         (None, None),
     ],
@@ -190,6 +191,14 @@ def test_the_loss_is_found_in_the_output(output, loss):
         return output
 
     assert only_point(steered(2), [tokens(1, 1)], 1.0, forward=forward).loss == loss
+
+
+def test_a_tuple_whose_loss_is_ambiguous_is_refused():
+    def forward(model, x):
+        return model(x), torch.tensor(2.0), torch.tensor(5.0)
+
+    with pytest.raises(ValueError, match="several scalars"):
+        only_point(steered(2), [tokens(1, 1)], 1.0, forward=forward)
 
 
 def test_every_factor_sees_the_same_batch_and_the_same_random_numbers():

@@ -47,7 +47,7 @@ def test_the_curve_predicts_the_drops_from_a_dropless_pass(factor):
     layout = (7, 0, 1, 2, 3, 4, 5, 6)
     layer, x = with_loads([20, 20, 20, 0, 0, 0, 0, 20], pools=2, replicas=1, layout=layout)
     curve = Curve({"": layer.routing})
-    evaluate(layer, [x], observe=lambda counts, _: curve.add(counts))
+    evaluate(layer, [x], observe=curve.observe)
     point = evaluate(layer, [x], factors=factor)
     assert 0 < curve.drop_rate({"": int(factor * TICKS)}) == point.drop_rate
     assert point.drop_rate < point.drop_rate_without_replicas
