@@ -15,6 +15,7 @@ from capmoe.layers.model import padding_mask, replay
 from capmoe.layers.moe import MoE
 from capmoe.layers.renumbering import renumbered_state_dict
 from capmoe.layers.totals import aux_loss, metrics, stats
+from capmoe.logs.frontier import frontier_from_log
 from capmoe.ops.routing import assign_slots, route
 from capmoe.placement.place import Placement, place
 
@@ -36,6 +37,7 @@ __all__ = [
     "collect",
     "expert_capacity",
     "frontier",
+    "frontier_from_log",
     "global_batch",
     "metrics",
     "padding_mask",

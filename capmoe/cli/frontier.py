@@ -3,14 +3,18 @@
 import argparse
 import random
 import sys
-import time
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 import capmoe
 from capmoe.cli import flags
@@ -26,14 +30,23 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 PLACING_BATCHES = 5
+SEARCH_FLAGS = ("factors", "reroute", "per_layer", "calibrate", "pools", "replicas")
+LOG_FLAGS = ("routes", "counts", "num_experts", "top_k", "zero_is_expert")
+SHARED_FLAGS = ("tokens_per_batch", "pools", "place", "replicas", "max_drop_rate", "max_cost")
 
 
 def add_frontier(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a checkpoint's folder, its name on the hub, or a GGUF file")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("model", nargs="?", metavar="MODEL", help="a folder, a name on the hub, or a GGUF file")
+    source("--routes", type=Path, metavar="FILE", help="logged expert ids [tokens, layers, k]")
+    source("--counts", type=Path, metavar="FILE", help="logged loads [calls, layers, experts]")
     add("--out", type=Path, required=True, metavar="DIR", help="for the report and the settings")
     flags.add_data(parser)
     add_size = flags.count_adder(parser)
+    add_size("--num-experts", help="in each layer, for --routes")
+    add_size("--top-k", help="the experts that a token chooses, for --counts")
+    add("--zero-is-expert", action="store_true", help="in top-1 --routes, 0 is never padding")
     add_size("--tokens", default=16384, help="how many to measure on (default: %(default)s)")
     add_size("--tokens-per-batch", default=2048, help="default: %(default)s")
     add_size("--context", default=512, help="tokens in a sequence (default: %(default)s)")
@@ -64,10 +77,40 @@ def add_frontier(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
     add("--mapped", action="store_true", help="leave the experts in the checkpoint's files")
     add("--experts", type=Path, metavar="GGUF", help="map them from this file instead")
-    parser.set_defaults(command=_frontier)
+    parser.set_defaults(command=partial(_frontier, parser))
 
 
-def _frontier(args: argparse.Namespace) -> None:
+def _frontier(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    check_not_a_sweeps(args.out)
+    of_logs = {name: getattr(args, name) for name in (*LOG_FLAGS, *SHARED_FLAGS)}
+    changed = {name for name, value in vars(args).items() if value != parser.get_default(name)}
+    for source, is_used, excluded in (
+        ("MODEL", args.model, LOG_FLAGS),
+        ("a log", not args.model, changed - {*of_logs, "factors", "out"}),
+        ("--settings", args.settings, SEARCH_FLAGS),
+    ):
+        if is_used and (names := changed.intersection(excluded)):
+            raise ValueError(f"{source} cannot go with --{min(names).replace('_', '-')}")
+    if args.model:
+        return _measure_model(args)
+    result = capmoe.frontier_from_log(factors=args.factors and [*args.factors, None], **of_logs)
+    with _reporting(result, args.out, (args.routes or args.counts).name):
+        return None
+
+
+@contextmanager
+def _reporting(result: Frontier, out: Path, title: str) -> Iterator[Path]:
+    """Yields a folder that holds the report. Its files move to `out` only once all are written."""
+    print(f"\n{result}\n")
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as folder:
+        result.write(folder, title)
+        yield Path(folder)
+        paths = [draft.replace(out / draft.name) for draft in sorted(Path(folder).iterdir())]
+    print(f"Wrote {', '.join(map(str, paths))}")
+
+
+def _measure_model(args: argparse.Namespace) -> None:
     gate = flags.gate_of(args)
     _check_flags(args)
     need_extra("transformers", "transformers")
@@ -78,35 +121,33 @@ def _frontier(args: argparse.Namespace) -> None:
     model = _load_model(args)
     if highest_id >= (vocabulary := model.get_input_embeddings().num_embeddings):
         raise ValueError(f"--text has the token id {highest_id}, and the model has {vocabulary}")
-    forward = _LossWithProgress(len(measured))
     if args.settings:
-        result = as_it_is(apply_settings(model, args.settings), measured, forward, gate)
+        result = as_it_is(apply_settings(model, args.settings), measured, _loss, gate)
     else:
         for layer in layers_in(model) if args.reroute is not None else ():
             layer.reroute = args.reroute
         if args.calibrate is not None:
-            print(f"{capmoe.calibrate(model, tuning, forward=forward, strength=args.calibrate)}\n")
+            print(f"{capmoe.calibrate(model, tuning, forward=_loss, strength=args.calibrate)}\n")
         if args.place:
-            print(f"{capmoe.place(model, tuning, args.pools, forward=forward)}\n")
+            print(f"{capmoe.place(model, tuning, args.pools, forward=_loss)}\n")
         result = capmoe.frontier(
             model,
             measured,
             factors=args.factors and [*args.factors, None],
-            forward=forward,
+            forward=_loss,
             pools=args.pools,
             replicas=args.replicas,
             per_layer="loss" if args.per_layer == "loss" else bool(args.per_layer),
             **vars(gate),
         )
     result = replace(result, perplexity=True)
-    print(f"{result}\n\nWrote {', '.join(map(str, result.write(args.out, args.model)))}")
-    has_settings = not args.settings and _save_choice(model, result, args)
+    with _reporting(result, args.out, args.model) as folder:
+        has_settings = not args.settings and _save_choice(model, result, folder, args)
     if args.save_model:
         _save_model(model, has_settings, args)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    check_not_a_sweeps(args.out)
     if args.text is None:
         raise ValueError("--text is required: give the text to measure on")
     context = min(args.context, args.tokens_per_batch)
@@ -128,11 +169,6 @@ def _check_flags(args: argparse.Namespace) -> None:
         Path.resolve, (args.out, Path(args.model))
     ):
         raise ValueError("--save-model needs a folder of its own, apart from MODEL and --out")
-    searching = ("factors", "reroute", "per_layer", "calibrate", "pools", "replicas")
-    search_flags = [name for name in searching if getattr(args, name) is not None]
-    if args.settings and search_flags:
-        flag = search_flags[0].replace("_", "-")
-        raise ValueError(f"--settings measures what was saved, so it cannot go with --{flag}")
 
 
 def _batches(
@@ -183,29 +219,17 @@ def _load_model(args: argparse.Namespace) -> "PreTrainedModel":
     return base_of(load_pretrained(args.model, dtype=dtype).to(device))
 
 
-class _LossWithProgress:
-    """Computes a batch's loss, and prints a line after each pass over the batches."""
-
-    def __init__(self, batches: int) -> None:
-        self.batches, self.done, self.start = batches, 0, time.perf_counter()
-
-    def __call__(self, model: "PreTrainedModel", ids: Tensor) -> Tensor:
-        ids = ids.to(model.device)
-        try:
-            logits = model(input_ids=ids, use_cache=False).logits
-        finally:  # calibration stops most forward passes early by raising
-            self.done += 1
-            if self.done % self.batches == 0:
-                seconds = time.perf_counter() - self.start
-                print(f"Pass {self.done // self.batches}, after {seconds:.0f} s", file=sys.stderr)
-        losses = [
-            torch.nn.functional.cross_entropy(sequence[:-1].float(), targets[1:])
-            for sequence, targets in zip(logits, ids, strict=True)
-        ]
-        return torch.stack(losses).mean()
+def _loss(model: "PreTrainedModel", ids: Tensor) -> Tensor:
+    print(".", end="", file=sys.stderr, flush=True)  # a batch can take a minute on a CPU
+    ids = ids.to(model.device)
+    sequences = zip(model(input_ids=ids, use_cache=False).logits, ids, strict=True)
+    losses = [cross_entropy(logits[:-1].float(), targets[1:]) for logits, targets in sequences]
+    return torch.stack(losses).mean()
 
 
-def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Namespace) -> bool:
+def _save_choice(
+    model: "PreTrainedModel", result: Frontier, folder: Path, args: argparse.Namespace
+) -> bool:
     from capmoe.integrations.transformers import settings
 
     chosen, path = result.best, args.out / settings.FILE
@@ -222,8 +246,8 @@ def _save_choice(model: "PreTrainedModel", result: Frontier, args: argparse.Name
         )
         return False
     chosen.apply(model)
-    settings.write_file(model, args.out)
-    print(f"Saved {label(chosen)}, at cost {chosen.cost:.4g}: {path}")
+    settings.write_file(model, folder)
+    print(f"The settings to save are {label(chosen)}, at cost {chosen.cost:.4g}.")
     return True
 
 

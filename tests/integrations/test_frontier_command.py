@@ -103,7 +103,7 @@ def test_a_harmful_setting_is_saved_only_if_asked(folder, tmp_path, capsys, monk
     monkeypatch.setattr("capmoe.frontiers.points.HARMFUL_INCREASE", -math.inf)
     rows_of(folder, tmp_path, "--factors", 2, "--max-cost", 2)
     printed = capsys.readouterr().out
-    assert "harms the model: give" in printed and "--pools P --place" in printed
+    assert "harms the model: give" in printed and "--pools P --replicas 2" in printed
     assert not (tmp_path / "capmoe.json").exists()
 
 
@@ -122,3 +122,14 @@ def test_a_harmful_setting_is_saved_only_if_asked(folder, tmp_path, capsys, monk
 def test_bad_flags_are_refused(folder, flags, message, tmp_path, capsys):
     assert frontier(folder, tmp_path, *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_rerun_that_cannot_save_its_settings_changes_nothing(folder, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    rows_of(folder, tmp_path, "--factors", 2, "--max-cost", 3)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr("capmoe.integrations.transformers.settings.write_atomically", full_disk)
+    assert frontier(folder, tmp_path, "--factors", 2.5, "--max-cost", 3) == 2
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

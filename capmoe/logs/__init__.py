@@ -1,0 +1,1 @@
+"""A frontier from logged routes, with no model."""
