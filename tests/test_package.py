@@ -1,12 +1,16 @@
-"""What importing capmoe loads, what it does without Triton, and the README's example."""
+"""What importing capmoe loads, what it does without Triton, and the README's examples."""
 
+import csv
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from capmoe.cli import main
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = """
@@ -58,3 +62,14 @@ def test_the_readme_example_runs(capsys):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     exec(example, {})
     assert "dropped" in capsys.readouterr().out
+
+
+def test_the_readme_command_gives_the_readme_figures(tmp_path, monkeypatch):
+    readme = (ROOT / "README.md").read_text()
+    (command,) = re.findall(r"^capmoe (\w+ --.*)", readme.replace("\\\n", ""), re.MULTILINE)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(command)) == 0
+    rows = csv.DictReader(Path("out/granite/frontier.csv").read_text().splitlines())
+    drops = [f"{100 * float(r['drop_rate']):.2g}" for r in rows if r["capacity_factor"] == "1.0"]
+    assert drops == [*re.findall(r"^- with .* ([\d.]+)%", readme, re.MULTILINE), "0"]
