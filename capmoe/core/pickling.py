@@ -25,6 +25,7 @@ CLASSES = {
     "Stats": "capmoe.core.stats:Stats",
     # Results of the analysis.
     "Frontier": "capmoe.frontiers.result:Frontier",
+    "LogFrontier": "capmoe.logs.frontier:LogFrontier",
     "Point": "capmoe.frontiers.points:Point",
     "LayerCounts": "capmoe.frontiers.points:LayerCounts",
     "PoolCounts": "capmoe.frontiers.points:PoolCounts",

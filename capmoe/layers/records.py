@@ -104,10 +104,11 @@ class CallRecord:
 
     @property
     def choices(self) -> Tensor:
-        """Each token's top-k experts, before any rerouting, in the leading shape of x."""
+        """Each token's top-k experts before rerouting, in x's leading shape; -1 for padding."""
         routed = self.routed
         experts = routed.topk_experts if len(routed.topk_experts) else routed.experts
-        return experts.view(*self.shape, experts.shape[1])
+        is_real = routed.scores.any(1) if self._mask is None else self._mask
+        return experts.where(is_real[:, None], -1).view(*self.shape, experts.shape[1])
 
     @property
     def has_slot(self) -> Tensor:
