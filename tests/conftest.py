@@ -137,6 +137,9 @@ def kernels(request, arch, poisoned_memory):
     """The Triton backend: on a GPU, in the interpreter or in the emulator."""
     if not HAS_TRITON:
         pytest.skip("needs Triton")
+    from capmoe.kernels import launch
+
+    launch._cache_entry.cache_clear()  # a test may change the tiles
     if request.config.option.compiled:
         request.getfixturevalue("gpu")
         return Target("triton", "cpu")

@@ -5,10 +5,11 @@ compiled kernels are the same in each call with the same shapes, so they are rec
 """
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -23,9 +24,8 @@ ALIGNMENT = 256
 SMALL_BYTES = 2**20
 _thread = threading.local()
 
-# A stage's positional arguments are tensors, None, or records of those. Its keywords are hashable.
-Stage = Callable[..., Sequence[Tensor]]
-Inputs = Tensor | Sequence[Tensor | None] | None
+Outputs = Tensor | Sequence[Tensor]
+Stage = TypeVar("Stage", bound=Callable[..., Outputs])
 
 
 def launch(
@@ -38,37 +38,46 @@ def launch(
         recorder.add(compiled, (*grid, 1, 1)[:3], (*args, *rest))
 
 
-def run_cached(stage: Stage, *inputs: Inputs, **settings: Hashable) -> Sequence[Tensor]:
-    """Return `stage(*inputs, **settings)`, by repeating an earlier call's launches if possible.
+def cached_launches(stage: Stage) -> Stage:
+    """Make `stage` repeat the launches of an earlier call with the same shapes and settings.
 
-    The stage may only allocate tensors, take views and call `launch`. Its inputs are contiguous.
+    The stage may only allocate tensors, take views and call `launch`. Its arguments are contiguous
+    tensors, hashable settings, or records of those. It returns a tensor, or a sequence of them.
     """
-    return run_cached_lazily(stage, None, *inputs, **settings)[0]
+    returns = stage.__annotations__["return"]
+    build: Any = operator.itemgetter(0) if returns is Tensor else getattr(returns, "_make", returns)
+    return functools.wraps(stage)(lambda *args: build(run_cached(stage, args)[0]))  # type: ignore[return-value]
 
 
-def run_cached_lazily(
-    stage: Stage, num_eager: int | None, /, *inputs: Inputs, **settings: Hashable
+def never_cache() -> None:
+    """A stage calls this if it computes with torch, which a recording would leave out."""
+    if (recorder := getattr(_thread, "recorder", None)) is not None:
+        recorder.is_repeatable = False
+
+
+def run_cached(
+    stage: Callable[..., Outputs], args: tuple[object, ...], num_eager: int | None = None
 ) -> tuple[Sequence[Tensor], Callable[[], Sequence[Tensor]]]:
-    """As `run_cached`, but the outputs after the first `num_eager` come from a function.
+    """Return the stage's first `num_eager` outputs, and a function that gives the others.
 
-    Those share one allocation, and become tensors only if the function is called.
+    Those others share one allocation, and become tensors only if the function is called.
     """
     if triton.knobs.runtime.interpret or getattr(_thread, "recorder", None) is not None:
-        return _split(stage(*inputs, **settings), num_eager)
-    flat = [t for arg in inputs for t in (arg if isinstance(arg, tuple) else (arg,))]
-    tensors: list[Tensor] = [t for t in flat if t is not None]
+        return _split(stage(*args), num_eager)
+    flat = [item for arg in args for item in (arg if isinstance(arg, tuple) else (arg,))]
+    tensors = [item for item in flat if isinstance(item, Tensor)]
     addresses = [t.data_ptr() for t in tensors]
     # The key has all that the launches depend on, down to which inputs are the same tensor.
     cached = _cache_entry(
         stage, triton.runtime.driver.active, tensors[0].device, dot_precision(tensors[0].dtype),
-        *settings.items(), *[t is None for t in flat],
-        *[(t.shape, t.dtype) for t in tensors], *[(a % 16, addresses.index(a)) for a in addresses],
+        *[(item.shape, item.dtype) if isinstance(item, Tensor) else item for item in flat],
+        *[(address % 16, addresses.index(address)) for address in addresses],
     )  # fmt: skip
     if cached:
         return cached[0].run(tensors[0], addresses)
     recorder = _thread.recorder = _Recorder(tensors)
     try:
-        eager, lazy = _split(stage(*inputs, **settings), num_eager)
+        eager, lazy = _split(stage(*args), num_eager)
     finally:
         _thread.recorder = None
     if recorder.is_repeatable:
@@ -77,8 +86,9 @@ def run_cached_lazily(
 
 
 def _split(
-    outputs: Sequence[Tensor], num_eager: int | None
+    outputs: Outputs, num_eager: int | None
 ) -> tuple[Sequence[Tensor], Callable[[], Sequence[Tensor]]]:
+    outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
     lazy = () if num_eager is None else outputs[num_eager:]
     return outputs[:num_eager], lambda: lazy
 

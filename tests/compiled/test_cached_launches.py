@@ -9,7 +9,8 @@ import torch
 from triton.runtime.jit import JITFunction
 
 import capmoe
-from capmoe.kernels import launch
+from capmoe.kernels import launch, tiles
+from capmoe.kernels.experts import stage
 from tests.support.blocks import EVERY_OPTION
 from tests.support.compare import assert_same_bits, step
 
@@ -97,3 +98,17 @@ def test_a_call_with_tied_weights_is_no_model_for_one_without(gpu):
     x = torch.randn(5, 32, dtype=BF16)
     results(tied, x, cached=True)
     assert_same_bits(results(untied, x, cached=True), results(untied, x, cached=False))
+
+
+@pytest.mark.parametrize("arch", [90])
+def test_a_stage_that_gives_a_matmul_to_torch_runs_it_in_every_call(gpu, monkeypatch):
+    def with_grouped_mm(problem):
+        default = tiles.default_tiles(problem)
+        return default._replace(down=default.down._replace(grouped_mm=True))
+
+    monkeypatch.setattr(stage, "matmul_tiles", with_grouped_mm)
+    layer = build()
+    results(layer, torch.randn(5, 40, dtype=BF16), cached=True)
+    x = torch.randn(5, 40, dtype=BF16)
+    assert_same_bits(results(layer, x, cached=True), results(layer, x, cached=False))
+    assert "project_kernel" not in gpu.launches

@@ -10,6 +10,7 @@ from torch import Tensor
 from capmoe.core.records import RowPlan
 from capmoe.kernels.device import current_gpu
 from capmoe.kernels.experts.operands import fits_tma
+from capmoe.kernels.launch import never_cache
 
 MOST_EXPERTS = 1023
 
@@ -28,10 +29,12 @@ def takes(plan: RowPlan, *operands: Tensor) -> bool:
 
 
 def project(rows: Tensor, weight: Tensor, plan: RowPlan, transpose: bool) -> Tensor:
+    never_cache()
     return F.grouped_mm(rows, weight.mT if transpose else weight, offs=plan.offsets[1:])
 
 
 def weight_grad(tokens: Tensor, rows: Tensor, plan: RowPlan, gather_left: bool) -> Tensor:
+    never_cache()
     top_k = plan.row_of_assignment.shape[1]
     gathered = tokens.index_select(0, plan.assignment_of_row.clamp(min=0) // top_k)
     left, right = (gathered, rows) if gather_left else (rows, gathered)

@@ -1,8 +1,5 @@
 """The experts' kernels, in the order that forward and backward launch them."""
 
-import functools
-from collections.abc import Hashable, Sequence
-
 import torch
 from torch import Tensor
 
@@ -13,43 +10,16 @@ from capmoe.kernels.experts.hidden_grad import gate_grad, hidden_grad
 from capmoe.kernels.experts.project import project
 from capmoe.kernels.experts.up import up
 from capmoe.kernels.experts.weight_grad import bias_grad, weight_grad
-from capmoe.kernels.launch import Inputs, Stage, run_cached
-from capmoe.kernels.tiles import matmul_tiles
+from capmoe.kernels.launch import cached_launches
+from capmoe.kernels.tiles import default_tiles, matmul_tiles
 from capmoe.kernels.tiles.matmul import MatmulTiles, Problem
 
 
-def tiles_for(weights: ExpertWeights, num_rows: int, activation: str) -> MatmulTiles:
-    return matmul_tiles(Problem.of(weights, num_rows, activation))
-
-
-@functools.cache
-def can_cache(tiles: MatmulTiles) -> bool:
-    """Only Triton's launches are recorded, and tuning may have given a matmul to torch."""
-    return not any(tile.grouped_mm for tile in tiles)
-
-
-def _run(
-    stage: Stage, *inputs: Inputs, tiles: MatmulTiles, **settings: Hashable
-) -> Sequence[Tensor]:
-    if can_cache(tiles):
-        return run_cached(stage, *inputs, tiles=tiles, **settings)
-    return stage(*inputs, tiles=tiles, **settings)
-
-
+@cached_launches
 def experts_forward(
     x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    tiles = tiles_for(weights, plan.assignment_of_row.shape[0], activation)
-    y, saved = _run(
-        forward_launches, x, gates, weights, plan, activation=activation, keep=keep, tiles=tiles
-    )
-    return y, saved
-
-
-def forward_launches(
-    x: Tensor, gates: Tensor, weights: ExpertWeights, plan: RowPlan,
-    activation: str, keep: bool, tiles: MatmulTiles,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
     hidden, saved = up(x, weights, plan, activation, keep, tiles.up)
     outputs_first = not spec_of(activation).is_interleaved
     y = project(hidden, weights.down, weights.down_bias, plan, outputs_first, tiles.down)
@@ -57,6 +27,7 @@ def forward_launches(
     return combine(y, gates, plan.row_of_assignment), saved
 
 
+@cached_launches
 def experts_backward(
     grad: Tensor,
     x: Tensor,
@@ -68,19 +39,9 @@ def experts_backward(
     needs: ExpertNeeds,
     weight_dtype: torch.dtype,
 ) -> list[Tensor]:
-    tiles = tiles_for(weights, plan.assignment_of_row.shape[0], activation)
+    tiles = matmul_tiles(Problem.of(weights, plan.assignment_of_row.shape[0], activation))
     if saved.shape[0] < plan.assignment_of_row.shape[0]:  # forward did not keep them
         saved = up(x, weights, plan, activation, True, tiles.up)[1]
-    settings = {"activation": activation, "needs": needs, "weight_dtype": weight_dtype}
-    return [
-        *_run(_backward_launches, grad, x, gates, saved, weights, plan, tiles=tiles, **settings)
-    ]
-
-
-def _backward_launches(
-    grad: Tensor, x: Tensor, gates: Tensor, saved: Tensor, weights: ExpertWeights, plan: RowPlan,
-    activation: str, needs: ExpertNeeds, weight_dtype: torch.dtype, tiles: MatmulTiles,
-) -> list[Tensor]:  # fmt: skip
     d_pre, gated_hidden, d_gate_parts = hidden_grad(
         grad, gates, saved, weights.down, plan, activation, needs, tiles.hidden_grad
     )
@@ -105,3 +66,43 @@ def _backward_launches(
         if needs.up_bias:
             grads["up_bias"] = bias_grad(d_pre, None, plan, weight_dtype)
     return [grads[name] for name in ExpertNeeds._fields if name in grads]
+
+
+def _in_place(rows: Tensor, offsets: Tensor) -> RowPlan:
+    """The plan in which every row is its own token."""
+    indices = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+    return RowPlan(offsets, indices, indices[:, None])
+
+
+def _tiles(matrices: Tensor, plan: RowPlan) -> MatmulTiles:
+    """The tiles of a down projection by `matrices` [E, outputs, inputs]."""
+    weights = ExpertWeights(matrices, matrices, None, None)
+    return default_tiles(Problem.of(weights, len(plan.assignment_of_row), "relu"))
+
+
+def grouped_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, inputs_first: bool
+) -> Tensor:
+    """One grouped matmul over packed rows, for experts whose activation is not fused."""
+    plan = _in_place(rows, offsets)
+    tile = _tiles(weight.mT if inputs_first else weight, plan).down
+    return project(rows, weight, bias, plan, not inputs_first, tile, zero_unused=True)
+
+
+def linear_weight_grads(
+    grad: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    inputs_first: bool,
+    dtype: torch.dtype,
+    weight: bool,
+    bias: bool,
+) -> list[Tensor]:
+    plan, grads = _in_place(rows, offsets), []
+    if weight:
+        left, right = (rows, grad) if inputs_first else (grad, rows)
+        like = left.new_empty(len(offsets) - 1, left.shape[1], right.shape[1], device="meta")
+        grads.append(weight_grad(left, right, plan, True, _tiles(like, plan).down_grad, dtype))
+    if bias:
+        grads.append(bias_grad(grad, None, plan, dtype))
+    return grads

@@ -95,7 +95,7 @@ def logit_grad_kernel(
     )
 
 
-def logit_grad(saved: RoutedSaved, grads: RoutedGrads, options: RouteOptions) -> tuple[Tensor]:
+def logit_grad(saved: RoutedSaved, grads: RoutedGrads, options: RouteOptions) -> Tensor:
     num_tokens, num_experts = saved.logits.shape
     d_logits = torch.empty_like(saved.logits)
     # The tile is half of the forward pass's, because more values of its size are live.
@@ -109,4 +109,4 @@ def logit_grad(saved: RoutedSaved, grads: RoutedGrads, options: RouteOptions) ->
         SIGMOID=bool(options.sigmoid), ROUTES_PADDING=bool(options.routes_padding),
         BLOCK_T=block, num_warps=tiles.ROUTING_WARPS,
     )  # fmt: skip
-    return (d_logits,)
+    return d_logits

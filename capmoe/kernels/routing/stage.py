@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from capmoe.core.options import RouteOptions
-from capmoe.core.records import Choices, Routed, RoutedGrads, RoutedSaved, RouteInputs
+from capmoe.core.records import Choices, Routed, RouteInputs
 from capmoe.kernels import tiles
-from capmoe.kernels.launch import run_cached
+from capmoe.kernels.launch import cached_launches
 from capmoe.kernels.routing.choose import Partials, choose, copy_choices
 from capmoe.kernels.routing.group import group
 from capmoe.kernels.routing.logit_grad import logit_grad
@@ -15,22 +15,11 @@ from capmoe.kernels.routing.rank import rank
 from capmoe.kernels.routing.reroute import admit, propose
 from capmoe.kernels.routing.route_few import route_few
 
+route_backward = cached_launches(logit_grad)
 
+
+@cached_launches
 def route_forward(logits: Tensor, inputs: RouteInputs, options: RouteOptions) -> Routed:
-    return Routed(*run_cached(_route, logits, inputs, options=options))
-
-
-def assign_choices(
-    choices: Choices, num_experts: int, inputs: RouteInputs, options: RouteOptions
-) -> Routed:
-    return Routed(*run_cached(_assign, choices, inputs, num_experts=num_experts, options=options))
-
-
-def route_backward(saved: RoutedSaved, grads: RoutedGrads, options: RouteOptions) -> Tensor:
-    return run_cached(logit_grad, saved, grads, options=options)[0]
-
-
-def _route(logits: Tensor, inputs: RouteInputs, options: RouteOptions) -> Routed:
     out = Routed.empty(logits, logits.shape[1], options)
     if (num_tokens := logits.shape[0]) <= tiles.FEW_TOKENS[-1] and inputs.quotas is None:
         route_few(logits, inputs, options, out)
@@ -45,8 +34,9 @@ def _route(logits: Tensor, inputs: RouteInputs, options: RouteOptions) -> Routed
     return out
 
 
-def _assign(
-    choices: Choices, inputs: RouteInputs, num_experts: int, options: RouteOptions
+@cached_launches
+def assign_choices(
+    choices: Choices, num_experts: int, inputs: RouteInputs, options: RouteOptions
 ) -> Routed:
     out = Routed.empty(choices.weights, num_experts, options)
     if out.slots.shape[0] <= tiles.FEW_TOKENS[-1] and inputs.quotas is None:
