@@ -17,7 +17,7 @@ from capmoe.layers.renumbering import renumbered_state_dict
 from capmoe.layers.totals import aux_loss, metrics, stats
 from capmoe.logs.frontier import frontier_from_log
 from capmoe.ops.routing import assign_slots, route
-from capmoe.placement.place import Placement, place
+from capmoe.placement import Placement, place
 
 provide_released_names()
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import capmoe
+from capmoe.cli import flags
 from capmoe.cli.parser import Parser
 from capmoe.core.state import one_thread
 from capmoe.data.corpus import Corpus
@@ -28,21 +30,12 @@ CHUNK = 4096
 @torch.no_grad()
 def trace(model: LanguageModel, windows: Tensor) -> np.ndarray:
     """Each token's top-k experts in each layer, as [tokens, layers, k], in reading order."""
-    chosen = []
-
-    def record(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        chosen.append(layer.forward(*inputs, return_routing=True)[1].experts)
-
-    hooks = [block.get_submodule("moe").register_forward_pre_hook(record) for block in model.blocks]
-    model.eval()(windows[:, :-1].long())
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(chosen, 1).to(torch.int16).numpy()
+    with capmoe.collect(model) as collection:
+        model.eval()(windows[:, :-1].long())
+    return torch.stack(list(collection.choices.values()), -2).flatten(0, 1).to(torch.int16).numpy()
 
 
 def _record(args: argparse.Namespace) -> None:
-    if args.steps < 1:
-        raise ValueError(f"--steps must be at least 1, got {args.steps}")
     prose = Tokens.of_bytes(["\n".join(dict.fromkeys(topics.values())).encode()])
     corpora = [
         Corpus(tokens, context=CONFIG.context, batch_size=TRACED_WINDOWS)
@@ -71,7 +64,7 @@ def _record(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="python -m train.traces", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="an .npz file")
-    parser.add_argument("--steps", type=int, default=600, metavar="N", help="default: %(default)s")
+    parser.add_argument("--steps", type=flags.count, default=600, help="default: %(default)s")
     parser.set_defaults(command=_record)
     return parser.run(argv)
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
@@ -52,11 +53,7 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
 
 
 def gate_of(args: argparse.Namespace) -> Limits:
-    return Limits(
-        max_drop_rate=args.max_drop_rate,
-        max_cost=args.max_cost,
-        max_loss_increase=args.max_loss_increase,
-    )
+    return Limits(**{limit.name: getattr(args, limit.name) for limit in fields(Limits)})
 
 
 def add_data(group: argparse._ActionsContainer) -> list[argparse.Action]:

@@ -4,8 +4,6 @@ import argparse
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +28,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 PLACING_BATCHES = 5
+HARMS = "harms the model: give --max-loss-increase to find one that does not, or --save-harmful"
 SEARCH_FLAGS = ("factors", "reroute", "per_layer", "calibrate", "pools", "replicas")
 LOG_FLAGS = ("routes", "counts", "num_experts", "top_k", "zero_is_expert")
 SHARED_FLAGS = ("tokens_per_batch", "pools", "place", "replicas", "max_drop_rate", "max_cost")
@@ -94,20 +93,20 @@ def _frontier(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None
     if args.model:
         return _measure_model(args)
     result = capmoe.frontier_from_log(factors=args.factors and [*args.factors, None], **of_logs)
-    with _reporting(result, args.out, (args.routes or args.counts).name):
-        return None
+    return _report(result, args, None)
 
 
-@contextmanager
-def _reporting(result: Frontier, out: Path, title: str) -> Iterator[Path]:
-    """Yields a folder that holds the report. Its files move to `out` only once all are written."""
+def _report(result: Frontier, args: argparse.Namespace, model: "PreTrainedModel | None") -> None:
+    """Write the report, and any `model`'s settings. They move to --out once all are written."""
     print(f"\n{result}\n")
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out) as folder:
-        result.write(folder, title)
-        yield Path(folder)
-        paths = [draft.replace(out / draft.name) for draft in sorted(Path(folder).iterdir())]
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=args.out) as folder:
+        result.write(folder, args.model or (args.routes or args.counts).name)
+        has_settings = model is not None and _save_choice(model, result, Path(folder), args)
+        paths = [draft.replace(args.out / draft.name) for draft in sorted(Path(folder).iterdir())]
     print(f"Wrote {', '.join(map(str, paths))}")
+    if model is not None and args.save_model:
+        _save_model(model, has_settings, args)
 
 
 def _measure_model(args: argparse.Namespace) -> None:
@@ -140,11 +139,7 @@ def _measure_model(args: argparse.Namespace) -> None:
             per_layer="loss" if args.per_layer == "loss" else bool(args.per_layer),
             **vars(gate),
         )
-    result = replace(result, perplexity=True)
-    with _reporting(result, args.out, args.model) as folder:
-        has_settings = not args.settings and _save_choice(model, result, folder, args)
-    if args.save_model:
-        _save_model(model, has_settings, args)
+    _report(replace(result, perplexity=True), args, None if args.settings else model)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -233,17 +228,12 @@ def _save_choice(
     from capmoe.integrations.transformers import settings
 
     chosen, path = result.best, args.out / settings.FILE
-    earlier = f" {path} is from an earlier run." if path.exists() else ""
-    if chosen is None:
-        print(f"No settings were saved, since none is within the limits.{earlier}")
-        return False
-    if args.lowest_loss:
+    if chosen and args.lowest_loss:
         chosen = min(filter(result.meets_gate, result.points), key=lambda point: point.loss or 0)
-    if is_harmful(chosen) and not args.save_harmful:
-        print(
-            f"No settings were saved, since {label(chosen)} harms the model: give "
-            f"--max-loss-increase to find one that does not, or --save-harmful.{earlier}"
-        )
+    if chosen is None or (is_harmful(chosen) and not args.save_harmful):
+        reason = f"{label(chosen)} {HARMS}" if chosen else "none is within the limits"
+        earlier = f" {path} is from an earlier run." if path.exists() else ""
+        print(f"No settings were saved, since {reason}.{earlier}")
         return False
     chosen.apply(model)
     settings.write_file(model, folder)

@@ -9,14 +9,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch.distributed.device_mesh import init_device_mesh
 
-import capmoe
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
 from capmoe.core.checks import check_weight
-from capmoe.core.options import BACKENDS, Backend
+from capmoe.core.options import BACKENDS
 from capmoe.core.state import forked_rng, one_thread
 from capmoe.frontiers.report import write_report
 from capmoe.frontiers.result import Frontier
@@ -189,7 +187,7 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
     device = flags.device_of(args)
     size = args.preset or ("large" if device.type == "cuda" else "small")
     preset = _with_size_flags(PRESETS[size], args)
-    backend: Backend = args.backend or "auto"
+    backend = args.backend or "auto"
     ep_size, num_experts = args.expert_parallel or 1, preset.model.num_experts
     if num_experts % ep_size or per_run % ep_size:
         raise ValueError(
@@ -213,7 +211,6 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
     stack.enter_context(deterministic())
     if size != "large":
         stack.enter_context(one_thread())
-    _check_backend(backend, device)
     mesh, shape = None, (per_run // ep_size, ep_size)
     if per_run > 1:
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "ep"))
@@ -223,13 +220,9 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
 
 
 def _with_size_flags(preset: Preset, args: argparse.Namespace) -> Preset:
-    for name, _ in SIZES.values():
-        if (value := getattr(args, name)) is None:
-            continue
-        if hasattr(preset, name):
-            preset = replace(preset, **{name: value})
-        else:
-            preset = replace(preset, model=replace(preset.model, **{name: value}))
+    sizes = {name: size for name, _ in SIZES.values() if (size := getattr(args, name))}
+    of_model = {name: sizes.pop(name) for name in sizes.keys() & vars(preset.model)}
+    preset = replace(preset, model=replace(preset.model, **of_model), **sizes)
     if args.learning_rate is not None:
         rate = check_weight("--learning-rate", args.learning_rate, positive=True)
         preset = replace(preset, learning_rate=rate)
@@ -239,11 +232,3 @@ def _with_size_flags(preset: Preset, args: argparse.Namespace) -> Preset:
             f"got {preset.model.d_model}"
         )
     return preset
-
-
-def _check_backend(backend: Backend, device: torch.device) -> None:
-    """Route one token, so that a backend that cannot run here is refused before any training."""
-    try:
-        capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)
-    except RuntimeError as error:
-        raise ValueError(f"--backend {backend} cannot run here: {error}") from error

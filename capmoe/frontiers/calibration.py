@@ -4,10 +4,9 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,48 +17,31 @@ from capmoe.core.checks import check_int, check_weight
 from capmoe.core.state import forked_rng
 from capmoe.frontiers import quantiles
 from capmoe.frontiers.measure import (
-    Factors,
     Forward,
+    Gather,
     check_inputs,
     evaluate,
+    evaluate_on_ranks,
     evaluating,
     even_sample,
-    reported_factor,
     run_batch,
-    sum_over_ranks,
 )
-from capmoe.frontiers.points import Point
-from capmoe.frontiers.result import describe_loss
-from capmoe.frontiers.table import aligned
+from capmoe.frontiers.result import Change
 from capmoe.layers.balancing import check_same_layers
 from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.moe import MoE
 from capmoe.reference.scores import Scored
 
-Gather = Callable[[Any], list[Any]]  # takes this rank's value, and returns every rank's
-
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Calibration:
-    """What `calibrate` did, measured on the batches that it used. Printing it gives a table."""
+class Calibration(Change):
+    """What `calibrate` did, measured on the batches that it used."""
 
-    before: Point
-    after: Point
     changed: dict[str, float]
     """For each layer, the share of its choices that the new bias changes."""
-    undo: Callable[[], None] = field(compare=False)
-    """Call it to put every layer's bias back as it was."""
 
     def __repr__(self) -> str:
-        before, after = self.before.layer_drop_rates, self.after.layer_drop_rates
-        rows = [(name or "layer", before[name], after[name], x) for name, x in self.changed.items()]
-        rows.append(("all", self.before.drop_rate, self.after.drop_rate, fmean(r[3] for r in rows)))
-        table = [["", "drop before", "drop after", "choices changed"]]
-        table += [[name, *(f"{share:.2%}" for share in shares)] for name, *shares in rows]
-        summary = f"Measured at cost {self.after.cost:.4g}."
-        if self.before.loss is not None:
-            summary += f" The loss went from {self.before.loss:.4f} to {self.after.loss:.4f}."
-        return f"{aligned(table)}\n\n{summary}{describe_loss(self.after)}"
+        return f"{super().__repr__()} {fmean(self.changed.values()):.2%} of the choices changed."
 
 
 def calibrate(
@@ -96,14 +78,9 @@ def calibrate(
     gather = functools.partial(ranks.gather, group, device_of(layers))
     with forked_rng():
         sample = _sample(model, iter(batches), forward, max_tokens, gather)
-
-    def measure(factors: Factors, uncalibrated: bool = False) -> Point:
-        point = evaluate(model, sample, forward, factors, uncalibrated=uncalibrated)
-        return sum_over_ranks(gather(point))
-
-    factors = {name: reported_factor(layer) for name, layer in layers.items()}
-    before = measure(factors)
-    baseline_loss = None if before.loss is None else measure(None, uncalibrated=True).loss
+    measure = functools.partial(evaluate_on_ranks, model, sample, forward, gather)
+    before = measure()
+    baseline_loss = None if before.loss is None else measure(baseline=True).loss
     snapshots = [(layer, layer.expert_bias.snapshot()) for layer in layers.values()]
 
     def undo() -> None:
@@ -117,7 +94,7 @@ def calibrate(
     try:
         for name, bias in solver.biases.items():
             layers[name].expert_bias.set_calibrated(bias)
-        after = measure(factors)
+        after = measure()
     except BaseException:
         undo()
         raise
@@ -169,6 +146,7 @@ class _Solver:
         # The ranks of a sharded model must go through every layer together, so none stops early.
         self._is_alone = len(self.gather(None)) == 1
         self._unsolved: list[str] = []
+        self._masks: dict[str, Tensor | None] = {}  # of the layers whose routers are about to run
         self._logits: list[Tensor] = []  # those of the first unsolved layer so far
         self._batches_seen = 0  # how many batches those logits come from
         self._target: str | None = None  # the layer whose logits the running batch still owes
@@ -178,30 +156,44 @@ class _Solver:
     def solve(self) -> None:
         with contextlib.ExitStack() as hooks:
             for name, layer in self._layers.items():
-                hooks.enter_context(_watch_logits(layer, functools.partial(self._on_logits, name)))
-            calls = [self._count_calls(batch) for batch in self.batches]
+                on_input = functools.partial(self._on_input, name)
+                on_logits = functools.partial(self._on_logits, name)
+                hooks.enter_context(layer.register_forward_pre_hook(on_input, with_kwargs=True))
+                hooks.enter_context(layer.gate.register_forward_hook(on_logits))
+            calls = [self._run(batch, None) for batch in self.batches]
             order = self.gather([name for counter in calls for name in counter])
             self._unsolved = list(dict.fromkeys(itertools.chain(*order)))
             cycle = itertools.cycle(zip(self.batches, calls, strict=True))
             while self._unsolved:
                 batch, self._expected_calls = next(cycle)
-                self._target, self._calls = self._unsolved[0], Counter()
-                with contextlib.suppress(_StopForward):
-                    run_batch(self.model, batch, self.forward)
-                if self._target is not None:  # the pass ran to its end
-                    self._finish_batch()
+                self._run(batch, self._unsolved[0])
 
-    def _count_calls(self, batch: object) -> Counter[str]:
-        self._calls = Counter()
-        run_batch(self.model, batch, self.forward)
+    def _run(self, batch: object, target: str | None) -> Counter[str]:
+        self._target, self._calls = target, Counter()
+        with contextlib.suppress(_StopForward):
+            run_batch(self.model, batch, self.forward)
+        if self._target is not None:  # the pass ran to its end
+            self._finish_batch()
         return self._calls
 
-    def _on_logits(self, name: str, logits: Tensor, mask: Tensor | None) -> None:
+    def _on_input(
+        self, name: str, layer: MoE, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> None:
+        mask = args[1] if len(args) > 1 else kwargs.get("mask")
+        self._masks[name] = layer.state.scope().mask if mask is None else mask
+
+    def _on_logits(self, name: str, _: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> None:
+        """This runs before the layer reads its bias."""
+        if name not in self._masks:  # the model has called the router directly
+            return
+        mask = self._masks.pop(name)
         self._calls[name] += 1
         if name != self._target:
             return
         usable = logits.amax(1).isfinite()
-        self._logits.append(logits[usable if mask is None else usable & mask].float())
+        if mask is not None:
+            usable &= mask.flatten().to(usable)
+        self._logits.append(logits[usable].float())
         if self._is_alone and self._calls[name] >= self._expected_calls[name]:
             solved = self._finish_batch()
             # The pass can serve the next layer only if it has not called that layer yet.
@@ -235,24 +227,3 @@ class _Solver:
         self.biases[name] = new
         self.changed[name] = int((before & ~after).sum()) / int(before.sum())
         layer.expert_bias.set(new)
-
-
-@contextlib.contextmanager
-def _watch_logits(layer: MoE, watch: Callable[[Tensor, Tensor | None], None]) -> Iterator[None]:
-    """Give `watch` each call's logits and mask, before the layer reads its bias."""
-    masks: list[Tensor | None] = []
-
-    def before_layer(_: MoE, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        mask = args[1] if len(args) > 1 else kwargs.get("mask")
-        masks.append(layer.state.scope().mask if mask is None else mask)
-
-    def after_router(_: nn.Module, args: object, logits: Tensor) -> None:
-        if masks:  # otherwise the model has called the router directly
-            mask = masks.pop()
-            watch(logits, None if mask is None else mask.flatten().to(logits.device, torch.bool))
-
-    with (
-        layer.register_forward_pre_hook(before_layer, with_kwargs=True),
-        layer.gate.register_forward_hook(after_router),
-    ):
-        yield

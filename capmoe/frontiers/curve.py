@@ -81,6 +81,7 @@ class Curve:
 
     def __init__(self, configs: Mapping[str, RoutingConfig]) -> None:
         self.configs, self._assignments = configs, 0
+        self._pool_sizes = {name: config.resolve().pool_size for name, config in configs.items()}
         # Calls are grouped by layer and number of tokens, which together decide the capacity.
         self._pool_loads: dict[str, dict[int, list[Tensor]]] = {name: {} for name in configs}
         self._flops_per_slot: Counter[tuple[str, int]] = Counter()
@@ -103,9 +104,9 @@ class Curve:
         groups = self._flops_per_slot.items()
         return sum(flops * self._capacity(*group, ticks[group[0]]) for group, flops in groups)
 
-    def drop_rate(self, ticks: Mapping[str, int], left: float = LEFT_BY_REROUTING) -> float:
-        """With `left=0` this is a lower bound, at which rerouting fills every free slot."""
-        dropped = sum(float(self.of_layer(name, [tick], left)[0]) for name, tick in ticks.items())
+    def drop_rate(self, ticks: Mapping[str, int]) -> float:
+        """With rerouting this is a lower bound, at which every free slot is filled."""
+        dropped = sum(float(self.of_layer(name, [tick], 0)[0]) for name, tick in ticks.items())
         return dropped / max(self._assignments, 1)
 
     def of_layer(self, name: str, ticks: list[int], left: float) -> tuple[Tensor, Tensor]:
@@ -116,7 +117,7 @@ class Curve:
             flops += capacities * self._flops_per_slot[name, tokens]
             # Taking fewer calls at once for more ticks bounds the memory.
             for calls in torch.stack(loads).split(max(MAX_CAPACITIES // len(ticks), 1)):
-                excess = calls[:, None] - self._pool_size(name) * capacities[:, None]
+                excess = calls[:, None] - self._pool_sizes[name] * capacities[:, None]
                 overflow = excess.clamp(min=0).sum(2)
                 if self.configs[name].reroute:
                     overflow = excess.sum(2).clamp(min=0).lerp(overflow, left)
@@ -130,16 +131,13 @@ class Curve:
             return [TICKS]
         # A smaller call's load is scaled up to the largest call, whose capacities are counted.
         largest = max(
-            -(-int(torch.stack(loads).max()) * most_tokens // (tokens * self._pool_size(name)))
+            -(-int(torch.stack(loads).max()) * most_tokens // (tokens * self._pool_sizes[name]))
             for tokens, loads in groups.items()
             if tokens
         )
         capacities = [*range(1, largest, -(-largest // MAX_CAPACITIES) or 1), largest]
         assignments = most_tokens * config.top_k
         return sorted({max(c * config.num_experts * TICKS // assignments, 1) for c in capacities})
-
-    def _pool_size(self, name: str) -> int:
-        return self.configs[name].resolve().pool_size
 
     def _capacity(self, name: str, tokens: int, tick: int) -> int:
         config = self.configs[name]

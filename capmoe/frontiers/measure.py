@@ -25,6 +25,7 @@ from capmoe.layers.records import CallRecord
 
 Item = TypeVar("Item")
 Forward = Callable[[Any, Any], object]  # takes the model and a batch
+Gather = Callable[[Any], list[Any]]  # takes this rank's value, and returns every rank's
 # This is one factor for all layers, or a factor for each layer's name. None means dropless.
 Factors = float | Mapping[str, float | None] | None
 
@@ -47,9 +48,7 @@ def check_inputs(batches: Iterable[object], forward: Forward | None, name: str =
         raise TypeError(f"{name} must be an iterable of batches, got a {kind}; one is [batch]")
 
 
-def collect_batches(
-    batches: Iterable[object], name: str, forward: Forward | None = None
-) -> list[object]:
+def collect_batches(batches: Iterable[object], name: str, forward: Forward | None) -> list[object]:
     """Returns a list, so that every pass sees the same batches even from a shuffling loader."""
     check_inputs(batches, forward, name)
     if not (batches := list(batches)):
@@ -207,14 +206,21 @@ def _count_call(name: str, layer: MoE, record: CallRecord) -> LayerCounts:
     return replace(counts, dropped_weight=float(dropped_share.sum()), pools=pools, **totals)
 
 
-def reported_factor(layer: MoE) -> float:
-    """The factor at which `calibrate` and `place` compare a layer before and after."""
-    factor = layer.eval_capacity_factor
-    return (layer.capacity_factor if factor == "same" or factor is None else factor) or 1.0
-
-
-def sum_over_ranks(points: Sequence[Point]) -> Point:
-    """One point with every rank's counts, and the mean of their losses, weighted by tokens."""
+def evaluate_on_ranks(
+    model: nn.Module,
+    batches: Iterable[object],
+    forward: Forward | None,
+    gather: Gather,
+    baseline: bool = False,
+    **options: object,
+) -> Point:
+    """Every rank's counts, and their mean loss. The `baseline` is dropless and uncalibrated."""
+    factors = {}
+    for name, layer in moe_layers(model).items():
+        factor = layer.eval_capacity_factor
+        factors[name] = (layer.capacity_factor if factor == "same" or not factor else factor) or 1.0
+    limits = None if baseline else factors
+    points = gather(evaluate(model, batches, forward, limits, options, uncalibrated=baseline))
     tokens = [max(layer.tokens for layer in point.layers) or 1 for point in points]
     losses = [point.loss for point in points if point.loss is not None]
     layers = tuple(layer for point in points for layer in point.layers)

@@ -23,7 +23,7 @@ PANELS_IN_ROW = 4
 INK, WITHIN, DROPPED = "#1f2937", "#15803d", "#dc2626"
 VARIANT_COLOURS = ("#2563eb", "#ea7317", "#9333ea", "#0d9488", "#be185d", "#6b7280")
 VARIANT_MARKERS = "osD^v"
-RATE_TICKS = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
+RATE_TICKS = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1)
 # Figures must be both made and rendered in a `matplotlib.style.context` of these styles.
 STYLES: list[str | dict[str, Any]] = ["default", "seaborn-v0_8-whitegrid", {"axes.titlesize": 10}]
 # A $ in a name is a dollar sign, text stays text, and the same results give the same file.

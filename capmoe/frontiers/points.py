@@ -145,10 +145,6 @@ class Point(Pickled):
                 if counts and layer.dispatcher.is_local:  # sharding has used the layout already
                     layer.layout = counts.layout
 
-    def of(self, name: str) -> "Point":
-        """This point with the counts of one layer alone."""
-        return replace(self, layers=tuple(layer for layer in self.layers if layer.name == name))
-
     @property
     def is_dropless(self) -> bool:
         return self.capacity_factor is None and self.layer_factors is None
@@ -194,8 +190,8 @@ class Point(Pickled):
 
     @property
     def layer_drop_rates(self) -> dict[str, float]:
-        names = dict.fromkeys(layer.name for layer in self.layers)
-        return {name: self.of(name).drop_rate for name in names}
+        by_name = {x.name: tuple(y for y in self.layers if y.name == x.name) for x in self.layers}
+        return {name: replace(self, layers=layers).drop_rate for name, layers in by_name.items()}
 
     def _ratio(self, part: str, whole: str) -> float:
         total = sum(getattr(layer, whole) for layer in self.layers)

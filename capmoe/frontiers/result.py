@@ -2,12 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from capmoe.core.checks import check_weight
 from capmoe.core.pickling import Pickled
-from capmoe.frontiers import report, table
+from capmoe.frontiers import report
 from capmoe.frontiers.points import Point, diverged, is_harmful, is_shown_to_harm, label, seeds_of
 
 MAX_DROP_RATE = 0.02
@@ -86,8 +87,10 @@ class Frontier(Limits, Pickled):
         return report.write_report(self, Path(folder), title)
 
     def __repr__(self) -> str:
-        tables = table.cells(self, table.LEADING), table.layer_cells(self)
-        return "\n\n".join(filter(None, [*map(table.aligned, tables), self.verdict]))
+        tables = [report.cells(self, report.LEADING)]
+        if (best := self.best) and best.layer_factors:
+            tables.append(report.layer_cells({"drop at its factor": best}))
+        return "\n\n".join([*map(report.aligned, tables), self.verdict])
 
     def _advice(self) -> str | None:
         best, finite = self.best, [point for point in self.points if not diverged(point)]
@@ -108,19 +111,19 @@ class Frontier(Limits, Pickled):
         )
 
     def _need_for_replicas(self, best: Point) -> str:
-        """Replicas are not free, so say whether the pools' own loads would have fitted."""
-        is_placed = any(layer.pools and layer.pools.layout for layer in best.layers)
-        pools = "placing alone" if is_placed else "pooling alone"
-        alike = (p for p in self.points if p.variant == best.variant and self._is_within_cost(p))
-        for point in sorted(alike, key=_by_cost):
+        """Replicas are not free, so say whether anything without them would have been enough."""
+        for point in sorted(filter(self._is_within_cost, self.points), key=_by_cost):
             rates = [seed.drop_rate_without_replicas for seed in seeds_of(point)]
-            if all(rate is not None and rate <= self.max_drop_rate for rate in rates):
+            fits = all(rate is not None and rate <= self.max_drop_rate for rate in rates)
+            if fits or (point.move_rate is None and self.is_good(point)):
+                rate = point.drop_rate_without_replicas if fits else point.drop_rate
                 return (
-                    f"Replicas are not free, and {pools} is enough for the drop rate here: it "
-                    f"would drop {point.drop_rate_without_replicas:.2%} at cost {point.cost:.4g}."
+                    f"Replicas are not free, and {_without_replicas(point)} is enough here: it "
+                    f"drops {rate:.2%} at cost {point.cost:.4g}."
                 )
         return (
-            f"Replicas compute {best.move_rate:.1%} of the assignments, and {pools} would drop "
+            "Without replicas, nothing measured is within the limits. They compute "
+            f"{best.move_rate:.1%} of the assignments, and {_without_replicas(best)} would drop "
             f"{best.drop_rate_without_replicas:.2%}."
         )
 
@@ -146,6 +149,31 @@ class Frontier(Limits, Pickled):
         return sentences
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Change:
+    """A model measured before and after a change. Printing it gives a table."""
+
+    before: Point
+    after: Point
+    undo: Callable[[], None] = field(compare=False)
+    """Call it to put every layer back as it was."""
+
+    def __repr__(self) -> str:
+        before, after = self.before, self.after
+        table = report.aligned(report.layer_cells({"drop before": before, "drop after": after}))
+        text = f"The drop rate went from {before.drop_rate:.2%} to {after.drop_rate:.2%}"
+        if before.loss is not None:
+            text += f", and the loss from {before.loss:.4f} to {after.loss:.4f},"
+        return f"{table}\n\n{text} at cost {after.cost:.4g}.{_describe_loss(after)}"
+
+
+def _without_replicas(point: Point) -> str:
+    if point.move_rate is None and point.variant:
+        return f"the variant {point.variant!r}"
+    is_placed = any(layer.pools and layer.pools.layout for layer in point.layers)
+    return "placing alone" if is_placed else "pooling alone"
+
+
 def _by_cost(point: Point) -> tuple[float, float]:
     return point.cost, point.drop_rate
 
@@ -164,10 +192,10 @@ def _describe(point: Point) -> str:
     if training is not None and not point.is_dropless:
         who = "its worst seed" if seeds > 1 else "it"
         text += f" In the logged steps of training's last tenth, {who} dropped {training:.2%}."
-    return text + describe_loss(point)
+    return text + _describe_loss(point)
 
 
-def describe_loss(point: Point) -> str:
+def _describe_loss(point: Point) -> str:
     """A sentence that compares the point's loss with the baseline's, after a space, or ""."""
     increase = point.loss_increase
     if increase is None or not math.isfinite(increase) or (point.is_dropless and not increase):

@@ -11,7 +11,7 @@ from torch import nn
 
 from capmoe.core.checks import check_option
 from capmoe.core.state import forked_rng
-from capmoe.frontiers.curve import LEFT_BY_REROUTING, TICKS, Candidates, Curve, LayerFactors
+from capmoe.frontiers.curve import TICKS, Candidates, Curve, LayerFactors
 from capmoe.frontiers.measure import Factors, Forward, check_factors, collect_batches, evaluate
 from capmoe.frontiers.points import Point, diverged
 from capmoe.frontiers.result import MAX_COST, MAX_DROP_RATE, Frontier, Limits
@@ -22,7 +22,6 @@ Measure = Callable[[Factors], tuple[Point, Curve]]
 
 # Without rerouting, predictions land within a slot or two. After this many the search bisects.
 MAX_PREDICTIONS = 6
-MAX_PER_LAYER_PREDICTIONS = 4
 MAX_CLIMBS = 12
 # The measured effect of a layer's drops is noisy, so it counts as at least this share of the mean.
 MIN_DROP_WEIGHT = 0.1
@@ -126,7 +125,10 @@ def find_points(
     weights = _loss_per_drop(measure) if per_layer == "loss" else None
     candidates = LayerFactors(measure(None)[1], weights)
     if factors is None:
-        points += _search_layer_factors(candidates, measure, limits)
+        search = _Search(candidates, measure, limits)
+        search.visit(candidates.last_within(limits.max_cost))
+        search.narrow()
+        points += search.sorted_points()
     else:
         steps = {candidates.last_within(point.cost) for point in points if not point.is_dropless}
         points += [measure(candidates.factors(step))[0] for step in sorted(steps)]
@@ -157,14 +159,14 @@ class _Search:
         self.too_low, self.enough = candidates.steps.start - 1, candidates.steps.stop
         self._misses = [self.too_low]
         self.points: dict[int, Point] = {}
-        self.latest_step, self.latest_curve = self.too_low, candidates.curve
+        self.latest_curve = candidates.curve
+        self.reroutes = any(config.reroute for config in candidates.curve.configs.values())
 
     def visit(self, step: int) -> tuple[int, float]:
         """Measure the step if it is new. Returns the last equivalent step, and its drop rate."""
         steps = self.candidates.equivalent(step)
         if (step := steps[-1]) not in self.points:
             self.points[step], self.latest_curve = self._measure(self.candidates.factors(step))
-            self.latest_step = step
             if self._limits.is_good(self.points[step]):
                 self.enough = min(self.enough, steps[0])
             else:
@@ -173,11 +175,11 @@ class _Search:
             self.too_low = max(miss for miss in self._misses if miss < self.enough)
         return step, self.points[step].drop_rate
 
-    def narrow(self, predict: Callable[[], int | None], predictions: int) -> None:
-        """Follow this many predictions and then bisect. A prediction of None also bisects."""
+    def narrow(self) -> None:
+        """Follow the latest curve's predictions, and then bisect."""
+        predictions = 1 if self.reroutes else MAX_PREDICTIONS
         while not self._is_narrow():
-            step = predict() if predictions > 0 else None
-            step = (self.too_low + self.enough) // 2 if step is None else step
+            step = self.predict() if predictions > 0 else (self.too_low + self.enough) // 2
             self.visit(min(max(step, self.too_low + 1), self.enough - 1))
             predictions -= 1
 
@@ -189,12 +191,11 @@ class _Search:
             and candidates.cost(high) - candidates.cost(low) <= candidates.resolution
         )
 
-    def first_step(self, limit: float, left: float = LEFT_BY_REROUTING) -> int:
+    def predict(self) -> int:
         """The first step at which the latest curve's drop rate is within the limit."""
         steps, ticks, curve = self.candidates.steps, self.candidates.ticks, self.latest_curve
-        index = bisect_left(
-            steps, True, key=lambda step: curve.drop_rate(ticks(step), left) <= limit
-        )
+        limit = self._limits.max_drop_rate
+        index = bisect_left(steps, True, key=lambda step: curve.drop_rate(ticks(step)) <= limit)
         return steps.start + index
 
     def sorted_points(self) -> list[Point]:
@@ -204,44 +205,24 @@ class _Search:
 def _search_one_factor(measure: Measure, limits: Limits) -> list[Point]:
     dropless, curve = measure(None)
     search = _Search(Candidates(curve), measure, limits)
-
-    def predict() -> int:
-        return search.first_step(limits.max_drop_rate, left=0)
-
-    reroutes = any(config.reroute for config in curve.configs.values())
-    if reroutes and not diverged(dropless):
-        _climb(search, predict(), limits.max_drop_rate)
+    if search.reroutes and not diverged(dropless):
+        _climb(search, limits.max_drop_rate)
     for step in sorted([TICKS, search.candidates.last_within(limits.max_cost)]):
         search.visit(step)
     if limits.is_good(dropless):
         search.latest_curve = curve  # the steps so far may have dropped far more than the limit
-        search.narrow(predict, 1 if reroutes else MAX_PREDICTIONS)
+        search.narrow()
     return [*search.sorted_points(), dropless]
 
 
-def _search_layer_factors(candidates: Candidates, measure: Measure, limits: Limits) -> list[Point]:
-    search = _Search(candidates, measure, limits)
-
-    def predict() -> int | None:
-        # The limit is shifted by the curve's error at the step where the curve was measured.
-        expected = search.latest_curve.drop_rate(candidates.ticks(search.latest_step))
-        actual = search.points[search.latest_step].drop_rate
-        step = search.first_step(limits.max_drop_rate + expected - actual)
-        return step if search.too_low <= step <= search.enough else None
-
-    search.visit(candidates.last_within(limits.max_cost))
-    search.narrow(predict, MAX_PER_LAYER_PREDICTIONS)
-    return search.sorted_points()
-
-
-def _climb(search: _Search, start: int, max_drop_rate: float) -> None:
+def _climb(search: _Search, max_drop_rate: float) -> None:
     """Measure upwards from a lower bound, until a factor is within the drop rate.
 
     With rerouting, the drop rate is a sawtooth in the capacity. An expert that gains its first free
     slots attracts more rerouted tokens than it can take, and those waste a round. Bisection could
     end on any tooth. Each tooth is roughly convex, so a secant step does not pass its crossing.
     """
-    tick, rate = search.visit(start)
+    tick, rate = search.visit(search.predict())
     stride, slope = 0.0, 0.0
     for _ in range(MAX_CLIMBS):
         if not rate > max_drop_rate:

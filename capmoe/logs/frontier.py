@@ -19,7 +19,7 @@ from capmoe.frontiers.points import Point
 from capmoe.frontiers.result import Frontier, Limits
 from capmoe.frontiers.search import find_points
 from capmoe.logs.reading import Log, count_routes, open_log, read_counts
-from capmoe.placement.solver import best_order
+from capmoe.placement import best_order
 
 MAX_CALLS = 512
 

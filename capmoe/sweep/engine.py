@@ -44,7 +44,7 @@ class Sweep:
 
     def __post_init__(self) -> None:
         with forked_rng(0):
-            self.held_out = collect_batches(self.task.held_out, "held_out")
+            self.held_out = collect_batches(self.task.held_out, "held_out", self.task.forward)
         fingerprints = {"held_out_data": store.data_fingerprint(self.held_out)}
         if self.task_code is not None:
             fingerprints["task_code"] = self.task_code

@@ -8,9 +8,8 @@ from matplotlib.ticker import MaxNLocator
 
 from capmoe.frontiers.plots import DROPPED, image, line_style, panels, rate_axis, with_legend
 from capmoe.frontiers.points import Point, factor_text, label
-from capmoe.frontiers.report import definitions, section
+from capmoe.frontiers.report import definitions, representatives, section
 from capmoe.frontiers.result import Frontier
-from capmoe.frontiers.table import representatives
 from capmoe.sweep.engine import Sweep
 from capmoe.sweep.store import Record, TokenMap
 from capmoe.sweep.task import Run

@@ -13,7 +13,7 @@ from capmoe.frontiers.measure import Forward, check_factors
 from capmoe.frontiers.points import factor_text
 
 if TYPE_CHECKING:
-    from capmoe.sweep.tracking import Stateful, Tracker
+    from capmoe.sweep.tracking import State, Tracker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Run:
         """Checkpoints are named by a hash that includes this text, so it must not change."""
         return f"{self.variant}, factor {factor_text(self.capacity_factor)}, seed {self.seed}"
 
-    def steps(self, count: int, *state: "Stateful") -> Iterator[int]:
+    def steps(self, count: int, *state: "State") -> Iterator[int]:
         """Iterate over `range(count)`, and move the progress bar.
 
         Pass the model, the optimizer and anything else with a `state_dict`. The sweep checkpoints

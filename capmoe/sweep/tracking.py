@@ -7,10 +7,11 @@ import sys
 import time
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from statistics import mean
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,18 +25,14 @@ from capmoe.core.ranks import CPU, gather, is_distributed
 from capmoe.layers.totals import metrics
 
 if TYPE_CHECKING:
+    from torch.distributed.checkpoint.stateful import Stateful
     from torch.utils.tensorboard import SummaryWriter
+
+    State = nn.Module | Stateful
 
 CHECKPOINT_VERSION = 1
 LOGGED_STEPS = 100  # reading a loss waits for the GPU, so most steps are not logged
 LoggedStep = tuple[int, float, float]  # the step, the loss and the drop rate
-
-
-class Stateful(Protocol):
-    """Something that a checkpoint saves, such as a model or an optimizer."""
-
-    def state_dict(self) -> object: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Tracker:
@@ -47,7 +44,6 @@ class Tracker:
         self.history: list[LoggedStep] = []
         self._start = time.perf_counter()
         self._step = self._count = self._resumed_at = 0
-        self._writer: SummaryWriter | None = None
         self._has_state = False
         self.cleanup = contextlib.ExitStack()  # closes the writer when the run ends
         self.progress = Progress(
@@ -64,7 +60,7 @@ class Tracker:
         """The time spent on training, including the time before an interruption."""
         return time.perf_counter() - self._start
 
-    def steps(self, count: int, state: Sequence[Stateful]) -> Iterator[int]:
+    def steps(self, count: int, state: Sequence["State"]) -> Iterator[int]:
         first = self._resume(state) if state else 0
         self._count = count
         for step in range(first, count):
@@ -74,7 +70,7 @@ class Tracker:
                 self._save(done, state)
             self.progress.update(self._bar, completed=done, total=count)
 
-    def _save(self, step: int, state: Sequence[Stateful]) -> None:
+    def _save(self, step: int, state: Sequence["State"]) -> None:
         buffer = io.BytesIO()  # on a file, torch.save would report a full disk as another error
         progress = {"seconds": self.seconds, "history": self.history}
         stored = {"format_version": CHECKPOINT_VERSION, "progress": progress, "random": _get_rng()}
@@ -87,7 +83,7 @@ class Tracker:
         for old_step in previous.keys() - {step}:
             previous[old_step].unlink()
 
-    def _resume(self, state: Sequence[Stateful]) -> int:
+    def _resume(self, state: Sequence["State"]) -> int:
         """Load the latest step that every rank has saved, and return it."""
         for part in state:
             if not hasattr(part, "state_dict"):
@@ -124,17 +120,16 @@ class Tracker:
         values = {name: value.item() for name, value in metrics(model).items()}
         values["loss"] = loss.item() if isinstance(loss, Tensor) else loss
         self.history.append((self._step, values["loss"], values["moe/drop_rate"]))
-        if self.log_folder is None:
-            return
-        if self._writer is None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            # Purge what an interrupted run logged after its checkpoint, since those steps repeat.
-            purge_step = self._resumed_at + 1
-            self._writer = SummaryWriter(self.log_folder, purge_step=purge_step, flush_secs=5)
-            self.cleanup.enter_context(self._writer)
-        for name, value in values.items():
+        for name, value in values.items() if self.log_folder else ():
             self._writer.add_scalar(name, value, self._step)
+
+    @cached_property
+    def _writer(self) -> "SummaryWriter":
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purge what an interrupted run logged after its checkpoint, since those steps repeat.
+        writer = SummaryWriter(self.log_folder, purge_step=self._resumed_at + 1, flush_secs=5)
+        return self.cleanup.enter_context(writer)
 
 
 def final_drop_rate(history: Sequence[LoggedStep]) -> float | None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -65,6 +67,20 @@ def test_the_verdict_says_when_replicas_are_needed():
     assert "pooling alone is enough" in verdict([6, 2, 6, 2])
     assert "placing alone is enough" in verdict([6, 6, 2, 2], layout=(0, 2, 1, 3))
     assert "placing alone would drop 25.00%" in verdict([6, 2, 6, 2], layout=(0, 2, 1, 3))
+
+
+def test_the_verdict_names_a_variant_that_needs_no_replicas():
+    def points(variant, replicas=0, layout=None):
+        layer, x = with_loads([6, 6, 2, 2], pools=2, replicas=replicas, layout=layout)
+        factors = [1.0 if replicas else 1.25]
+        return [
+            replace(p, variant=variant) for p in capmoe.frontier(layer, [x], factors=factors).points
+        ]
+
+    measured = (*points("copied", replicas=2), *points("placed", layout=(0, 2, 1, 3)))
+    verdict = capmoe.Frontier(points=measured, max_cost=1.25).verdict
+    assert "the variant 'placed' is enough here: it drops 0.00% at cost 1.25" in verdict
+    assert "Without replicas, nothing measured is" in capmoe.Frontier(points=measured).verdict
 
 
 def test_applying_a_point_sets_and_clears_the_replicas():

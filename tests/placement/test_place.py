@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import capmoe
-from capmoe.placement.solver import best_order
+from capmoe.placement import best_order
 from tests.support.compare import assert_near, assert_same_bits
 
 

@@ -108,10 +108,11 @@ def test_variants_that_have_only_counts_are_reported_side_by_side(markup_report,
     frontier = Frontier(points=(point("experts", 2), point("pools", 0)))
     lines = [line.split() for line in str(frontier).splitlines()]
     assert lines[0] == ["variant", "factor", "cost", "drop", "limits"]
-    assert ["L3", "6.25%", "0.00%"] in lines
+    assert len(lines) == 5
     assert frontier.verdict.endswith("is pools, factor 1.0, which drops 0.00% at cost 1.")
     frontier.write(tmp_path)
     page = Page(tmp_path)
+    assert "L36.25%0.00%" in page.text
     assert "token drop" not in page.text and "None" not in page.text
     assert re.findall(r"L(\d):", page.figures[1]) == list("5432")
 

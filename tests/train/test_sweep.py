@@ -92,7 +92,7 @@ def test_the_sweep_warns_when_a_run_could_memorise_the_text(capsys):
         ("--expert-parallel 2", "must divide the number of ranks, 1, got 2.*torchrun"),
         ("--d-model 50", "--d-model must be a multiple of twice --heads"),
         ("--top-k 9", "top_k must be at most num_experts"),
-        ("--variants reroute=x", "in the variant 'reroute=x': reroute must be an integer"),
+        ("--variants reroute=x", "the variant 'reroute=x': reroute must be an integer"),
         ("--variants rerouted --replicas 1", "replicas and reroute"),
         ("--variants balanced,rerout=1", "--variants must be among.*got 'rerout=1'"),
         ("--ranks-per-run 2", "--ranks-per-run.*must divide the number of ranks, 1, got 2"),

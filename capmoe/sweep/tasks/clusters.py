@@ -53,11 +53,8 @@ class FieldModel(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         """Return the mean squared error on `points` [T, 2]."""
         x = self.embed(points)
-        return F.mse_loss(self.head(x + self.moe(x)).squeeze(-1), _field(points))
-
-
-def _field(points: Tensor) -> Tensor:
-    return torch.sin(2 * points[:, 0]) * torch.cos(2 * points[:, 1])
+        field = torch.sin(2 * points[:, 0]) * torch.cos(2 * points[:, 1])
+        return F.mse_loss(self.head(x + self.moe(x)).squeeze(-1), field)
 
 
 def _sample(count: int, generator: torch.Generator | None = None) -> Tensor:

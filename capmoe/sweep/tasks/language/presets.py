@@ -4,7 +4,7 @@ import ast
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from capmoe.layers.moe import MoE
 from capmoe.sweep.tasks.language.model import ModelConfig
@@ -71,43 +71,40 @@ NAMED_VARIANTS: dict[str, dict[str, object]] = {
     "biased": {"balance_weight": BALANCE_WEIGHT, "choice_bias": True},
     "position": {"balance_weight": BALANCE_WEIGHT, "priority": "position"},
 }
-BALANCES = ("sequence", "global")  # these are short for balance=sequence and balance=global
-CALIBRATED = "calibrated"
-REPLICATED = "replicated"  # this is short for replicas=2
+CALIBRATED, REPLICATED = "calibrated", "replicated"
 PLACED = "placed"  # results of 0.3.0 may have such a variant, which can only be reported
+# Each name in a variant makes these changes to the options of `balanced`.
+CHANGES: dict[str, dict[str, object]] = {
+    **{n: dict(o.items() - NAMED_VARIANTS["balanced"].items()) for n, o in NAMED_VARIANTS.items()},
+    **{name: {"balance": name} for name in ("sequence", "global")},
+    CALIBRATED: {},
+    REPLICATED: {"replicas": 2},
+}
 DEFAULT_VARIANTS = ("unbalanced", "balanced", REPLICATED)
 # The sweep sets these options itself, so a variant cannot.
 SWEEP_OPTIONS = {"d_model", "capacity_factor", "eval_capacity_factor", "backend", "device", "dtype"}
 
 
-class Variant(NamedTuple):
-    options: dict[str, Any]
-    calibrated: bool
-    placed: bool
+def parts_of(variant: str) -> list[str]:
+    return [part.strip() for part in variant.split(",")]
 
 
-def parse_variant(name: str) -> Variant:
-    """Parse names and option=value pairs, joined by commas, as changes to `balanced`."""
-    parts = [part.strip() for part in name.split(",")]
+def parse_variant(variant: str) -> dict[str, Any]:
+    """The MoE options for names and option=value pairs, which are joined by commas."""
     allowed = [key for key in inspect.signature(MoE).parameters if key not in SWEEP_OPTIONS]
     options = dict(NAMED_VARIANTS["balanced"])
-    for part in parts:
+    for part in parts_of(variant):
         option, equals, value = (text.strip() for text in part.partition("="))
-        if part in NAMED_VARIANTS:
-            options |= dict(NAMED_VARIANTS[part].items() - NAMED_VARIANTS["balanced"].items())
-        elif part in BALANCES:
-            options["balance"] = part
-        elif part == REPLICATED:
-            options["replicas"] = 2
-        elif equals and option in allowed:
+        if equals and option in allowed:
             options[option] = _parse_value(value)
-        elif part not in (CALIBRATED, PLACED):
+        elif part in CHANGES:
+            options |= CHANGES[part]
+        elif part != PLACED:
             raise ValueError(
-                f"--variants must be among {[*NAMED_VARIANTS, *BALANCES, CALIBRATED, REPLICATED]}, "
-                "or those and OPTION=VALUE pairs joined by commas, with options among "
-                f"{', '.join(allowed)}; got {part!r}"
+                f"--variants must be among {list(CHANGES)}, or those and OPTION=VALUE pairs joined "
+                f"by commas, with options among {', '.join(allowed)}; got {part!r}"
             )
-    return Variant(options, CALIBRATED in parts, PLACED in parts)
+    return options
 
 
 def _parse_value(text: str) -> object:
@@ -123,10 +120,8 @@ def controls_of(variants: Sequence[str]) -> dict[str, str]:
     no_effect = ("rerouted", "position", CALIBRATED, REPLICATED, *options)
     names = []
     for variant in variants:
-        parts = [part.strip() for part in variant.split(",")]
-        kept = [part for part in parts if part.partition("=")[0].strip() not in no_effect]
-        is_named = kept and kept[0] in (*NAMED_VARIANTS, *BALANCES)
-        names.append(",".join(kept if is_named else ["balanced", *kept]))
+        kept = [p for p in parts_of(variant) if p.partition("=")[0].strip() not in no_effect]
+        names.append(",".join(kept if kept and kept[0] in CHANGES else ["balanced", *kept]))
     # Controls that differ only in spelling or in pools train alike, so the first serves them all.
-    trainings = [(v.options | {"pools": None}, v.placed) for v in map(parse_variant, names)]
+    trainings = [(parse_variant(n) | {"pools": None}, PLACED in parts_of(n)) for n in names]
     return {v: names[trainings.index(t)] for v, t in zip(variants, trainings, strict=True)}

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import capmoe
+from capmoe.core.options import Backend
 from capmoe.core.ranks import full_tensor
 from capmoe.data.corpus import Corpus
 from capmoe.data.tokens import Tokens
@@ -41,7 +42,7 @@ def language_task(
     preset: presets.Preset,
     device: torch.device,
     mesh: DeviceMesh | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     *,
     variants: Sequence[str] = presets.DEFAULT_VARIANTS,
     compiled: bool = False,
@@ -52,19 +53,21 @@ def language_task(
     ep_size = 1 if mesh is None else mesh["ep"].size()
 
     def options_of(variant: str) -> dict[str, Any]:
-        options = presets.parse_variant(variant).options
+        options = presets.parse_variant(variant)
         pools = ep_size if ep_size > 1 else math.gcd(config.num_experts, POOLS)
         return {"pools": pools} | options if options.get("replicas") else options
 
     for name in variants:
         try:
             layer = capmoe.MoE(**config.moe_sizes | options_of(name), device="meta")
+            # Routing one token shows whether the backend can run here.
+            capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)
             if ep_size > 1 and layer.pools:
                 check_whole_pools(layer.pools, ep_size, layer.replicas)
             if layer.balance == "global" and world * preset.accumulate == 1:
                 raise ValueError("a step is one batch, so give --accumulate or several ranks")
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"in the variant {name!r}: {error}") from None
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"cannot train the variant {name!r}: {error}") from None
     corpus = Corpus(tokens, context=config.context, batch_size=preset.batch_size)
     batch_tokens = preset.batch_size * config.context
     rank_batches = steps * preset.accumulate
@@ -85,10 +88,12 @@ def language_task(
             )
 
     def train(run: Run) -> LanguageModel:
-        if (variant := presets.parse_variant(run.variant)).placed:
+        if presets.PLACED in presets.parts_of(run.variant):
             raise ValueError(f"a sweep no longer places, so it cannot train {run.variant!r}")
         model = build(run)
-        wrapped = model if mesh is None else _parallelize(model, mesh, batch_tokens)
+        if mesh is not None and ep_size > 1:
+            expert_parallel(model, mesh, dim="ep", max_tokens=batch_tokens)
+        wrapped: nn.Module = model if mesh is None else nn.parallel.DistributedDataParallel(model)
         if compiled:
             torch.compiler.reset()  # otherwise each run would count towards the recompile limit
             wrapped = cast(nn.Module, torch.compile(wrapped))
@@ -112,7 +117,7 @@ def language_task(
             state = {key: full_tensor(tensor) for key, tensor in model.state_dict().items()}
             model = build(run)
             model.load_state_dict(state)
-        if variant.calibrated:
+        if presets.CALIBRATED in presets.parts_of(run.variant):
             count = max(min(CALIBRATION_TOKENS // (world * batch_tokens), rank_batches), 1)
             batches = [batch_at(number) for number in range(count)]
             capmoe.calibrate(model, batches, forward=loss_of, max_tokens=CALIBRATION_TOKENS)
@@ -151,12 +156,6 @@ def language_task(
             **tokens.fingerprint,
         },
     )
-
-
-def _parallelize(model: nn.Module, mesh: DeviceMesh, max_tokens: int) -> nn.Module:
-    if mesh["ep"].size() > 1:
-        expert_parallel(model, mesh, dim="ep", max_tokens=max_tokens)
-    return nn.parallel.DistributedDataParallel(model)
 
 
 def train_model(

@@ -1,7 +1,13 @@
-"""`capmoe.place`: choosing each layer's layout, so that its pools have even loads."""
+"""`capmoe.place`: choosing each layer's layout, so that its pools have even loads.
+
+`together` is L^T L, where each row of L holds the experts' loads on one piece of text. Its sum over
+a pool's rows and columns is that pool's sum of squared loads, which is what the order minimises. So
+experts that are busy on the same text are put apart. Its entries are whole numbers in fp64, so
+every rank that is given the same one finds the same order.
+"""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,23 +17,13 @@ from torch import Tensor, nn
 
 from capmoe.core import ranks
 from capmoe.core.checks import check_int
-from capmoe.frontiers.measure import (
-    Forward,
-    check_inputs,
-    evaluate,
-    evaluating,
-    reported_factor,
-    run_batch,
-    sum_over_ranks,
-)
-from capmoe.frontiers.points import Point
-from capmoe.frontiers.table import aligned
+from capmoe.frontiers.measure import Forward, check_inputs, evaluate_on_ranks, evaluating, run_batch
+from capmoe.frontiers.result import Change
 from capmoe.layers.balancing import sum_by_layer
 from capmoe.layers.collection import collect
 from capmoe.layers.model import device_of, moe_layers
 from capmoe.layers.records import CallRecord
 from capmoe.layers.renumbering import block_of, router_groups
-from capmoe.placement.solver import best_order
 
 # Loads are counted on pieces of this many tokens, about as long as a topic lasts.
 PIECE = 256
@@ -40,27 +36,15 @@ HOW_TO_EXPORT = (
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Placement:
-    """What `place` did, measured on batches that it did not place on. Printing it gives a table."""
+class Placement(Change):
+    """What `place` did, measured on batches that it did not place on."""
 
-    before: Point
-    after: Point
-    undo: Callable[[], None] = field(compare=False)
-    """Call it to give the layers their earlier layouts."""
     skipped: dict[str, str] = field(default_factory=dict)
     """For each layer that could not be placed, the reason."""
 
     def __repr__(self) -> str:
-        table = [["", "busiest pool before", "after", "drop before", "after"]]
-        names = [name for name in self.before.layer_drop_rates if self.after.of(name).layers]
-        pairs = {name or "layer": (self.before.of(name), self.after.of(name)) for name in names}
-        for name, pair in [*pairs.items(), ("all", (self.before, self.after))]:
-            busiest, drops = ([getattr(p, k) for p in pair] for k in ("busiest_pool", "drop_rate"))
-            table.append([name, *(f"{x:.3f}" for x in busiest), *(f"{x:.2%}" for x in drops)])
-        lines = [
-            f"{aligned(table)}\n\nMeasured at cost {self.after.cost:.4g}, on {self.after.batches} "
-            "held-out batches. A pool's load is given over the mean."
-        ]
+        busiest = f"{self.before.busiest_pool:.3f} to {self.after.busiest_pool:.3f}"
+        lines = [f"{super().__repr__()} The busiest pool went from {busiest} times the mean load."]
         for reason in dict.fromkeys(self.skipped.values()):
             names = [name or "the layer" for name, why in self.skipped.items() if why == reason]
             lines.append(f"Not placed, since {reason}: {', '.join(names)}.")
@@ -108,20 +92,17 @@ def place(
         else:
             layouts[layer] = best_order(total.cpu(), pools, groups)
     earlier = {layer: layer.layout for layer in layouts}
-
-    def measured() -> Point:
-        factors = {name: reported_factor(layer) for name, layer in layers.items()}
-        return sum_over_ranks(gather(evaluate(model, held_out, forward, factors, {"pools": pools})))
+    measure = functools.partial(evaluate_on_ranks, model, held_out, forward, gather, pools=pools)
 
     def undo() -> None:
         for layer, layout in earlier.items():
             layer.layout = layout
 
-    before = measured()
+    before = measure()
     try:
         for layer, layout in layouts.items():
             layer.layout = layout
-        return Placement(before=before, after=measured(), undo=undo, skipped=skipped)
+        return Placement(before=before, after=measure(), undo=undo, skipped=skipped)
     except BaseException:
         undo()
         raise
@@ -154,3 +135,37 @@ def _together(record: CallRecord, count: int) -> Tensor:
     cells = (pieces * count + experts)[record.has_slot]
     loads = cells.bincount(minlength=-(-len(experts) // PIECE) * count).view(-1, count).double()
     return loads.T @ loads
+
+
+def best_order(together: Tensor, pools: int, groups: int = 1) -> Tensor:
+    """The expert at each position. Each of `groups` consecutive groups of experts stays whole."""
+    order = torch.arange(len(together), device="cpu")
+    pool_size, group_size = len(order) // pools, len(order) // groups
+    same_group = (order // group_size)[:, None] == order // group_size
+    if groups > 1 and pool_size % group_size == 0:  # a pool holds whole groups, which move as one
+        of_groups = together.view(groups, group_size, groups, group_size).sum((1, 3))
+        return order.view(groups, -1)[best_order(of_groups, pools)].flatten()
+    while swaps := _helpful_swaps(together[order][:, order], pools, same_group):
+        pairs = torch.tensor(swaps, device="cpu")
+        order[pairs] = order[pairs.flip(1)]
+    return order
+
+
+def _helpful_swaps(together: Tensor, pools: int, allowed: Tensor) -> list[tuple[int, int]]:
+    """Pairs of positions to swap. No two involve the same pool, so their gains add up."""
+    size, squares = len(together) // pools, together.diagonal()
+    with_pool = together.view(pools, size, pools, size).sum(3, keepdim=True)
+    with_own_pool = with_pool.diagonal(dim1=0, dim2=2).permute(2, 0, 1).reshape(pools, size, 1, 1)
+    one_way = (with_pool - with_own_pool).expand(-1, -1, -1, size).reshape(together.shape)
+    one_way = one_way - together + squares[:, None]
+    # This is half the change in the sum of squares, if the experts at two positions were swapped.
+    change = (one_way + one_way.T).mul_(allowed).view(pools, size, pools, size)
+    best, members = change.transpose(1, 2).flatten(2).min(2)
+    # Past 2^53 the sums round, and a swap could seem to help in both directions.
+    swaps, threshold = [], -1e-12 * float(squares.max())
+    for pool in best.amin(1).argsort(stable=True).tolist():
+        if best[pool, other := int(best[pool].argmin())] < threshold:
+            first, second = divmod(int(members[pool, other]), size)
+            swaps.append((pool * size + first, other * size + second))
+            best[[pool, other]], best[:, [pool, other]] = 0, 0
+    return swaps

@@ -1,1 +1,0 @@
-"""Which experts share a pool."""
