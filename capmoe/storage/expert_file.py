@@ -17,7 +17,7 @@ from capmoe.layers.router import BIAS
 from capmoe.storage.fast_path import CpuFastPath, is_plain_mlp
 from capmoe.storage.formats.catalog import StoredLayer, read_catalog, summarize
 from capmoe.storage.formats.names import match_layers
-from capmoe.storage.formats.tensors import Expert
+from capmoe.storage.mapping import Expert
 from capmoe.storage.modules import MappedExperts, MappedLinear, can_fuse
 from capmoe.storage.pager import CacheReport, Pager
 from capmoe.storage.parts import routing_of, shared_expert, small_tensors, storable_layers

@@ -20,9 +20,9 @@ from capmoe.ops.backend import autocast_dtype, resolve, stages, triton_device, w
 from capmoe.ops.routing import route_logits
 from capmoe.reference.activations import activate
 from capmoe.storage.cpu import products
-from capmoe.storage.cpu.blocks import UNPACKERS
 from capmoe.storage.cpu.experts import WITHOUT_SHARED, FusedExperts, Plan, numpy_plan
-from capmoe.storage.formats.tensors import FLOATS, Expert, Stored
+from capmoe.storage.cpu.kernels import UNPACKERS
+from capmoe.storage.mapping import FLOATS, Expert, Stored
 from capmoe.storage.pager import Pager, Pool
 
 ON_TRITON = (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q8_0)
@@ -135,10 +135,6 @@ class MappedExperts(nn.Module):
         for layer in self.next_layers:
             _prefetch_experts(layer, x)
         return admitted
-
-    def extra_repr(self) -> str:
-        kinds = (f"{kind}={matrix.type_name}" for kind, matrix in self.stored[0].items())
-        return f"{self.count} experts, {', '.join(kinds)}"
 
 
 def _prefetch_experts(layer: MoE, x: Tensor) -> None:

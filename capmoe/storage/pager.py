@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from capmoe.storage.cpu.products import Ints, call_c, jit
-from capmoe.storage.formats.tensors import Stored
-from capmoe.storage.mapping import MINCORE, PAGE, Span
+from capmoe.storage.mapping import MINCORE, PAGE, Span, Stored
 
 # The pager checks for thrashing after this many uses of experts that have been read before.
 WINDOW = 256

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from capmoe.core.checks import check_float_tensor, check_option
 from capmoe.storage.cpu.products import Floats, jit_parallel, torch_threads
-from capmoe.storage.formats.tensors import block_of
+from capmoe.storage.mapping import block_of
 
 Bytes = NDArray[np.uint8]
 

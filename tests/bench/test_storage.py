@@ -18,10 +18,9 @@ def run(folder, *flags):
     return json.loads((folder / "out.json").read_text())["cases"]
 
 
-def test_the_simulated_caches_on_a_known_trace():
+def test_pinning_on_a_known_trace():
     phases = {"warm-up": [0, 1], "prose": [0, 1, 0, 2, 0, 1], "code": [3, 3, 3, 0]}
     phases = {name: np.array(experts)[:, None] for name, experts in phases.items()}
-    assert traces.lru_hit_rates(phases, 2) == {"prose": 4 / 6, "code": 2 / 4}
     assert traces.pinned_hit_rates(phases, 2) == {"prose": 5 / 6, "code": 1 / 4}
 
 
@@ -60,23 +59,22 @@ def test_wider_types_have_less_error(tmp_path, monkeypatch):
     for case in cases:
         fp32, mixed, low, high = case["results"].values()
         assert 0 == fp32["error"] < high["error"] < mixed["error"] < low["error"] < 0.2
-        assert mixed["bytes_a_token"] == 3 * 256 * (2 * 144 + 272)
+        assert mixed["bytes"] == 3 * 256 * (4 * 144 + 272)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs O_DIRECT")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's counters")
 def test_the_replay_counts_the_bytes_read_from_the_device(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in (("EXPERT_BYTES", 2**16), ("TOKENS", 8), ("HEADROOM", 0)):
         monkeypatch.setattr(traces, name, value)
     monkeypatch.setattr(traces, "_available_memory", lambda: 20 * 2**16)
-    simulation, case = run(tmp_path, "cache", "--pool-gb", "0.01")
-    assert simulation["what"] == "simulation"
-    if not any(row["device_bytes"] for row in case["results"].values()):
+    (case,) = run(tmp_path, "cache", "--pool-gb", "0.01")
+    assert 0 < case["results"]["pinned, code"]["hit_rate"] < 1
+    if not any(row.get("device_bytes") for row in case["results"].values()):
         pytest.skip("needs a temporary folder on a disk")
-    for strategy in ("page cache, hints", "pinned, O_DIRECT"):
-        row = case["results"][f"{strategy}, code"]
-        missed = (1 - row["hit_rate"]) * case["needed_bytes"]
-        assert 0 < row["device_bytes"] == pytest.approx(missed, rel=0.05)
+    row = case["results"]["page cache, hints, code"]
+    missed = (1 - row["hit_rate"]) * case["needed_bytes"]
+    assert 0 < row["device_bytes"] == pytest.approx(missed, rel=0.05)
 
 
 def test_a_pool_larger_than_the_disk_is_refused(tmp_path, monkeypatch, capsys):

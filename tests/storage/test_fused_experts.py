@@ -22,7 +22,7 @@ from tests.support.stored import (
 
 # isort: split
 from capmoe.storage import ExpertFile, export
-from capmoe.storage.formats.tensors import READABLE
+from capmoe.storage.mapping import READABLE
 
 F32 = TOLERANCE[torch.float32]
 

@@ -19,7 +19,7 @@ from capmoe.bench.shapes import Shape
 from capmoe.layers.moe import MoE
 from capmoe.storage import ExpertFile, export
 from capmoe.storage.formats.catalog import StoredLayer, size_of
-from capmoe.storage.formats.tensors import Stored
+from capmoe.storage.mapping import Stored
 
 SPEED_SHAPES = [Shape(tokens, 2048, 768, 64, 8) for tokens in (1, 16, 512)]
 PRECISION_SHAPES = [Shape(tokens, 2048, 512, 256, 8) for tokens in (1, 512, 4096)]
@@ -27,7 +27,6 @@ TYPES = (("Q4_K", "Q8_0"), ("Q4_K", "Q4_K"), ("Q8_0", "Q8_0"))  # of routed and 
 IN_MEMORY = "fp32 in memory"
 # A sample of decoding is this many different steps, so that no expert stays in the CPU's cache.
 DECODING_STEPS = 32
-GGML_PACKAGES = ("llama_cpp", "ggml")  # llama-cpp-python and ggml-python install these
 GGML_F32 = 0
 
 
@@ -63,7 +62,7 @@ def _measure(
     errors = {name: relative_error(torch.cat(run(f)), expected) for name, f in layers.items()}
     calls = {name: functools.partial(run, layer) for name, layer in layers.items()}
     return {
-        name: {key: time[key] / steps for key in time if key != "ratio"} | {"error": errors[name]}
+        name: time | {k: time[k] / steps for k in time if k != "ratio"} | {"error": errors[name]}
         for name, time in timing.interleaved(calls, rounds, torch.device("cpu")).items()
     }
 
@@ -84,39 +83,27 @@ def bench_speed(shapes: Sequence[Shape], folder: Path, report: Report) -> None:
             if ggml is not None:
                 layers["ggml"] = _ggml_layer(ggml, file.catalog.layers[0], shape.tokens, stack)
             rows = _measure(layers, reference, shape, DECODING_STEPS // shape.tokens or 1, rounds)
-        results = {
-            name: row | {"over_ggml": ggml and row["median_ms"] / rows["ggml"]["median_ms"]}
-            for name, row in rows.items()
-        }
         title = f"{shape.title}, and a shared expert{advice}"
-        report.add(title, {"what": "speed", "shape": shape, "results": results})
-
-
-def _quantized_layers(shape: Shape, folder: Path) -> tuple[dict[str, MoE], dict[str, list[int]]]:
-    """The same layer in each type, and the bytes of one routed expert and of the shared one."""
-    layer = _gaussian_layer(shape)
-    layers, sizes = {IN_MEMORY: layer}, {IN_MEMORY: [12 * shape.d_model * shape.d_hidden] * 2}
-    for routed, shared in TYPES:
-        name, path = f"{routed}, shared {shared}", folder / f"{routed}-{shared}.gguf"
-        export(layer, path, routed=routed, shared=shared)
-        file = ExpertFile(path)
-        layers[name], stored = file.layer(0), file.catalog.layers[0]
-        sizes[name] = [size_of(expert) for expert in (stored.routed[0], stored.shared)]
-    return layers, sizes
+        report.add(title, {"what": "speed", "shape": shape, "results": rows})
 
 
 def bench_precision(shapes: Sequence[Shape], folder: Path, report: Report) -> None:
     for sizes, group in itertools.groupby(shapes or PRECISION_SHAPES, lambda shape: shape[1:]):
-        layers, expert_bytes = _quantized_layers(Shape(1, *sizes), folder)
+        layer = _gaussian_layer(Shape(1, *sizes))
+        layers = {IN_MEMORY: layer}
+        expert_bytes = {IN_MEMORY: 12 * layer.d_model * layer.d_hidden * (layer.num_experts + 1)}
+        for routed, shared in TYPES:
+            name, path = f"{routed}, shared {shared}", folder / f"{routed}-{shared}.gguf"
+            export(layer, path, routed=routed, shared=shared)
+            file = ExpertFile(path)
+            layers[name], stored = file.layer(0), file.catalog.layers[0]
+            expert_bytes[name] = sum(map(size_of, (*stored.routed, stored.shared)))
         for shape in group:
             steps = DECODING_STEPS if shape.decoding else 1
-            rows = _measure(layers, layers[IN_MEMORY], shape, steps, report.settings.rounds)
-            for name, (routed, shared) in expert_bytes.items():
-                rows[name]["speed_up"] = rows[IN_MEMORY]["median_ms"] / rows[name]["median_ms"]
-                rows[name]["bytes"] = shape.num_experts * routed + shared
-                rows[name]["bytes_a_token"] = shape.top_k * routed + shared
+            rows = _measure(layers, layer, shape, steps, report.settings.rounds)
+            results = {name: row | {"bytes": expert_bytes[name]} for name, row in rows.items()}
             title = f"{shape.title}, and a shared expert"
-            report.add(title, {"what": "precision", "shape": shape, "results": rows})
+            report.add(title, {"what": "precision", "shape": shape, "results": results})
 
 
 class _InitParams(ctypes.Structure):
@@ -136,10 +123,9 @@ class Ggml:
 
 
 def find_ggml() -> Ggml | None:
-    for spec in filter(None, map(importlib.util.find_spec, GGML_PACKAGES)):
-        for path in sorted(Path(spec.origin or "").parent.glob("lib*/libggml-cpu.*")):
-            return Ggml(path)
-    return None
+    spec = importlib.util.find_spec("llama_cpp")
+    paths = sorted(Path(spec.origin or "").parent.glob("lib*/libggml-cpu.*")) if spec else []
+    return Ggml(paths[0]) if paths else None
 
 
 def _ggml_layer(ggml: Ggml, layer: StoredLayer, tokens: int, stack: ExitStack) -> Forward:

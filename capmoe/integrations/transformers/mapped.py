@@ -38,7 +38,7 @@ from capmoe.layers.router import BIAS
 
 if TYPE_CHECKING:
     from capmoe.storage import ExpertFile
-    from capmoe.storage.formats.tensors import Stored
+    from capmoe.storage.mapping import Stored
 
 Dtype = torch.dtype | Literal["auto"]
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}

@@ -14,7 +14,7 @@ from torch import Tensor
 from capmoe.core.records import RowPlan
 from capmoe.storage.cpu import products
 from capmoe.storage.cpu.products import Floats, Ints, aligned, jit, jit_parallel, split_range
-from capmoe.storage.formats.tensors import Expert
+from capmoe.storage.mapping import Expert
 
 # The gates [T, k], and the `offsets` and `assignment_of_row` of a `RowPlan`.
 Plan = tuple[Floats, Ints, Ints]

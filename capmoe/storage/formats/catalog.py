@@ -22,8 +22,7 @@ from capmoe.storage.formats.names import (
     part_in_gguf,
     respell,
 )
-from capmoe.storage.formats.tensors import Expert, Stored
-from capmoe.storage.mapping import MappedFile
+from capmoe.storage.mapping import Expert, MappedFile, Stored
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from capmoe.storage.formats.tensors import MAX_HEADER_BYTES, Stored
-from capmoe.storage.mapping import MappedFile, Span
+from capmoe.storage.mapping import MAX_HEADER_BYTES, MappedFile, Span, Stored
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
 

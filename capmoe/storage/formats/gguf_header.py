@@ -14,8 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
 from capmoe.core.config import Options
-from capmoe.storage.formats.tensors import MAX_HEADER_BYTES, Stored, bytes_of
-from capmoe.storage.mapping import MappedFile, Span
+from capmoe.storage.mapping import MAX_HEADER_BYTES, MappedFile, Span, Stored, bytes_of
 
 MAX_RANK = 32
 
