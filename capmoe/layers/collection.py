@@ -55,10 +55,10 @@ class Collection:
         """
         by_layer: dict[str, list[Tensor]] = {}
         for name, _, record in self.calls():
-            if record.beam_search:
+            if not record.is_replayable:
                 raise ValueError(
-                    "beam search moves sequences between rows at each step, so its choices belong "
-                    "to no one sequence: collect them in a pass over the sequences that it returned"
+                    "with beam search, speculative decoding, guidance or no cache, generate runs "
+                    "tokens that it does not return: collect a pass over the returned sequences"
                 )
             by_layer.setdefault(name, []).append(record.choices)
         return {name: torch.cat(x, -2) if len(x) > 1 else x[0] for name, x in by_layer.items()}

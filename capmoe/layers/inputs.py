@@ -94,11 +94,10 @@ def _forced_experts(x: Tensor, scope: Scope, options: RouteOptions) -> Tensor:
             "under a capacity, some replayed choices would be dropped, which a rollout's were not: "
             "set capacity_factor=None, or give replay allow_drops=True"
         )
+    if x.dim() > 1 and choices.shape == (*shape[:-2], shape[-2] - 1, options.top_k):
+        choices = torch.nn.functional.pad(choices, (0, 0, 0, 1), value=-1)  # a rollout's last token
     if choices.shape != shape:
-        raise ValueError(
-            f"the replayed choices must have shape {shape}, got {tuple(choices.shape)}: "
-            "give -1 for tokens that have none, such as a rollout's last"
-        )
+        raise ValueError(f"the replayed choices must have shape {shape}, got {(*choices.shape,)}")
     return choices.to(x.device).reshape(-1, options.top_k)
 
 

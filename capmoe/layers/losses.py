@@ -31,9 +31,24 @@ def sequence_loss(logits: Tensor, routed: Routed, call: "Call") -> Tensor:
     chosen = torch.zeros_like(logits).scatter(1, experts, is_valid.to(logits.dtype))
     logits = logits.where(is_real, 0.0)
     probs = (F.logsigmoid(logits) if options.sigmoid else logits).softmax(1).where(is_real, 0.0)
-    loads, sums, tokens = (x.unflatten(0, shape).sum(-2) for x in (chosen, probs, is_real))
-    losses = (loads * sums).sum(-1, keepdim=True) / tokens.clamp(min=1) ** 2
+    sequence = _sequence_numbers(is_real.view(shape), call.scope.position_ids)
+    # Only whole numbers are added by index, so the order of a GPU's additions does not matter.
+    loads = torch.zeros_like(chosen).index_add(0, sequence, chosen)
+    tokens = torch.zeros_like(chosen[:, 0]).index_add(0, sequence, is_real[:, 0].to(chosen.dtype))
+    losses = (loads[sequence] * probs).sum(1) / tokens[sequence].clamp(min=1) ** 2
     return losses.sum() * (logits.shape[1] / options.top_k) / (tokens > 0).sum().clamp(min=1)
+
+
+def _sequence_numbers(is_real: Tensor, positions: Tensor | None) -> Tensor:
+    """[T]: each token's sequence. One starts with each row, and wherever the positions restart."""
+    starts = (torch.arange(is_real.shape[-1], device=is_real.device) == 0).expand_as(is_real)
+    if positions is not None:
+        if positions.shape not in (is_real.shape, (1, is_real.shape[-1])):
+            raise ValueError(f"position_ids must have shape {is_real.shape}, got {positions.shape}")
+        positions = positions.to(is_real.device)
+        jumps = (positions != positions.roll(1, -1) + 1) & is_real.roll(1, -1)
+        starts = starts | is_real & (jumps | (positions == 0))
+    return starts.flatten().cumsum(0) - 1
 
 
 class GlobalBatch:

@@ -1,13 +1,14 @@
 """Finding a model's MoE layers, and the `with` blocks that supply masks and choices to them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from capmoe._compat import assert_without_sync
-from capmoe.core.checks import as_bool_mask, check_integer_tensor
+from capmoe.core.checks import as_bool_mask
+from capmoe.layers.engine_ids import Ids, read_ids
 from capmoe.layers.moe import MoE
 from capmoe.layers.scope import scoped
 
@@ -42,56 +43,51 @@ def device_of(layers: dict[str, MoE]) -> torch.device:
     return next(iter(layers.values())).compute_device
 
 
-@contextlib.contextmanager
-def padding_mask(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
-    """Supply `mask`, true for a real token, to every MoE layer that is called without one."""
-    layers = list(moe_layers(model).values())
-    # The mask is copied, so that a caller who refills it cannot change a later recomputation.
-    with scoped(layers, mask=None if mask is None else as_bool_mask(mask).clone()):
-        yield
+def padding_mask(
+    model: nn.Module, mask: Tensor | None, *, position_ids: Tensor | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Supply `mask`, true for a real token, to every MoE layer that is called without one.
+
+    For `balance="sequence"`, a packed document starts wherever `position_ids` restart.
+    """
+    # The tensors are copied, so that a caller who refills them cannot change a recomputation.
+    mask = None if mask is None else as_bool_mask(mask).clone()
+    packing = {} if position_ids is None else {"position_ids": position_ids.clone()}
+    return scoped(list(moe_layers(model).values()), mask=mask, **packing)
 
 
 def replay(
-    model: nn.Module, choices: Mapping[str, Tensor] | Tensor, *, allow_drops: bool = False
+    model: nn.Module, choices: Mapping[str, Ids] | Ids, *, allow_drops: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     """A block in which each token takes the given experts, whatever its logits now prefer.
 
     The routing weights come from the current logits, and get their gradient. `choices` is what
-    `collect` gives, [..., top_k] for each layer's name. It can also be one tensor
+    `collect` gives, [..., top_k] for each layer's name. It can also be one array
     [..., layers, top_k], as inference engines give. A token whose experts are -1 chooses as usual.
 
     A rollout is dropless, so a call under a capacity is refused unless you pass `allow_drops`.
     """
     layers = moe_layers(model)
-    if isinstance(choices, Tensor):
-        if choices.dim() < 2 or choices.shape[-2] != len(layers):
+    if isinstance(choices, (Tensor, np.ndarray)):
+        if choices.ndim > 1 and choices.shape[-2] > len(layers):  # dense layers hold no choice
+            choices = read_ids(choices, max(x.num_experts for x in layers.values()), True)
+            choices = choices[..., choices.movedim(-2, 0).flatten(1).amax(1) >= 0, :]
+        if choices.ndim < 2 or choices.shape[-2] != len(layers):
             raise ValueError(
-                f"choices must have shape [..., {len(layers)} MoE layers, top_k], "
-                f"got {tuple(choices.shape)}"
+                f"choices must have shape [..., {len(layers)} MoE layers, top_k], apart from dense "
+                f"layers that hold only -1 (or zeros, if top_k > 1), got {tuple(choices.shape)}"
             )
-        choices = dict(zip(layers, choices.unbind(-2), strict=True))
+        choices = {name: choices[..., index, :] for index, name in enumerate(layers)}
     if not isinstance(choices, Mapping):
         raise TypeError(f"choices must be a tensor or a dict of them, got {type(choices).__name__}")
     if differing := sorted(layers.keys() ^ choices.keys()):
         raise ValueError(
             f"choices must name the model's MoE layers, but only one has {differing[0]!r}"
         )
-    forced = [_checked_choices(name, layer, choices[name]) for name, layer in layers.items()]
+    forced = []
+    for name, layer in layers.items():
+        layer.require_logits("replay", name or "the layer")
+        ids = read_ids(choices[name], layer.num_experts, zero_is_expert=True)
+        # The clamp keeps kernels from reading out of bounds before a GPU's assertion stops them.
+        forced.append(ids.int().clamp(max=layer.num_experts - 1))
     return scoped(list(layers.values()), forced_experts=forced, allow_drops=allow_drops)
-
-
-def _checked_choices(name: str, layer: MoE, choices: Tensor) -> Tensor:
-    """Returns a copy, so that a caller who refills the tensor cannot change a recomputation."""
-    where = name or "the layer"
-    layer.require_logits("replay", where)
-    check_integer_tensor(f"the choices of {where}", choices)
-    ordered = choices.long().sort(-1).values
-    distinct = (ordered.diff(dim=-1) > 0).all(-1) & (ordered[..., 0] >= 0)
-    is_valid = (distinct & (ordered[..., -1] < layer.num_experts) | (ordered == -1).all(-1)).all()
-    problem = f"a token's choices in {where} must be distinct experts of that layer, or all -1"
-    if not choices.is_cpu or torch.compiler.is_compiling():  # reading it would be a host sync
-        assert_without_sync(is_valid, problem)
-    elif not is_valid:
-        raise ValueError(problem)
-    # The clamp keeps kernels from reading out of bounds before a GPU's assertion stops them.
-    return choices.to(torch.int32).clamp(max=layer.num_experts - 1)

@@ -295,13 +295,14 @@ class MoE(BiasHolder):
         elif name in ("device", "dtype"):
             raise AttributeError(f"{name} cannot be set: move or cast the layer with .to()")
         else:
-            if name == "experts" and "dispatcher" in vars(self) and not self.dispatcher.is_local:
-                _check_same_weights(self.experts, value)
-            if (
-                name in ("gate", "router")
-                and self.original_numbers
-                and not self.dispatcher.is_local
-            ):
+            is_sharded = "dispatcher" in vars(self) and not self.dispatcher.is_local
+            changes_experts = is_sharded and name == "experts"
+            if changes_experts and set(value.parameters()) != set(self.experts.parameters()):
+                raise ValueError(
+                    "the experts have been through expert_parallel, so they can take no adapter or "
+                    f"other weights, got a {type(value).__name__}: put LoRA on other modules"
+                )
+            if is_sharded and name in ("gate", "router") and self.original_numbers:
                 raise ValueError(
                     "expert_parallel has renumbered this placed layer, so an adapter on its router "
                     "would not fit the base model: export the placed model, and start from that"
@@ -377,20 +378,8 @@ class MoE(BiasHolder):
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
 
-def _option_property(option: str) -> property:
-    return property(lambda layer: getattr(layer.routing, option))
-
-
 for _name in OPTIONS:
-    setattr(MoE, _name, _option_property(_name))
-
-
-def _check_same_weights(sharded: nn.Module, new: nn.Module) -> None:
-    if set(new.parameters()) != set(sharded.parameters()):
-        raise ValueError(
-            "the experts have been through expert_parallel, so they can take no adapter or "
-            f"other weights, got a {type(new).__name__}: put LoRA on other modules"
-        )
+    setattr(MoE, _name, property(lambda layer, name=_name: getattr(layer.routing, name)))  # type: ignore[misc]
 
 
 def _reset(module: nn.Module) -> None:

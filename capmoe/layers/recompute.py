@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from capmoe.layers.records import CallRecord
 
 # These are the fields of a scope that a recomputation gets from its original pass.
-RESTORED = ("mask", "forced_experts", "allow_drops")
+RESTORED = ("mask", "position_ids", "forced_experts", "allow_drops")
 # A call that is compiled, or in a reentrant checkpoint, does not tell when its backward is over. A
 # layer keeps this many blocks for such calls.
 REMEMBERED_BLOCKS = 256

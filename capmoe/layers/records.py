@@ -22,8 +22,9 @@ TWO_PASSES = (
     "an MoE layer ran more than once before backward, and aux_loss holds only its latest call: "
     "put the passes inside `with capmoe.collect(model) as step`, and add step.aux_loss"
 )
-# These are the fields of `Routed` that a collection reads, apart from the two with a gradient.
+# These are the fields of `Routed` that a collection reads.
 _COUNTS = ("relative_load", "experts", "topk_experts", "slots", "load", "totals", "offsets")
+_RESULTS = (*_COUNTS, "scores", "mean_probs", "z_loss")
 
 
 @dataclass
@@ -64,7 +65,6 @@ class CallRecord:
     finished_by: int | None = None  # the number of that backward pass, if it is known
     loss_use: LossUse | None = None  # set when the record is watched
     global_load: Tensor | None = None  # the global batch's relative load, once it counts this call
-    _mask: Tensor | None = None  # kept only where padding has slots, and only until backward
     routed: Routed
 
     def __init__(
@@ -79,11 +79,10 @@ class CallRecord:
         self.pool_size, self.layout = options.pool_size, call.layout
         self.flops_per_row = call.flops_per_row
         self.device_loads = None if call.replicas is None else call.replicas.loads
-        self.beam_search, self.sequence_loss = call.scope.beam_search, sequence_loss
+        self.is_replayable = call.scope.generation is None or call.scope.generation.is_replayable
         self.grad_enabled, self.compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
-        self.dtype = call.dtype
-        if self.routed_padding and not self.compiled:
-            self._mask = call.mask
+        self.dtype, self.sequence_loss = call.dtype, sequence_loss
+        self._mask = call.mask if self.routed_padding else None  # needed if padding has slots
         # A reentrant checkpoint runs forward with gradients off, and still trains the call.
         self.reentrant = not (self.compiled or self.grad_enabled) and _compat.in_autograd_function()
         self.is_for_training = self.grad_enabled or self.reentrant
@@ -112,7 +111,7 @@ class CallRecord:
 
     @property
     def has_slot(self) -> Tensor:
-        """[T, k] bool: the real tokens' assignments that got a slot, for an eager call."""
+        """[T, k] bool: the real tokens' assignments that got a slot."""
         has_slot = self.routed.slots >= 0
         return has_slot if self._mask is None else has_slot & self._mask[:, None]
 
@@ -155,22 +154,20 @@ class CallRecord:
         self.anchor, z_loss = self.routed.mean_probs.detach(), self.routed.z_loss.detach()
         self.routed = self.routed._replace(mean_probs=self.anchor, z_loss=z_loss)
         self.sequence_loss = None if self.sequence_loss is None else self.sequence_loss.detach()
-        self.finished, self.finished_by, self._mask = True, backward, None
+        self.finished, self.finished_by = True, backward
 
-    def results(self) -> list[Tensor]:
-        """Every tensor that a collection reads from the record, without gradients."""
-        counts = [getattr(self.routed, name) for name in _COUNTS]
-        others = (self.routed.mean_probs, self.routed.z_loss, self.sequence_loss, self.device_loads)
-        return counts + [tensor.detach() for tensor in others if tensor is not None]
+    def results(self) -> dict[str, Tensor]:
+        """Every tensor that a collection reads from the record."""
+        others = {name: getattr(self, name) for name in ("sequence_loss", "device_loads", "_mask")}
+        tensors = {name: getattr(self.routed, name) for name in _RESULTS} | others
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
-    def use_copies(self, results: list[Tensor]) -> None:
+    def use_copies(self, copies: list[Tensor]) -> None:
         """Read copies of the `results` from now on. Until backward, the losses keep their graph."""
-        if self.device_loads is not None:
-            *results, self.device_loads = results
-        names = _COUNTS if self.awaits_backward else (*_COUNTS, "mean_probs", "z_loss")
-        self.routed = self.routed._replace(**dict(zip(names, results, strict=False)))
-        if self.sequence_loss is not None and not self.awaits_backward:
-            self.sequence_loss = results[-1]
+        pairs = zip(self.results().items(), copies, strict=True)
+        new = {name: copy for (name, tensor), copy in pairs if not tensor.requires_grad}
+        self.routed = self.routed._replace(**{n: new.pop(n) for n in _RESULTS if n in new})
+        vars(self).update(new)
 
     def stats(self) -> Stats:
         load, slots = self.routed.load, self.routed.slots
@@ -192,9 +189,6 @@ class CallRecord:
             torch.stack([before, after]).amax(1).double() * len(after) / after.sum().clamp(min=1)
         )
 
-        def flops(rows: Tensor) -> Tensor:
-            return rows.to(torch.float64) * self.flops_per_row
-
         # The clones survive a CUDA graph's next replay, which overwrites the routing op's outputs.
         return Stats(
             tokens=tokens.clone(),
@@ -204,9 +198,9 @@ class CallRecord:
             dropped_tokens=tokens - served,
             load=load.clone(),
             capacity=capacity.clone(),
-            buffer_flops=flops(capacity * num_experts),
-            baseline_flops=flops(capacity_at_factor_one * num_experts),
-            executed_flops=flops(kept),
+            buffer_flops=capacity.double() * num_experts * self.flops_per_row,
+            baseline_flops=capacity_at_factor_one.double() * num_experts * self.flops_per_row,
+            executed_flops=kept.double() * self.flops_per_row,
             busiest_pool=busiest[0],
             busiest_device=busiest[1],
             moved=moved,
@@ -256,7 +250,7 @@ class Collector:
 
     def copy_results(self, record: CallRecord) -> None:
         if self._key is not None:
-            _copy_out(self._key, record.results())
+            _copy_out(self._key, [tensor.detach() for tensor in record.results().values()])
 
     def records(self, start: Link | None, end: Link | None, check: LossCheck) -> list[CallRecord]:
         """The calls after `start` and up to `end`, oldest first."""

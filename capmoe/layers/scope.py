@@ -8,6 +8,7 @@ compile again for each of a model's layers.
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -22,14 +23,23 @@ if TYPE_CHECKING:
     from capmoe.layers.moe import MoE
 
 
+@dataclass
+class Generation:
+    """What is known so far about one call of a model's `generate`."""
+
+    is_replayable: bool = True  # whether its passes run just the tokens that it returns, once each
+    steps_since_end: Tensor | None = None  # [batch]: how many of a row's last tokens are padding
+
+
 class Scope(NamedTuple):
-    # A checkpoint's recomputation gets these three from its original forward pass.
+    # A checkpoint's recomputation gets these four from its original forward pass.
     mask: Tensor | None = None
+    position_ids: Tensor | None = None  # these show where packed documents start
     forced_experts: Tensor | None = None  # from `replay`
     allow_drops: bool = False  # whether a capacity may drop forced experts
 
     generating: bool = False
-    beam_search: bool = False
+    generation: Generation | None = None
     collector: Collector | None = None
     global_batch: "GlobalBatch | None" = None
     ranks_per_loss: int = 1  # above 1 if the input is a DTensor, whose ranks share one loss
@@ -84,22 +94,20 @@ class LayerState:
         if record.compiled:
             if scope.collector is not None:
                 scope.collector.copy_results(record)
-            _compat.call_with_side_effects(self._record_compiled, record, scope)
+            _compat.call_with_side_effects(self._keep, record, scope)
         elif _compat.backward_number() < 0:
             if not record.grad_enabled:
                 record.note_predecessor(self.watched_latest())
             if record.is_for_training:
                 self._history.training_threads.add(threading.get_ident())
             record.watch(self.loss_check, self._threads.current.block)
-            self.latest = record
-            if scope.collector is not None:
-                scope.collector.add(record)
+            self._keep(record, scope)
 
-    def _record_compiled(self, record: CallRecord, scope: Scope) -> None:
+    def _keep(self, record: CallRecord, scope: Scope) -> None:
         self.latest = record
         if scope.collector is not None:
             scope.collector.add(record)
-        if record.grad_enabled:
+        if record.compiled and record.grad_enabled:
             self._earlier_unwatched, self._unwatched = self._unwatched, record
 
     def watched_latest(self) -> CallRecord | None:
@@ -133,7 +141,8 @@ class LayerState:
         outer = current.scope
         current.scope = _compat.replaced(outer, **changes)
         if block is not None and not block.opened_in_backward:
-            self._share_with_autograd(block)
+            # Compiled code that backward recomputes inside the block reads autograd's scope.
+            self._for_autograd.scope = Scope(**block.supplied)
         return current, outer, block
 
     def _close(self, current: _Current, outer: Scope, block: WithBlock | None) -> None:
@@ -144,14 +153,10 @@ class LayerState:
         latest = self.latest
         is_compiled = latest is not None and latest.compiled and not block.began_after(latest)
         if not block.opened_in_backward:
-            self._share_with_autograd(block.outer)
+            self._for_autograd.scope = Scope(**block.outer.supplied) if block.outer else Scope()
             if latest is not None and is_compiled and latest.anchor.grad_fn is not None:
                 self._restore_scope_while_running(latest.anchor.grad_fn)
         block.close(latest if is_compiled else None)
-
-    def _share_with_autograd(self, block: WithBlock | None) -> None:
-        """Compiled code that backward recomputes inside the block reads autograd's scope."""
-        self._for_autograd.scope = Scope(**block.supplied) if block else Scope()
 
     def _restore_scope_while_running(self, node: torch.autograd.graph.Node) -> None:
         """Compiled code cannot search the history, so hooks on its node set the scope for it."""

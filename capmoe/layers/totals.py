@@ -169,16 +169,12 @@ def metrics_of(calls: list[LayerCall]) -> dict[str, Tensor]:
             **_mean_losses(layer_calls),
         }
 
-    def of_layers(key: str) -> Tensor:
-        return torch.stack([values[key].to(total.load.device) for values in by_layer.values()])
-
-    overall = {
-        **rates(total),
-        "max_load_ratio": of_layers("max_load_ratio").max(),
-        "idle_experts": of_layers("idle_experts").sum(),
-        **_mean_losses(calls),
-    }
-    flat = {f"moe/{key}": value for key, value in overall.items()}
+    ratios, idle = (
+        torch.stack([values[key].to(total.load.device) for values in by_layer.values()])
+        for key in ("max_load_ratio", "idle_experts")
+    )
+    overall = rates(total) | {"max_load_ratio": ratios.max(), "idle_experts": idle.sum()}
+    flat = {f"moe/{key}": value for key, value in (overall | _mean_losses(calls)).items()}
     for name, values in by_layer.items():
         if name:  # the name is empty if the model is just this one layer
             flat |= {f"moe/{name}/{key}": value for key, value in values.items()}

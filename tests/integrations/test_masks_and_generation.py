@@ -212,3 +212,52 @@ def test_the_choices_of_a_beam_search_are_refused():
     assert rollout.stats.dropped == 0
     with pytest.raises(ValueError, match="beam search"):
         capmoe.replay(model, rollout.choices)
+
+
+@pytest.mark.parametrize("way", ["assistant", "lookup", "no cache", "guidance"])
+def test_choices_are_refused_if_generate_ran_tokens_that_it_did_not_return(way):
+    model = convert(tiny_model("Qwen3Moe").eval())
+    options = {
+        "assistant": {"assistant_model": tiny_model("Llama").eval()},
+        "lookup": {"prompt_lookup_num_tokens": 3},
+        "no cache": {"use_cache": False},
+        "guidance": {"guidance_scale": 2.0},
+    }[way]
+    with capmoe.collect(model) as rollout:
+        model.generate(text_batch()["input_ids"][:1], max_new_tokens=3, **options)
+    with pytest.raises(ValueError, match="does not return"):
+        capmoe.replay(model, rollout.choices)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_the_tokens_fed_to_a_finished_row_are_padding(use_cache):
+    model, ids = convert(tiny_model("Qwen3Moe").eval()), text_batch()["input_ids"]
+
+    def first_row_stops(tokens, _, **__):
+        return torch.tensor([tokens.shape[1] == 14, False])
+
+    options = {"stopping_criteria": [first_row_stops], "use_cache": use_cache}
+    with capmoe.collect(model) as rollout:
+        model.generate(ids, max_new_tokens=5, min_new_tokens=5, **options)
+    real = 13 + 16 if use_cache else (12 + 4 * 13) + sum(range(12, 17))
+    assert rollout.stats.tokens == real * len(layers_in(model))
+    if use_cache:
+        for choices in rollout.choices.values():
+            assert (choices[..., 0] >= 0).sum(1).tolist() == [13, 16]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_packed_documents_have_the_sequence_loss_that_they_have_alone(checkpointing):
+    model = convert(tiny_model("Qwen3Moe"), balance="sequence", balance_weight=1.0).train()
+    documents, router = text_batch()["input_ids"][0].split([6, 1, 5]), layers_in(model)[0].gate
+    with capmoe.collect(model) as alone:
+        for ids in documents:
+            model(ids[None], use_cache=False)
+    expected = alone.aux_loss / 3
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    packed = transformers.DataCollatorWithFlattening()([{"input_ids": x} for x in documents])
+    model(**packed, use_cache=False)
+    loss = capmoe.aux_loss(model)
+    grads = [torch.autograd.grad(value, router.weight)[0] for value in (loss, expected)]
+    assert_near([loss, grads[0]], [expected, grads[1]], 1e-5)

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import capmoe
+from capmoe.layers.model import layers_in
 from tests.support.compare import assert_near, assert_same_bits
 from tests.support.marks import exhaustive
 from tests.support.texts import saved_tokenizer
@@ -179,3 +181,85 @@ def test_the_example_tunes_an_upcycled_model_and_loads_it_elsewhere(tokenizer, t
     first, last = map(float, re.search(r"from (\S+) to (\S+)", printed).groups())
     assert first == 0 < last
     assert float(re.search(r"at most (\S+)", printed)[1]) < 1e-5
+
+
+def test_a_synced_reference_gets_the_policys_bias(tokenizer, tmp_path):
+    model = convert(pretrained("DeepseekV3", tmp_path))
+    sync = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.75}
+    trainer = prepare_trainer(dpo(model, tmp_path, tokenizer, max_steps=2, **sync), bias_rate=0.1)
+    before = layers_in(model)[0].expert_bias.value.clone()
+    trainer.train()
+    after, synced = (layers_in(x)[0].expert_bias.value for x in (model, trainer.ref_model))
+    assert (after - before).abs().max() > 0.05
+    assert_near([synced], [0.25 * before + 0.75 * after], 1e-6)
+
+
+def watch_grpo(model):
+    """Lists whether each pass of the policy had gradients, and used its rollout's experts."""
+    rollouts, passes, generate, layer = {}, [], model.generate, layers_in(model)[-1]
+    decoder = vars(model.model)["_capmoe_padding"]
+
+    def real_part(ids, choices):
+        is_routed = choices[:, 0] >= 0
+        return tuple(ids[: len(choices)][is_routed].tolist()), choices[is_routed].sort().values
+
+    def recorded_generate(**inputs):
+        with capmoe.collect(layer) as rollout:
+            ids = generate(**inputs)
+        rollouts.clear()
+        rollouts.update(map(real_part, ids, rollout.choices[""]))
+        return ids
+
+    def forward(input_ids, **inputs):
+        with capmoe.collect(layer) as step:
+            output = decoder(input_ids=input_ids, **inputs)
+        if not layer.state.scope().generating:
+            rows = map(real_part, input_ids, step.choices[""])
+            same = all(torch.equal(rollouts[ids[:-1]], used[:-1]) for ids, used in rows)
+            passes.append((torch.is_grad_enabled(), same))
+        return output
+
+    model.generate, model.model.forward = recorded_generate, forward
+    return passes
+
+
+def test_grpo_replays_its_rollouts_after_the_weights_move_and_resumes(tokenizer, tmp_path):
+    def trained(folder, start=None, replay=True, max_steps=8):
+        model = convert(pretrained("Qwen3Moe", tmp_path))
+        options = {"num_iterations": 2, "beta": 0.1, "save_steps": 4, "learning_rate": 0.1}
+        options["generation_kwargs"] = {"eos_token_id": list(range(40))}  # rows end at any step
+        trainer = grpo(model, folder, tokenizer, max_steps=max_steps, **options)
+        prepare_trainer(trainer, replay=replay).eos_token_ids = list(range(40))
+        passes = watch_grpo(model)
+        trainer.train(start)
+        return model, passes
+
+    whole, passes = trained(tmp_path)
+    assert passes == ([(False, True)] * 2 + [(True, True)] * 4) * 2
+    resumed, _ = trained(tmp_path / "again", str(tmp_path / "checkpoint-4"))
+    assert_same_bits(resumed.parameters(), whole.parameters())
+    _, passes = trained(tmp_path / "plain", replay=False, max_steps=3)
+    assert passes[2:] == [(True, True), (True, False), (True, False)]
+
+
+def test_grpo_replays_the_old_policy_and_not_the_reference(tokenizer, tmp_path):
+    model = with_lora(tmp_path)
+    trainer = grpo(model, tmp_path, tokenizer, max_steps=1, beta=0.1, pad_to_multiple_of=5)
+    layer, forced = layers_in(model)[0], []
+
+    def note(*_):
+        if not (scope := layer.state.scope()).generating:
+            forced.append(scope.forced_experts is not None)
+
+    layer.register_forward_pre_hook(note)
+    prepare_trainer(trainer, replay=True).train()
+    assert forced[:5] == [True, True, False, False, True] and all(forced[5:])
+
+
+@pytest.mark.parametrize("option", ["use_vllm", "use_transformers_continuous_batching", "tools"])
+def test_replay_refuses_a_rollout_that_gives_no_routes(option, tokenizer, tmp_path):
+    trainer = grpo(convert(pretrained("Qwen3Moe", tmp_path)), tmp_path, tokenizer)
+    assert not getattr(trainer, option)
+    setattr(trainer, option, True)
+    with pytest.raises(ValueError, match=option):
+        prepare_trainer(trainer, replay=True)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import capmoe
 from tests.support.blocks import Stack, gradients
@@ -119,3 +120,26 @@ def test_checkpointing_and_compiling_change_no_gradient(balance, how, either_thr
         torch.compiler.reset()
         loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
     assert_near(step_gradients(loss_of), expected, 1e-5)
+
+
+@pytest.mark.parametrize("how", ["eager", "checkpoint", "compiled checkpoint"])
+def test_position_ids_divide_padded_rows_into_documents(how):
+    layer = capmoe.MoE(8, 8, 4, 2, None, balance="sequence", balance_weight=1.0)
+    x = torch.randn(2, 7, 8)
+    positions = torch.tensor([[0, 1, 2, 5, 6, 0, 0], [0, 0, 1, 0, 2, 0, 1]])
+    mask = torch.tensor([[1, 1, 1, 1, 1, 0, 0], [0, 1, 1, 0, 1, 1, 1]]).bool()
+    with capmoe.collect(layer) as alone:
+        for document in x[mask].split([3, 2, 3, 2]):
+            layer(document[None])
+
+    def loss_of(x):
+        with capmoe.padding_mask(layer, mask, position_ids=positions):
+            layer(x) if how == "eager" else checkpoint(layer, x, use_reentrant=False)
+        return capmoe.aux_loss(layer)
+
+    if how == "compiled checkpoint":
+        torch.compiler.reset()
+        loss_of = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
+    losses = alone.aux_loss / 4, loss_of(x)
+    expected, actual = ([loss, *torch.autograd.grad(loss, layer.gate.weight)] for loss in losses)
+    torch.testing.assert_close(actual, expected)

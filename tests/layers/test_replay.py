@@ -87,8 +87,8 @@ def test_recomputation_uses_the_forced_experts_after_their_block_has_ended(
 @pytest.mark.parametrize(
     ("choices", "message"),
     [
-        (torch.tensor([[[1, 1]]]), "must be distinct experts"),
-        (torch.tensor([[[1, 4]]]), "must be distinct experts"),
+        (torch.tensor([[[1, 1]]]), "give distinct experts"),
+        (torch.tensor([[[1, 4]]]), "give distinct experts"),
         (torch.tensor([[[1, -1]]]), "or all -1"),
         (torch.tensor([[[1.0, 2.0]]]), "must be a tensor of integers"),
         (torch.tensor([[[0, 1], [0, 1]]]), r"shape \[..., 1 MoE layers, top_k\]"),
@@ -156,3 +156,30 @@ def test_a_block_inside_a_checkpoint_keeps_what_the_block_outside_supplies(insid
 
     recomputed = gradient(lambda x: torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False))
     assert torch.equal(recomputed, gradient(run))
+
+
+@pytest.mark.parametrize("dense_layers", [0, 2])
+@pytest.mark.parametrize("as_numpy", [False, True])
+def test_an_engines_array_has_dense_layers_zero_padding_and_no_last_token(dense_layers, as_numpy):
+    model = torch.nn.Sequential(*(capmoe.MoE(8, 8, 8, 2, None) for _ in range(2)))
+    x, mask = torch.randn(2, 9, 8), torch.arange(9) < torch.tensor([[9], [5]])
+    forced = torch.rand(2, 8, 2, 8).topk(2).indices
+    engine = torch.zeros(2, 8, 2 + dense_layers, 2, dtype=torch.uint8)
+    engine[:, :, [1, 3] if dense_layers else [0, 1]] = (forced * mask[:, 1:, None, None]).byte()
+    with capmoe.replay(model, engine.numpy() if as_numpy else engine):
+        used = torch.stack(list(recorded_choices(model, x, mask).values()), -2)
+    assert torch.equal(used[:, :-1][mask[:, 1:]], forced[mask[:, 1:]])
+    last = ([0, 1], [8, 4])
+    assert torch.equal(used[last][:, 0], model[0].gate(x[last]).topk(2).indices)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_choices_leave_out_routed_padding_after_backward(compiled):
+    layer, x, mask = capmoe.MoE(8, 8, 4, 2, None), torch.randn(2, 6, 8), torch.rand(2, 6) > 0.5
+    layer.routes_padding = True  # as in a converted model
+    torch.compiler.reset()
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    with capmoe.collect(layer, mask) as seen:
+        y = run(x)
+    y.sum().backward()
+    assert torch.equal(seen.choices[""][..., 0] >= 0, mask)

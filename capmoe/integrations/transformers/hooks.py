@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedModel, StoppingCriteriaList
 
 from capmoe.core.pickling import Pickled
 from capmoe.integrations.transformers import saving
 from capmoe.integrations.transformers.modules import Upcycled
 from capmoe.layers.model import layers_in
 from capmoe.layers.moe import MoE
-from capmoe.layers.scope import scoped
+from capmoe.layers.scope import Generation, scoped
 
 
 def install_hooks(model: PreTrainedModel) -> None:
@@ -80,10 +80,34 @@ class Generate(_Method):
     def __call__(self, *args: object, **kwargs: Any) -> object:
         assistants = [value for value in kwargs.values() if isinstance(value, nn.Module)]
         layers = [layer for model in (self.model, *assistants) for layer in layers_in(model)]
-        configs = (kwargs.get("generation_config"), *args[1:2], self.model.generation_config)
-        beams = (kwargs.get("num_beams"), *(getattr(x, "num_beams", None) for x in configs))
-        with scoped(layers, generating=True, beam_search=next(filter(None, beams), 1) > 1):
+        generation = Generation(
+            is_replayable=not (assistants or layers[0].state.scope().generating)
+        )
+        vars(self.model).setdefault(GetStoppingCriteria.name, GetStoppingCriteria(self.model))
+        with scoped(layers, generating=True, generation=generation):
             return self.__wrapped__(*args, **kwargs)
+
+
+class GetStoppingCriteria(_Method):
+    """`generate` passes its final settings here, and asks the result which rows have ended."""
+
+    name = "_get_stopping_criteria"
+
+    def __call__(self, generation_config: GenerationConfig, *args: object, **kwargs: object) -> Any:
+        criteria = self.__wrapped__(generation_config, *args, **kwargs)
+        generation = layers_in(self.model)[0].state.scope().generation or Generation()
+
+        class WatchedCriteria(StoppingCriteriaList):
+            def __call__(self, *args: object, **kwargs: object) -> Tensor:
+                is_done, steps = super().__call__(*args, **kwargs), generation.steps_since_end
+                steps = torch.zeros_like(is_done, dtype=torch.int64) if steps is None else steps
+                generation.steps_since_end = steps + (is_done | (steps > 0))
+                return is_done
+
+        is_plain = generation_config.get_generation_mode() in ("greedy_search", "sample")
+        is_plain &= generation.is_replayable
+        generation.is_replayable = is_plain and generation_config.guidance_scale in (None, 1)
+        return WatchedCriteria(criteria) if is_plain else criteria
 
 
 class SavePretrained(_Method):
@@ -127,7 +151,22 @@ class DecoderForward(Pickled):
         tokens = inputs.get("inputs_embeds") if tokens is None else tokens
         cache = inputs.get("cache", inputs.get("past_key_values"))
         mask = _real_tokens(inputs.get("attention_mask"), tokens, cache)
+        generation = self.layers[0].state.scope().generation if self.layers else None
+        if generation and generation.steps_since_end is not None and tokens is not None:
+            if (length := tokens.shape[1]) > 1:  # without a cache, earlier tokens run again
+                generation.is_replayable = False
+            ends = length - generation.steps_since_end.to(tokens.device)
+            is_running = torch.arange(length, device=tokens.device) < ends[:, None]
+            mask = is_running if mask is None else mask & is_running.to(mask.device)
         changes: dict[str, object] = {} if mask is None else {"mask": mask}
+        positions = inputs.get("position_ids")
+        if positions is not None and any(x.routing.balance == "sequence" for x in self.layers):
+            if positions.dim() == 2:
+                changes["position_ids"] = positions.clone()
+            elif (
+                len(positions) == 4
+            ):  # M-RoPE packs with the text's positions before its three axes
+                changes["position_ids"] = positions[0].clone()
         if "write_index" in kwargs:  # continuous batching decodes in its own thread
             changes["generating"] = True
         return scoped(self.layers if changes else [], **changes)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -25,7 +25,7 @@ from capmoe.layers.balancing import DEFAULT_RATE, global_batch, step_biases
 from capmoe.layers.collection import collect
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
-from capmoe.layers.router import active_router
+from capmoe.layers.router import BIAS, active_router
 from capmoe.parallel import clip_grad_norm_, sum_stats
 
 if TYPE_CHECKING:
@@ -36,12 +36,14 @@ else:  # it is slow to import, and the mixins below get their real base in `prep
 SomeTrainer = TypeVar("SomeTrainer", bound="Trainer")
 
 
-def prepare_trainer(trainer: SomeTrainer, *, bias_rate: float | None = None) -> SomeTrainer:
+def prepare_trainer(
+    trainer: SomeTrainer, *, bias_rate: float | None = None, replay: bool = False
+) -> SomeTrainer:
     """Make the trainer add the auxiliary loss, step the choice bias and log `metrics`; return it.
 
     It then also trains, saves and resumes a model whose experts are sharded. `bias_rate` is the
     rate of `update_choice_bias`, for every layer. By default a frozen router's bias stays as it is,
-    and any other moves at 0.001.
+    and any other moves at 0.001. With `replay`, a GRPOTrainer trains on its rollouts' experts.
     """
     if not hasattr(trainer, "training_step"):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
@@ -50,11 +52,15 @@ def prepare_trainer(trainer: SomeTrainer, *, bias_rate: float | None = None) -> 
         raise ValueError("Adafactor cannot step sharded experts: choose another optim")
     if trainer.args.n_gpu > 1:
         raise ValueError("MoE layers do not run under nn.DataParallel: start with torchrun")
+    if replay:
+        from capmoe.integrations.transformers.grpo import replay_rollouts
+
+        replay_rollouts(trainer)
     trainer.bias_rate = None if bias_rate is None else check_weight("bias_rate", bias_rate)
     if hasattr(trainer, "ref_model"):
         _align_reference(trainer)
     _replace_trl_balance_loss(trainer)
-    trainer.moe_log = _Log()
+    trainer.moe_values, trainer.moe_stats = defaultdict(list), None
     if not isinstance(trainer, _MoETrainer):
         from transformers import TrainerCallback
 
@@ -62,6 +68,7 @@ def prepare_trainer(trainer: SomeTrainer, *, bias_rate: float | None = None) -> 
         events = {
             "on_step_begin": lambda *_, **__: trainer.begin_step(),
             "on_optimizer_step": lambda *_, **__: trainer.step_choice_bias(),
+            "on_step_end": lambda *_, **__: trainer.sync_reference_bias(),
         }
         trainer.add_callback(type("ChoiceBiasCallback", (TrainerCallback,), events))
     return trainer
@@ -157,50 +164,19 @@ def _align_reference(trainer: Trainer) -> None:
     trainer.reference_is_a_copy = True
 
 
-class _Log:
-    """The values and statistics of the batches since the last line of the log."""
-
-    def __init__(self) -> None:
-        self.stats: Stats | None = None
-        self.values: dict[str, list[Tensor]] = {}
-
-    def add(self, values: dict[str, Tensor], stats: Stats | None = None) -> None:
-        for key, value in values.items():
-            self.values.setdefault(key, []).append(value.detach())
-        if stats is not None:
-            self.stats = stats if self.stats is None else self.stats + stats
-
-    def line(self) -> dict[str, float]:
-        """The values' means and the summed counts' rates, over all ranks. Every rank calls this."""
-        if (stats := self.stats) is None:
-            return {}
-        device = stats.load.device
-        means = torch.stack(
-            [torch.stack(v).double().mean().to(device) for v in self.values.values()]
-        )
-        if dist.is_initialized():
-            dist.all_reduce(means)
-            means, stats = means / dist.get_world_size(), sum_stats(stats)
-        rates = {f"moe/{key}": rate.item() for key, rate in totals.rates(stats).items()}
-        return dict(zip(self.values, means.tolist(), strict=True)) | rates
+def _log_line(values: dict[str, list[Tensor]], stats: Stats) -> dict[str, float]:
+    """The values' means and the summed counts' rates, over all ranks. Every rank calls this."""
+    device = stats.load.device
+    means = torch.stack([torch.stack(v).double().mean().to(device) for v in values.values()])
+    if dist.is_initialized():
+        dist.all_reduce(means)
+        means, stats = means / dist.get_world_size(), sum_stats(stats)
+    rates = {f"moe/{key}": rate.item() for key, rate in totals.rates(stats).items()}
+    return dict(zip(values, means.tolist(), strict=True)) | rates
 
 
 class _ShardedTrainer(Trainer):
-    """Trains, saves and resumes sharded experts. It changes nothing for any other model."""
-
-    gathered_state: dict[str, Tensor] | None = None
-
-    def save_model(self, *args: object, **kwargs: object) -> None:
-        if not is_sharded(self.model):
-            super().save_model(*args, **kwargs)
-            return
-        self.gathered_state = saving.gather_state(self.model.state_dict(), self.args.should_save)
-        with writing_together():
-            super().save_model(*args, **kwargs)
-        self.gathered_state = None
-
-    def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
-        super()._save(output_dir, self.gathered_state or state_dict)
+    """Trains and resumes sharded experts. It changes nothing for any other model."""
 
     def _wrap_model(self, model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
         if model is not self.model or not is_sharded(model):
@@ -260,10 +236,12 @@ class _ShardedTrainer(Trainer):
 
 
 class _MoETrainer(_ShardedTrainer):
-    moe_log: _Log
+    moe_values: dict[str, list[Tensor]]  # these two cover the batches since the last log line
+    moe_stats: Stats | None
     bias_rate: float | None
     reference_is_a_copy = False
     base_settings: settings.ModelSettings | None = None  # for the adapter that is being saved
+    gathered_state: dict[str, Tensor] | None = None  # for the sharded model that is being saved
 
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
         """Add the auxiliary loss just before backward, when the trainer has scaled its own."""
@@ -272,21 +250,22 @@ class _MoETrainer(_ShardedTrainer):
         def backward_with_aux_loss(loss: Tensor, **options: object) -> None:
             # This leaves out generation, reference passes, and passes that are trained already.
             if calls := totals.calls_of_step(step.calls(), "backward"):
-                values = {}
                 if with_logits := [call for call in calls if call.layer.has_logits]:
                     # Some trainers run a batch in several passes, so this takes their mean.
                     passes = max(Counter(call.name for call in with_logits).values())
                     total = totals.weighted_loss(with_logits, step.layers).to(loss.device)
-                    values["moe/aux_loss"] = total / passes
+                    self.moe_values["moe/aux_loss"].append(total.detach() / passes)
                     loss = loss + total / passes / self.current_gradient_accumulation_steps
-                # The metrics of single layers would make each line of the log pages long.
-                values |= {k: v for k, v in totals.metrics_of(calls).items() if k.count("/") == 1}
-                self.moe_log.add(values, totals.summed_stats(calls))
+                for key, value in totals.metrics_of(calls).items():
+                    if key.count("/") == 1:  # single layers' metrics would make a line pages long
+                        self.moe_values[key].append(value)
+                stats = totals.summed_stats(calls)
+                self.moe_stats = stats if self.moe_stats is None else self.moe_stats + stats
             backward(loss, **options)
 
         def log_model_balance_loss(_model: nn.Module, _inputs: object, outputs: object) -> None:
             if isinstance(loss := getattr(outputs, "aux_loss", None), Tensor):
-                self.moe_log.add({"moe/balance_loss": loss})
+                self.moe_values["moe/balance_loss"].append(loss.detach())
 
         with (
             collect(self.model) as step,
@@ -316,20 +295,39 @@ class _MoETrainer(_ShardedTrainer):
         if layers and rate:
             step_biases(layers, rate, None)
 
+    def sync_reference_bias(self) -> None:
+        """TRL's `sync_ref_model` mixes only parameters into the reference, and no buffer."""
+        syncs = getattr(self.args, "sync_ref_model", False) and self.ref_model is not None
+        if not syncs or self.state.global_step % self.args.ref_model_sync_steps:
+            return
+        policy, reference = (
+            [buffer for name, buffer in model.named_buffers() if name.endswith(BIAS)]
+            for model in (self.model, self.ref_model)
+        )
+        if len(policy) != len(reference):
+            raise ValueError("sync_ref_model needs a ref_model with the policy's choice biases")
+        for bias, target in zip(policy, reference, strict=True):
+            target.lerp_(bias.to(target), self.args.ref_model_mixup_alpha)
+
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
-        if "loss" in logs:
-            logs |= self.moe_log.line()
-            self.moe_log = _Log()
+        if "loss" in logs and self.moe_stats is not None:
+            logs |= _log_line(self.moe_values, self.moe_stats)
+            self.moe_values, self.moe_stats = defaultdict(list), None
         super().log(logs, *args, **kwargs)
 
     def save_model(self, *args: object, **kwargs: object) -> None:
         """Every rank must help to describe sharded weights, and only one goes on to `_save`."""
         base = base_of(self.model)
         self.base_settings = None if base is self.model else saving.describe_base(base)
-        super().save_model(*args, **kwargs)
+        if sharded := is_sharded(self.model):
+            state = self.model.state_dict()
+            self.gathered_state = saving.gather_state(state, self.args.should_save)
+        with writing_together() if sharded else contextlib.nullcontext():
+            super().save_model(*args, **kwargs)
+        self.gathered_state = None
 
     def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
-        super()._save(output_dir, state_dict)
+        super()._save(output_dir, self.gathered_state or state_dict)
         if self.args.should_save and self.base_settings is not None:
             folder = Path(output_dir or self.args.output_dir)
             saving.add_to_adapters(self.model, folder, self.base_settings)
