@@ -2,7 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
@@ -18,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Record = TypeVar("Record", bound=tuple[object, ...])
 Group: TypeAlias = "ProcessGroup | tuple[DeviceMesh, int]"
 FsdpGroup: TypeAlias = "FSDPParamGroup"
+# For each experts module, this caches its FSDP groups, with the number of FSDP modules at the time.
+_groups_of: MutableMapping[nn.Module, tuple[int, list[Any]]] = weakref.WeakKeyDictionary()
 
 
 # This gives the number of the backward pass that this thread is running, or -1 outside of one. A
@@ -153,23 +156,34 @@ def waited_for(rows: Tensor) -> Tensor:
     return rows.wait() if isinstance(rows, collectives.AsyncCollectiveTensor) else rows
 
 
-def fsdp_groups() -> dict[nn.Module, "FsdpGroup | None"]:
-    """Each module in this process that has been through `fully_shard`, with its group or None."""
-    from torch.distributed._composable_state import _module_state_mapping
+def fsdp_groups_around(experts: nn.Module) -> list["FsdpGroup | None"]:
+    """The experts' own FSDP parameter group, and the nearest group of the rest of the model."""
+    from torch.distributed._composable_state import _module_state_mapping as states
 
-    by_module = {}
-    for module, reference in list(_module_state_mapping.items()):
-        groups = getattr(
-            state := reference(), "_fsdp_param_groups", None
-        )  # a list from torch 2.12 on
-        by_module[module] = groups[0] if groups else getattr(state, "_fsdp_param_group", None)
-    return by_module
+    if _groups_of.get(experts, (None,))[0] != len(states):
+        groups = {module: _fsdp_group(state()) for module, state in list(states.items())}
+        subtrees = [list(module.modules()) for module in groups if module is not experts]
+        # A module has no group if inner FSDP modules hold all its parameters. Theirs is used then.
+        nearest = (
+            groups[module]
+            for subtree in sorted((subtree for subtree in subtrees if experts in subtree), key=len)
+            for module in subtree
+            if groups.get(module) and not isinstance(module, type(experts))
+        )
+        pair = groups.get(experts), next(nearest, None)
+        _groups_of[experts] = len(states), [group and weakref.ref(group) for group in pair]
+    return [group and group() for group in _groups_of[experts][1]]
 
 
-def count_fsdp_modules() -> int:
-    from torch.distributed._composable_state import _module_state_mapping
+def _fsdp_group(state: object) -> "FsdpGroup | None":
+    groups = getattr(state, "_fsdp_param_groups", None)  # a list from torch 2.12 on
+    return groups[0] if groups else getattr(state, "_fsdp_param_group", None)
 
-    return len(_module_state_mapping)
+
+def fsdp_reduce_dtype(experts: nn.Module | None) -> torch.dtype | None:
+    """The first `reduce_dtype` that is set on, or else around, the experts."""
+    groups = filter(None, [] if experts is None else fsdp_groups_around(experts))
+    return next(filter(None, (group.mp_policy.reduce_dtype for group in groups)), None)
 
 
 def fsdp_divisors(group: FsdpGroup) -> tuple[float | None, int]:

@@ -192,13 +192,12 @@ def test_waited_for(world):
 
 def test_fsdp_groups_and_divisors(world):
     model, mesh = nn.Sequential(nn.Linear(2, 2)), dist.device_mesh.init_device_mesh("cpu", (1,))
-    gc.collect()
-    before = _compat.count_fsdp_modules()
-    fully_shard(model[0], mesh=mesh).set_gradient_divide_factor(3.0)
-    fully_shard(model, mesh=mesh)
-    groups = _compat.fsdp_groups()
-    assert _compat.count_fsdp_modules() == before + 2 and groups[model] is None
-    assert _compat.fsdp_divisors(groups[model[0]]) == (3.0, 1)
+    policy = dist.fsdp.MixedPrecisionPolicy(reduce_dtype=torch.float16)
+    assert _compat.fsdp_groups_around(model[0]) == [None, None]
+    fully_shard(model[0], mesh=mesh, mp_policy=policy).set_gradient_divide_factor(3.0)
+    inner, outer = _compat.fsdp_groups_around(fully_shard(model, mesh=mesh)[0])
+    assert _compat.fsdp_divisors(inner) == (3.0, 1) and outer is None
+    assert _compat.fsdp_reduce_dtype(model[0]) == torch.float16
 
 
 def test_hide_from_ddp(world):

@@ -6,6 +6,7 @@ ranks, and the weights' gradients are averaged. Sharded experts, the auxiliary l
 around the layer then work as they do for plain tensors.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from capmoe._compat import all_reduce
+from capmoe._compat import all_reduce, fsdp_reduce_dtype
 from capmoe.core.records import Routing
 from capmoe.layers.scope import scoped
 from capmoe.ops.register import Context, Gradients
@@ -28,26 +29,38 @@ Output = Tensor | tuple[Tensor, Routing]
 
 
 class _ReducedGradient(torch.autograd.Function):
+    """The identity. Its gradient is divided by `divisor`, and summed over `dims` in `dtype`."""
+
     @staticmethod
     def forward(
-        ctx: Context, tensor: Tensor, mesh: DeviceMesh, dims: tuple[int, ...], divisor: float
+        ctx: Context,
+        tensor: Tensor,
+        mesh: DeviceMesh,
+        dims: tuple[int, ...],
+        divisor: float,
+        dtype: torch.dtype | None,
     ) -> Tensor:
-        ctx.mesh, ctx.dims, ctx.divisor = mesh, dims, divisor
+        ctx.mesh, ctx.dims, ctx.divisor, ctx.dtype = mesh, dims, divisor, dtype
         return tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        grad = grad / ctx.divisor
+        total = grad.to(dtype=ctx.dtype if ctx.dims else None) / ctx.divisor
         for dim in ctx.dims:
-            grad = all_reduce(grad, "sum", (ctx.mesh, dim))
-        return grad, None, None, None
+            total = all_reduce(total, "sum", (ctx.mesh, dim))
+        return total.to(grad.dtype), None, None, None, None
 
 
-def reduce_gradient(
-    tensor: Tensor, mesh: DeviceMesh, dims: tuple[int, ...], divisor: float
-) -> Tensor:
-    """The same tensor. Its gradient is divided by `divisor`, and summed over `dims` of the mesh."""
-    return _ReducedGradient.apply(tensor, mesh, dims, divisor)
+reduce_gradient = _ReducedGradient.apply
+
+
+def _refuse_tensor_parallel(module: nn.Module, _args: object) -> None:
+    """FSDP has gathered its weights before this hook runs, so a DTensor is tensor-parallel."""
+    if any(isinstance(weight, DTensor) for weight in module.parameters(recurse=False)):
+        raise ValueError(
+            "a tensor-parallel shared expert or router needs the same tokens on all ranks, but x "
+            "is sharded: replicate x, or leave that module's weights whole"
+        )
 
 
 class _WithoutHooks(nn.Module):
@@ -76,21 +89,26 @@ def forward_on_shard(
         raise ValueError("balance='sequence' needs whole sequences, and x is sharded by position")
     dims = tuple(dim for dim, placement in enumerate(placements) if not placement.is_replicate())
     ranks = math.prod(mesh.size(dim) for dim in dims)
-    module, weights = _WithoutHooks(layer, forward), {}
+    reduction = mesh, dims, ranks, fsdp_reduce_dtype(layer.experts)
+    module, weights, sharded = _WithoutHooks(layer, forward), {}, set()
     for name, weight in module.named_parameters():
         if not isinstance(weight, DTensor):
-            weights[name] = reduce_gradient(weight, mesh, dims, ranks)
+            weights[name] = reduce_gradient(weight, *reduction)
         elif all(placement.is_replicate() for placement in weight.placements):
-            weights[name] = reduce_gradient(weight.to_local(), mesh, dims, ranks)
+            weights[name] = reduce_gradient(weight.to_local(), *reduction)
+        elif ranks > 1:
+            sharded.add(module.get_submodule(name.rpartition(".")[0]))
     if isinstance(mask, DTensor):
         mask = mask.redistribute(mesh, placements).to_local()
-    tokens = reduce_gradient(x.to_local(), mesh, (), ranks)
-    with scoped([layer], ranks_per_loss=mesh.size()):
+    tokens = reduce_gradient(x.to_local(), mesh, (), ranks, None)
+    with scoped([layer], ranks_per_loss=mesh.size()), contextlib.ExitStack() as hooks:
+        for part in sharded - set(layer.experts.modules()):
+            hooks.enter_context(part.register_forward_pre_hook(_refuse_tensor_parallel))
         output = torch.func.functional_call(
             module, weights, (tokens, mask), {"return_routing": return_routing}
         )
     y, *rest = output if isinstance(output, tuple) else (output,)
-    y = reduce_gradient(y, mesh, (), 1 / ranks)
+    y = reduce_gradient(y, mesh, (), 1 / ranks, None)
     stride = torch.empty(x.shape, device="meta").stride()
     y = DTensor.from_local(y, mesh, placements, shape=x.shape, stride=stride)
     return (y, rest[0]) if rest else y

@@ -66,11 +66,8 @@ class Experts(Pickled, nn.Module):
     def reset_parameters(self) -> None:
         """Initialise each expert as nn.Linear would."""
         up, down, up_bias, down_bias = self.weights
-        for weight, bias in ((up, up_bias), (down, down_bias)):
-            bound = weight.shape[-1] ** -0.5
-            _init_uniform(weight, bound)
-            if bias is not None:
-                _init_uniform(bias, bound)
+        init_linear(up, up_bias)
+        init_linear(down, down_bias)
 
     def forward(self, batch: ExpertBatch) -> Tensor:
         return batch.run(functools.partial(self._compute, batch), self.weights)
@@ -120,11 +117,6 @@ class SharedExpert(Pickled, nn.Module):
         self.up_proj = nn.Linear(d_model, d_hidden, bias, device, dtype)
         self.down_proj = nn.Linear(d_hidden, d_model, bias, device, dtype)
 
-    def reset_parameters(self) -> None:
-        for projection in (self.gate_proj, self.up_proj, self.down_proj):
-            if projection is not None:
-                projection.reset_parameters()
-
     def forward(self, x: Tensor) -> Tensor:
         pre = [linear(x) for linear in (self.gate_proj, self.up_proj) if linear is not None]
         return self.down_proj(activate(self.activation, *pre))
@@ -148,16 +140,19 @@ def are_offloaded(experts: nn.Module) -> bool:
     return bool(experts.down_proj.is_meta) and "forward" in vars(experts)
 
 
-def _init_uniform(weight: Tensor, bound: float) -> None:
-    if hasattr(weight, "device_mesh") and not weight.is_meta:  # DTensor is slow to import
-        _init_shard(weight, bound)
-    else:
-        nn.init.uniform_(weight, -bound, bound)
+def init_linear(weight: Tensor, bias: Tensor | None = None) -> None:
+    """Draw from nn.Linear's distribution. The values do not depend on how a tensor is sharded."""
+    bound = weight.shape[-1] ** -0.5
+    for tensor in (weight,) if bias is None else (weight, bias):
+        if hasattr(tensor, "device_mesh") and not tensor.is_meta:  # DTensor is slow to import
+            _init_shard(tensor, bound)
+        else:
+            nn.init.uniform_(tensor, -bound, bound)
 
 
 @torch.no_grad()
 def _init_shard(weight: Any, bound: float) -> None:
-    """Ranks with one seed would draw equal shards, so each draws every expert and keeps its own."""
+    """Ranks with one seed would draw equal shards, so each draws all values and keeps its own."""
     from torch.distributed.tensor import distribute_tensor
 
     mesh, placements, local = weight.device_mesh, weight.placements, weight.to_local()
@@ -165,14 +160,12 @@ def _init_shard(weight: Any, bound: float) -> None:
     def local_part(whole: Tensor) -> Tensor:
         return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
 
-    if any(
-        getattr(placement, "dim", 0) for placement in placements
-    ):  # a shard holds parts of experts
+    splits_experts = any(getattr(placement, "dim", 0) for placement in placements)
+    if weight.ndim < 3 or splits_experts:
         local.copy_(local_part(local.new_empty(weight.shape).uniform_(-bound, bound)))
     else:  # the experts are drawn one at a time, since all of them together may not fit
-        local_experts = dict(
-            zip(local_part(torch.arange(len(weight))).tolist(), local, strict=True)
-        )
+        numbers = local_part(torch.arange(len(weight))).tolist()
+        local_experts = dict(zip(numbers, local, strict=True))
         discarded = local.new_empty(weight.shape[1:])
         for expert in range(len(weight)):
             local_experts.get(expert, discarded).uniform_(-bound, bound)

@@ -19,7 +19,7 @@ from capmoe.core.stats import Stats
 from capmoe.layers import stored
 from capmoe.layers.dispatch import Dispatcher, apply_experts, route_call
 from capmoe.layers.expert_bias import ExpertBias
-from capmoe.layers.experts import Experts, SharedExpert, are_offloaded, unwrapped
+from capmoe.layers.experts import Experts, SharedExpert, are_offloaded, init_linear, unwrapped
 from capmoe.layers.fast_path import FastPath, decode, may_take_fast_path
 from capmoe.layers.inputs import prepare_call, warn_if_capacity_is_tiny
 from capmoe.layers.losses import sequence_loss
@@ -382,10 +382,12 @@ for _name in OPTIONS:
     setattr(MoE, _name, property(lambda layer, name=_name: getattr(layer.routing, name)))  # type: ignore[misc]
 
 
-def _reset(module: nn.Module) -> None:
-    """A user's router may have no `reset_parameters` of its own, and leave that to its children."""
-    if hasattr(module, "reset_parameters"):
-        module.reset_parameters()  # type: ignore[operator]
+def _reset(module: Any) -> None:
+    """A module that has no `reset_parameters` of its own leaves that to its children."""
+    if getattr(type(module), "reset_parameters", None) is nn.Linear.reset_parameters:
+        init_linear(module.weight, module.bias)  # torch's would give equal shards on gloo
+    elif hasattr(module, "reset_parameters"):
+        module.reset_parameters()
     else:
         for child in module.children():
             _reset(child)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from capmoe._compat import has_hooks
 from capmoe.core.checks import check_float_tensor
 from capmoe.core.pickling import Pickled
+from capmoe.layers.experts import init_linear
 from capmoe.ops.backend import as_dtype, autocast_dtype
 from capmoe.ops.logits import RouterMatmul, router_logits
 
@@ -56,8 +57,7 @@ class Router(BiasHolder):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.weight.shape[1] ** -0.5
-        nn.init.uniform_(self.weight, -bound, bound)
+        init_linear(self.weight)
         if self.e_score_correction_bias is not None:
             nn.init.zeros_(self.e_score_correction_bias)
 

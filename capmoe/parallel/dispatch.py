@@ -244,7 +244,7 @@ class AllToAllDispatcher(Dispatcher):
         if not torch.compiler.is_compiling():
             self._warn_of_other_copies(weights)
         divisor = self._divisor(self.gradient_divisor, call.scope.ranks_per_loss)
-        reduction = self.mesh, self.replica_dims, divisor
+        reduction = self.mesh, self.replica_dims, divisor, self._reduce_dtype()
         shards = [w if w is None else reduce_gradient(w.to_local(), *reduction) for w in weights]  # type: ignore[attr-defined]
         local = ExpertWeights(*shards)  # type: ignore[arg-type]
         if call.replicas is None:
@@ -254,6 +254,10 @@ class AllToAllDispatcher(Dispatcher):
     @_compat.constant_when_compiled
     def _divisor(self, requested: float | None, ranks_per_loss: int) -> float:
         return gradient_divisor(self.experts, self.mesh.size(), requested, ranks_per_loss)
+
+    @_compat.constant_when_compiled
+    def _reduce_dtype(self) -> torch.dtype | None:
+        return _compat.fsdp_reduce_dtype(self.experts)
 
     def _warn_of_other_copies(self, weights: ExpertWeights) -> None:
         is_trained = torch.is_grad_enabled() and any(

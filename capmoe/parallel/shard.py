@@ -59,7 +59,9 @@ def expert_parallel(
                     shards[id(weight)] = nn.Parameter(shard, weight.requires_grad)
                 experts.register_parameter(name, shards[id(weight)])
         layer.dispatcher = AllToAllDispatcher(layer, mesh, index, max_tokens, gradient_divisor)
-    _hide_from_ddp(model)
+    # DDP would give every rank the first one's experts, and average unrelated gradients.
+    sharded, parameters = expert_parameters(model), model.named_parameters(remove_duplicate=False)
+    hide_from_ddp(model, [name for name, weight in parameters if weight in sharded])
     return model
 
 
@@ -72,10 +74,3 @@ def expert_parameters(model: nn.Module) -> KeysView[nn.Parameter]:
     if not layers:
         raise ValueError("model must have been through expert_parallel, but no layer is sharded")
     return dict.fromkeys(p for layer in layers for p in layer.experts.parameters()).keys()
-
-
-def _hide_from_ddp(model: nn.Module) -> None:
-    """DDP would give every rank the first one's experts, and average unrelated gradients."""
-    sharded = expert_parameters(model)
-    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded]
-    hide_from_ddp(model, names)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import capmoe
-from tests.support.compare import assert_near
+from tests.support.compare import assert_near, assert_same_bits
 from tests.support.tiny_models import text_batch, tiny_model, transformers
 
 # isort: split
@@ -358,11 +358,63 @@ def test_an_adapter_meets_the_weights_that_it_was_trained_on_or_is_refused(tmp_p
 
     (tuned := load_pretrained(run)).model.layers[1].mlp.experts.down_proj.data += 1e-4
     model = adapted(tuned)
-    with pytest.raises(ValueError, match="trained on other experts"):
+    with pytest.raises(ValueError, match=r"trained on another .*1\.mlp\.experts\.down_proj"):
         load_pretrained(tmp_path / "adapter")
     save_adapter(model, run)
     with pytest.raises(ValueError, match="a checkpoint and an adapter"):
         load_pretrained(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tuned", ["v_proj", "embed_tokens", "experts.gate_up_proj"])
+def test_an_adapter_trained_after_a_merge_needs_the_merged_base(tuned, dtype, tmp_path):
+    peft, adapter = pytest.importorskip("peft"), tmp_path / "adapter"
+
+    def adapted(model, tuned):
+        key = "target_parameters" if "experts" in tuned else "target_modules"
+        options = {"target_modules": [], key: [tuned], "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+    tiny_model("Mixtral").to(dtype).save_pretrained(tmp_path / "base")
+    merged = adapted(load_pretrained(tmp_path / "base"), tuned).merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    save_adapter(model := adapted(merged, "o_proj"), adapter)
+    with pytest.raises(ValueError, match=f"trained on another .*{tuned}"):
+        load_pretrained(adapter)
+    config = adapter / "adapter_config.json"
+    base = {"base_model_name_or_path": str(tmp_path / "merged")}
+    config.write_text(json.dumps(json.loads(config.read_text()) | base))
+    loaded = load_pretrained(adapter)
+    assert_same_bits(loaded.parameters(), model.parameters())
+
+
+@pytest.mark.parametrize(
+    "options", [{"task_type": "SEQ_CLS"}, {"bias": "all"}, {"init_lora_weights": "pissa"}], ids=str
+)
+def test_a_change_that_the_adapter_itself_restores_is_not_refused(options, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model("Qwen2").save_pretrained(tmp_path / "base")
+    task = "SequenceClassification" if "task_type" in options else "CausalLM"
+    base = getattr(transformers, f"Qwen2For{task}").from_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], **options)
+    model = peft.get_peft_model(upcycle(base, 4), config)
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        weight.data += 0.05 * torch.randn_like(weight)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    save_adapter(model, tmp_path / "adapter")
+    loaded, ids = load_pretrained(tmp_path / "adapter"), text_batch()["input_ids"][:1]
+    assert_near([loaded(ids).logits], [model.eval()(ids).logits], TOLERANCE)
+
+
+def test_a_native_checkpoint_holds_its_tied_head_and_loads_tied(tmp_path):
+    model = trained("Llama", {"tie_word_embeddings": True})
+    for folder in (tmp_path / "first", tmp_path / "again"):
+        model.save_pretrained(folder)
+        head = load_file(folder / "model.safetensors")["lm_head.weight"]
+        assert torch.equal(head, model.model.embed_tokens.weight.cpu())
+        model = load_pretrained(folder)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
 def test_loading_a_folder_of_settings_alone_points_to_apply_settings(tmp_path):

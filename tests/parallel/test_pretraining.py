@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import capmoe
 from capmoe.parallel import expert_parallel, expert_parameters
@@ -22,6 +23,7 @@ from tests.parallel.reference import (
     backward,
     batches,
     for_this_rank,
+    full_tensor,
     gathered,
     gradients,
     mesh_1d,
@@ -202,6 +204,48 @@ def test_a_dtensor_input_equals_one_process(placement, experts_sharded):
     assert_near(actual, [expected, x.grad, *gradients(reference)], EXACT)
     with pytest.raises(ValueError, match="replicated or sharded by its tokens"):
         layer(distribute_tensor(x.detach(), mesh_1d(), [Shard(2)]))
+
+
+@on_ranks(2)
+def test_a_tensor_parallel_shared_expert_takes_only_replicated_tokens():
+    layer, reference = with_reference(moe(shared_hidden=4, capacity_factor=None))
+    x, plan = torch.randn(2, 6, D, dtype=torch.float64), {"down_proj": RowwiseParallel()}
+    plan |= {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    parallelize_module(layer.shared_expert, mesh_1d(), plan)
+    with pytest.raises(ValueError, match="needs the same tokens on all ranks"):
+        layer(distribute_tensor(x, mesh_1d(), [Shard(1)]))
+    y = layer(distribute_tensor(x, mesh_1d(), [Replicate()])).full_tensor()
+    assert_near([y], [reference(x)], EXACT)
+
+
+@on_ranks(2)
+def test_a_shared_expert_under_fsdp_takes_sharded_tokens():
+    layer, reference = with_reference(moe(shared_hidden=4, capacity_factor=None))
+    fully_shard(layer.shared_expert, mesh=mesh_1d())
+    x = torch.randn(2, 6, D, dtype=torch.float64)
+    layer(distribute_tensor(x, mesh_1d(), [Shard(1)])).full_tensor().sin().sum().backward()
+    reference(x).sin().sum().backward()
+    assert_near(gradients(layer), gradients(reference), EXACT)
+
+
+@pytest.mark.parametrize("reduced_for", ["copies of experts", "sharded tokens"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@on_ranks(2)
+def test_gradients_that_capmoe_reduces_follow_fsdps_reduce_dtype(dtype, reduced_for):
+    layer, reference = with_reference(moe(capacity_factor=None))
+    x = inputs = torch.randn(2, 6, D, dtype=torch.float64)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 1))
+    if reduced_for == "copies of experts":
+        expert_parallel(layer, mesh, dim=1)
+    else:
+        inputs = distribute_tensor(x, mesh_1d(), [Shard(1)])
+    policy, experts = MixedPrecisionPolicy(reduce_dtype=dtype), set(layer.experts.parameters())
+    y = fully_shard(layer, mesh=mesh_1d(), mp_policy=policy, ignored_params=experts)(inputs)
+    full_tensor(y).sin().sum().backward()
+    reference(x).sin().sum().backward()
+    grad = full_tensor(layer.experts.down_proj.grad)
+    assert_near([grad], [reference.experts.down_proj.grad], 1e-6)
+    assert torch.equal(grad.float().double(), grad) == (dtype == torch.float32)
 
 
 @pytest.mark.exhaustive

@@ -49,6 +49,15 @@ def test_experts_initialised_after_sharding_are_distinct_and_equal_one_process()
     assert_same_step(DistributedDataParallel(layer), reference, batches(), wrapped=True)
 
 
+@on_ranks(2, exhaustive=[4])
+def test_routers_and_shared_experts_initialised_under_fsdp_equal_one_process():
+    options = {"bias": True, "shared_hidden": 5, "shared_gate": True, "device": "meta"}
+    layer = expert_parallel(moe(**options), mesh_1d())
+    fully_shard(layer, mesh=mesh_1d(), ignored_params=expert_parameters(layer))
+    expected = initialised(moe(**options))
+    assert_same_bits(map(full_tensor, initialised(layer).parameters()), expected.parameters())
+
+
 @pytest.mark.parametrize("how", ["replicas", "fsdp", "fsdp by rows", "both"])
 @on_ranks(4)
 def test_initialising_under_replication_or_fsdp_equals_one_process(how):

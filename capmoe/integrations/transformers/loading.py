@@ -29,12 +29,11 @@ from capmoe.integrations.transformers.settings import (
     FILE,
     KEY,
     ModelSettings,
-    is_same_sample,
+    changed_weights,
     named_layers,
     parse,
     plan_changes,
     restore_bias,
-    sample_expert,
     saved_order,
 )
 from capmoe.integrations.transformers.upcycling import upcycle_named
@@ -351,14 +350,14 @@ def _load_adapter(
     base = _load_checkpoint(base_folder, base_name, model_class, **options)
     _upcycle(base, settings)
     apply_to(base, settings)
-    for name, layer in named_layers(base).items():
-        actual, expected = sample_expert(layer, settings.layers[name]), settings.layers[name].expert
-        if actual and expected and not is_same_sample(actual, expected):
-            raise ValueError(
-                f"{settings.source} was trained on other experts than {base_name} has: set "
-                f"base_model_name_or_path in its {ADAPTER_CONFIG} to a checkpoint of that model"
-            )
     model = peft.PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)
+    # This check comes after loading, since an adapter may hold some of the base's weights too.
+    if changed := next(changed_weights(base, settings), None):
+        raise ValueError(
+            f"{settings.source} was trained on another {changed} than {base_name} has, as happens "
+            f"after a merge: set base_model_name_or_path in its {ADAPTER_CONFIG} to a checkpoint "
+            "of that model, or build the model and give it to PeftModel.from_pretrained"
+        )
     for later in saved[1:]:  # this capmoe.json was written for the model with its adapter
         apply_to(base, later)
     return model

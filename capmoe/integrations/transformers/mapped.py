@@ -210,7 +210,7 @@ def _load_other_weights(
         raise ValueError(f"{checkpoint.folder}: {missing[0]} is missing")
     model.load_state_dict(state, strict=False, assign=True)
     for target, source in tied.items():
-        if target not in state:
+        if target not in state or torch.equal(state[target], model.get_parameter(source)):
             owner, _, attribute = target.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
 

@@ -42,8 +42,7 @@ from capmoe.integrations.transformers.settings import (
     KEY,
     ModelSettings,
     describe,
-    named_layers,
-    sample_expert,
+    describe_base,
 )
 from capmoe.layers.model import layers_in, moe_layers
 from capmoe.layers.moe import MoE
@@ -72,15 +71,6 @@ def save_adapter(model: "PeftModel", folder: str | os.PathLike[str]) -> None:
         )
     model.save_pretrained(str(folder))
     add_to_adapters(model, Path(folder), describe_base(base_of(model)))
-
-
-def describe_base(base: PreTrainedModel) -> ModelSettings:
-    """An adapter knows its base only by name, so its settings also hold a sample of the experts."""
-    settings, layers = describe(base), named_layers(base)
-    sampled = {
-        n: replace(x, expert=sample_expert(layers[n], x)) for n, x in settings.layers.items()
-    }
-    return replace(settings, layers=sampled)
 
 
 def add_to_adapters(model: "PeftModel", folder: Path, settings: ModelSettings) -> None:
@@ -177,6 +167,8 @@ def _write_checkpoint(
         _refuse_to_push(call, "upcycled model")
         state |= _sentinels(model)
         arguments["save_original_format"] = False
+    if settings.is_native:  # SGLang's MoE classes never tie weights, so each name gets a copy
+        state |= {key: state[key].clone() for key in model.all_tied_weights_keys if key in state}
     arguments["state_dict"] = state
     if writes:  # any capmoe.json here was written for the weights that are being replaced
         (folder / FILE).unlink(missing_ok=True)
@@ -293,8 +285,7 @@ def _with_offloaded(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[st
     from accelerate.utils.modeling import get_state_dict_offloaded_model
 
     fetched = get_state_dict_offloaded_model(model)
-    state = {key: fetched[key] for key in state}
-    return state | {key: state[source] for key, source in model.all_tied_weights_keys.items()}
+    return {key: fetched[model.all_tied_weights_keys.get(key, key)] for key in state}
 
 
 def restore_state_dict(model: PreTrainedModel, state: dict[str, Tensor], prefix: str) -> None:

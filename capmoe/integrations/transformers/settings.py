@@ -6,16 +6,17 @@ else's model it is the file capmoe.json. docs/transformers.md gives the format.
 
 import contextlib
 import json
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import EllipsisType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from capmoe.core.checks import FLOAT_DTYPES
 from capmoe.core.config import OPTIONS, Kind, Options, RoutingConfig
 from capmoe.core.files import write_atomically
 from capmoe.core.ranks import compute_device, full_tensor
@@ -36,11 +37,12 @@ FORMAT_VERSION = 2
 FIELDS = {
     "format_version": "format_version", "model": "model_name", "type": "model_type",
     "class": "class_name", "layers": "layers", "upcycled": "upcycled", "is_twin": "is_native",
+    "weights": "weights",
 }  # fmt: skip
 BIAS_FIELDS = ("choice_bias", "calibrated", "uncalibrated")
 # This relative error allows for weights rounded to bf16, and is far too small for another model's.
 ROUTER_TOLERANCE = 0.02
-SAMPLED_WEIGHTS = 8
+SAMPLED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class LayerSettings:
     options: Options  # those that differ from what `convert(model)` gives
     replaces: Options | None = None  # the config's values for those options, when they were saved
     router: list[float] | None = None  # a fingerprint of the router's weights
-    expert: list[float] | None = None  # a sample of one expert's weights, in an adapter
+    expert: list[float] | None = None  # a sample of one expert's weights, in 0.3.0's adapters
     # If the layer had been renumbered, this is each expert's number in the base model.
     order: list[int] | None = None
     calibrated: bool | None = None
@@ -79,6 +81,7 @@ class ModelSettings:
     layers: dict[str, LayerSettings]
     upcycled: dict[str, UpcycleSettings] = field(default_factory=dict)
     is_native: bool = False  # whether an upcycled model was saved as a native MoE architecture
+    weights: dict[str, list[float]] = field(default_factory=dict)  # samples of an adapter's base
     model_type: str | None = None
     class_name: str | None = None
     model_name: str | None = None
@@ -294,7 +297,7 @@ def _router_rows(
     owner = layer if block is None else block
     if layer.has_logits:
         router = original_router(owner.get_submodule(router_name(owner)))
-        rows = _read(router, "weight", (...,), gathered)
+        rows = _read(router, "weight", (slice(None),), gathered)
     else:
         rows = _read(unwrapped(owner.experts), "down_proj", (slice(None), 0), gathered)
     return rows.double() @ _projection(rows.shape[1])
@@ -310,29 +313,54 @@ def _projection(size: int) -> Tensor:
     return (squares * squares.new_tensor([1, 2, 3, 5]).sqrt()).cos()
 
 
-def sample_expert(layer: MoE, saved: LayerSettings) -> list[float] | None:
-    """A few weights of the base model's first expert. Mapped experts give None."""
-    experts, first = unwrapped(layer.experts), (saved.order or [0]).index(0)
-    first = (saved_order(layer, saved) or range(layer.num_experts))[first]
-    if "down_proj" not in dict(experts.named_parameters()):
-        return None
-    return _read(experts, "down_proj", (slice(None), 0, slice(SAMPLED_WEIGHTS)))[first].tolist()
+def describe_base(base: PreTrainedModel) -> ModelSettings:
+    """An adapter knows its base only by name, so its settings also hold a sample of each weight."""
+    # PEFT puts an adapter's name in its parameters' names, and keeps a module that it has replaced.
+    skipped = {*getattr(base, "peft_config", ()), "original_module"}
+    expert_counts, samples = {layer.num_experts for layer in moe_layers(base).values()}, {}
+    for key, weight in base.named_parameters():
+        if weight.dtype in FLOAT_DTYPES and weight.ndim and skipped.isdisjoint(key.split(".")):
+            owner, _, name = key.rpartition(".")
+            columns = [slice(2)] * (weight.ndim - 1)
+            rows = _read(base.get_submodule(owner), name, (slice(None), *columns))
+            # Every expert is sampled, and sorting makes the sample independent of their order.
+            step = 1 if len(rows) in expert_counts else max(len(rows) // SAMPLED_ROWS, 1)
+            without_wrappers = re.sub(r"\b(base_layer|_\w+)\.", "", key)
+            samples[without_wrappers] = rows[::step].msort().flatten().tolist()
+    return replace(describe(base), weights=samples)
 
 
-def is_same_sample(*samples: list[float]) -> bool:
-    """Whether two samples are equal, once either's rounding to a smaller dtype is allowed for."""
+def changed_weights(base: PreTrainedModel, settings: ModelSettings) -> Iterator[str]:
+    """The names of the weights that differ from those that an adapter was trained on."""
+    for key, sample in describe_base(base).weights.items():
+        if not _is_same_sample(sample, settings.weights.get(key, sample)):
+            yield key
+    for name, layer in named_layers(base).items():
+        if (saved := settings.layers[name]).expert:
+            first = (saved_order(layer, saved) or range(layer.num_experts))[
+                (saved.order or [0]).index(0)
+            ]
+            index = (first, 0, slice(len(saved.expert)))
+            sample = _read(unwrapped(layer.experts), "down_proj", index).tolist()
+            if not _is_same_sample(sample, saved.expert):
+                yield f"{name}.experts"
+
+
+def _is_same_sample(*samples: list[float]) -> bool:
+    """Whether two samples differ only by rounding, to a smaller dtype or in an undone merge."""
     first, second = map(_as_tensor, samples)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         if any(torch.equal(sample.to(dtype).float(), sample) for sample in (first, second)):
             break
-    eps, tiny = torch.finfo(dtype).eps, torch.finfo(dtype).tiny
-    return first.shape == second.shape and torch.allclose(first, second, eps, eps * tiny)
+    eps, scale = max(torch.finfo(dtype).eps, 1e-5), float(first.abs().mean()) / 4
+    atol = eps * max(torch.finfo(dtype).tiny, scale)
+    return first.shape == second.shape and torch.allclose(first, second, eps, atol)
 
 
 def _read(
     module: nn.Module,
     name: str,
-    index: tuple[slice | int | EllipsisType, ...],
+    index: tuple[slice | int, ...],
     gathered: dict[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Part of a weight, on the CPU. For a sharded one that is not `gathered`, all ranks call it."""

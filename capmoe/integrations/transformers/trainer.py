@@ -318,7 +318,7 @@ class _MoETrainer(_ShardedTrainer):
     def save_model(self, *args: object, **kwargs: object) -> None:
         """Every rank must help to describe sharded weights, and only one goes on to `_save`."""
         base = base_of(self.model)
-        self.base_settings = None if base is self.model else saving.describe_base(base)
+        self.base_settings = None if base is self.model else settings.describe_base(base)
         if sharded := is_sharded(self.model):
             state = self.model.state_dict()
             self.gathered_state = saving.gather_state(state, self.args.should_save)
