@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
 from capmoe.core.checks import check_weight
-from capmoe.core.options import BACKENDS
+from capmoe.core.options import BACKENDS, Backend
 from capmoe.core.state import forked_rng, one_thread
 from capmoe.frontiers.report import write_report
 from capmoe.frontiers.result import Frontier
@@ -187,7 +187,7 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
     device = flags.device_of(args)
     size = args.preset or ("large" if device.type == "cuda" else "small")
     preset = _with_size_flags(PRESETS[size], args)
-    backend = args.backend or "auto"
+    backend: Backend = args.backend or "auto"
     ep_size, num_experts = args.expert_parallel or 1, preset.model.num_experts
     if num_experts % ep_size or per_run % ep_size:
         raise ValueError(

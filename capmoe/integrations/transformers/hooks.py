@@ -152,20 +152,14 @@ class DecoderForward(Pickled):
         cache = inputs.get("cache", inputs.get("past_key_values"))
         mask = _real_tokens(inputs.get("attention_mask"), tokens, cache)
         generation = self.layers[0].state.scope().generation if self.layers else None
-        if generation and generation.steps_since_end is not None and tokens is not None:
-            if (length := tokens.shape[1]) > 1:  # without a cache, earlier tokens run again
-                generation.is_replayable = False
-            ends = length - generation.steps_since_end.to(tokens.device)
-            is_running = torch.arange(length, device=tokens.device) < ends[:, None]
-            mask = is_running if mask is None else mask & is_running.to(mask.device)
+        if generation is not None and tokens is not None:
+            mask = _without_finished_rows(mask, tokens, generation)
         changes: dict[str, object] = {} if mask is None else {"mask": mask}
         positions = inputs.get("position_ids")
         if positions is not None and any(x.routing.balance == "sequence" for x in self.layers):
             if positions.dim() == 2:
                 changes["position_ids"] = positions.clone()
-            elif (
-                len(positions) == 4
-            ):  # M-RoPE packs with the text's positions before its three axes
+            elif len(positions) == 4:  # M-RoPE puts the text's positions before its three axes
                 changes["position_ids"] = positions[0].clone()
         if "write_index" in kwargs:  # continuous batching decodes in its own thread
             changes["generating"] = True
@@ -178,6 +172,19 @@ class DecoderForward(Pickled):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)
             return type(self.decoder).forward(self.decoder, *args, **kwargs)
+
+
+def _without_finished_rows(
+    mask: Tensor | None, tokens: Tensor, generation: Generation
+) -> Tensor | None:
+    """After EOS, `generate` feeds pad tokens that the attention mask does not hide."""
+    if generation.steps_since_end is None:
+        return mask
+    if (length := tokens.shape[1]) > 1:  # without a cache, earlier tokens run again
+        generation.is_replayable = False
+    ends = length - generation.steps_since_end.to(tokens.device)
+    is_running = torch.arange(length, device=tokens.device) < ends[:, None]
+    return is_running if mask is None else mask & is_running.to(mask.device)
 
 
 def _real_tokens(mask: Any, tokens: Tensor | None, cache: Cache | None) -> Tensor | None:
