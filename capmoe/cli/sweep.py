@@ -9,8 +9,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch.distributed.device_mesh import init_device_mesh
 
+import capmoe
 from capmoe.cli import flags
 from capmoe.cli.parser import need_extra
 from capmoe.core.checks import check_weight
@@ -188,6 +190,10 @@ def _language_task(args: argparse.Namespace, per_run: int, stack: ExitStack) -> 
     size = args.preset or ("large" if device.type == "cuda" else "small")
     preset = _with_size_flags(PRESETS[size], args)
     backend: Backend = args.backend or "auto"
+    try:  # this refuses a backend that cannot run here before any text is read
+        capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)
+    except RuntimeError as error:
+        raise ValueError(f"--backend {backend} cannot run here: {error}") from error
     ep_size, num_experts = args.expert_parallel or 1, preset.model.num_experts
     if num_experts % ep_size or per_run % ep_size:
         raise ValueError(

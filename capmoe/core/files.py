@@ -38,5 +38,7 @@ def remove_drafts(folder: Path, name: str = "*") -> None:
         draft.unlink(missing_ok=True)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("CAPMOE_CACHE") or "~/.cache/capmoe").expanduser()
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("CAPMOE_CACHE") or "~/.cache/capmoe").expanduser() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

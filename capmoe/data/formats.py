@@ -1,209 +1,143 @@
-"""File formats: compression, and the documents in JSON, JSON Lines, CSV, Parquet and Arrow."""
+"""File formats: compression, and the records in JSON, JSON Lines, CSV, Parquet and Arrow."""
 
-import contextlib
 import csv
 import io
 import itertools
-import json
+import lzma
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING
+
+from capmoe.data.records import BadRecord, parse, text_fields
 
 if TYPE_CHECKING:
-    from pyarrow import RecordBatch
+    from pyarrow import DataType, RecordBatch, Schema
 
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
-CHAT_FIELDS = ("messages", "conversations")
-# Without --field, a record's text is in the first of these fields that is not empty.
-DEFAULT_FIELDS = ("text", *CHAT_FIELDS)
-TURN_FIELDS = ("content", "value", "text")
+CODECS = {f".{codec}": codec for codec in ("gzip", "bz2", "zstd", "lz4", "xz")}
+CODECS |= {".gz": "gzip", ".zst": "zstd"}
+SNIFFED_BYTES = 4096
+HAS_NUL = "it has NUL bytes, as UTF-16 and binary files do"
 ROWS_AT_ONCE = 256
 LONGEST_CSV_FIELD = 1 << 24
-# A reader yields each record's location, for error messages, and the value of its text field.
-Values = Iterator[tuple[str, object]]
+LARGEST_METADATA = 1 << 16
+QUOTED_CELL = re.compile(r'(?<![^\t])"[^"\t]*(""[^"\t]*)*"(?![^\t\n])')  # in a line of a TSV
+CHAT_CELL = re.compile(r"""\[\{["'](role|from|content)["']:""")
 
 
-class NotText(ValueError):
-    """The file is not text. A folder may hold such files beside its text."""
+class NotText(Exception):
+    """The file holds no documents. A folder may hold such files beside its text."""
 
 
-class NoRecords(NotText):
-    """The JSON file holds no documents, but metadata such as a data set's or a model's."""
+def format_of(path: Path) -> tuple[str, str | None]:
+    """Return the format's suffix, without a part number such as -00000-of-01024, and the codec."""
+    with path.open("rb") as file:
+        if file.read(5) == b"PAR1\x15":  # a name such as df.parquet.gzip gives the pages' codec
+            return ".parquet", None
+    codec = CODECS.get(path.suffix.lower())
+    suffix = (path.with_suffix("") if codec else path).suffix.lower()
+    return re.sub(r"-\d+-of-\d+$", "", suffix), codec
 
 
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in CODECS
-
-
-def format_of(path: Path) -> str:
-    """Return the suffix, without any compression suffix or part number such as -00000-of-01024."""
-    suffix = (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
-    return re.sub(r"-\d+-of-\d+$", "", suffix)
-
-
-def open_bytes(path: Path) -> BinaryIO:
-    if not is_compressed(path):
-        return path.open("rb")
+def _open_bytes(path: Path) -> IO[bytes]:
+    if (codec := format_of(path)[1]) in (None, "xz"):
+        return lzma.open(path) if codec else path.open("rb")
     import pyarrow
 
-    return pyarrow.input_stream(path, CODECS[path.suffix.lower()])
+    return pyarrow.input_stream(path, codec)
 
 
 def open_text(path: Path) -> IO[str]:
-    return io.TextIOWrapper(open_bytes(path), "utf-8-sig")
+    with _open_bytes(path) as file:
+        if b"\0" in file.read(SNIFFED_BYTES).partition(b"\n")[0]:
+            raise UnicodeError(HAS_NUL)
+    return io.TextIOWrapper(_open_bytes(path), "utf-8-sig")
 
 
-def not_text(path: Path, problem: str) -> NotText:
-    return NotText(
-        f"--text {path} is not UTF-8 text ({problem}). If it is text, save it as UTF-8; if it is "
-        f"compressed, unpack it, or use one of {', '.join(CODECS)}"
-    )
+def _json_lines(path: Path, field: str | None) -> Iterator[object]:
+    with open_text(path) as file:  # a blank line is an empty record, so records number as lines
+        yield from (None if line.isspace() else parse(line) for line in file)
 
 
-def refuse_nul(path: Path, text: str) -> str:
-    if "\0" in text:
-        raise not_text(path, "it has NUL bytes, as UTF-16 and binary files do")
-    return text
-
-
-def documents(path: Path, field: str | None) -> Iterator[str]:
-    for where, value in READERS[format_of(path)](path, field):
-        yield _text_of(value, where)
-
-
-def _text_fields(names: Collection[str], field: str | None, where: str) -> list[str]:
-    if present := [name for name in ((field,) if field else DEFAULT_FIELDS) if name in names]:
-        return present
-    raise ValueError(
-        f"{where} has no field {field or DEFAULT_FIELDS[0]!r} (it has "
-        f"{', '.join(map(repr, names))[:300] or 'none'}); name the text's with --field"
-    )
-
-
-def _text_of(value: object, where: str) -> str:
-    """A chat's text is its turns, joined by newlines. A missing value is an empty document."""
-    if isinstance(value, list):
-        return "\n".join(_text_of(_turn_content(turn, where), where) for turn in value)
-    if value is not None and not isinstance(value, str):
-        raise ValueError(f"{where} must hold text or a chat's turns, got {type(value).__name__}")
-    return (value or "").encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-
-
-def _turn_content(turn: object, where: str) -> object:
-    if not isinstance(turn, dict):
-        return turn
-    if values := [turn[name] for name in TURN_FIELDS if name in turn]:
-        return next((value for value in values if value is not None), None)
-    if turn.keys() & {"tool_calls", "function_call"} or turn.get("type", "text") != "text":
-        return None  # the turn is a tool call or an image
-    raise ValueError(f"{where} has a turn with no 'content' (it has {', '.join(map(repr, turn))})")
-
-
-def _parse_json(text: str, where: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not JSON ({error})") from None
-
-
-def _value_in(record: object, field: str | None, where: str) -> object:
-    if not isinstance(record, dict):
-        if field and isinstance(record, list):
-            raise ValueError(f"{where} is an array, which has no field {field!r}")
-        return record
-    for name in _text_fields(record, field, where):
-        if (value := record[name]) not in (None, ""):
-            # A table's cell holds a chat as JSON.
-            is_json = name in CHAT_FIELDS and isinstance(value, str) and value.startswith("[")
-            return _parse_json(value, where) if is_json else value
-    return None
-
-
-def _json(path: Path, field: str | None) -> Values:
-    """A `.json` file may hold JSON Lines, or one array, which is read whole."""
+def _json(path: Path, field: str | None) -> Iterable[object]:
+    """A `.json` file may hold JSON Lines, or else one value, which is read whole."""
     with open_text(path) as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        first = list(itertools.islice(lines, 2))
-        if not first:
-            return
-        start = refuse_nul(path, first[0][1].strip())
-        is_one_value = start[0] == "[" or start[-1] != "}" or len(first) == 1
-        if format_of(path) == ".json" and is_one_value:
-            whole = _parse_json("".join(line for _, line in [*first, *lines]), f"--text {path}")
-            yield from _json_value(path, whole, field)
-            return
-        for number, line in itertools.chain(first, lines):
-            where = f"--text {path}, line {number},"
-            yield where, _value_in(_parse_json(line, where), field, where)
+        first = list(itertools.islice(filter(str.strip, file), 2))
+        if not first or (len(first) == 2 and re.fullmatch(r"\s*\{.*\}\s*", first[0])):
+            return _json_lines(path, field)
+        whole = parse("".join([*first, file.read()]))
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else [whole]
+    names = text_fields(whole, field, required=path.stat().st_size > LARGEST_METADATA)
+    if any(isinstance(whole[name], str | list) for name in names):
+        return [whole]
+    # By default, pandas writes each column as an object whose keys are the rows' numbers.
+    if names and all(isinstance(whole[x], dict) and "".join(whole[x]).isdigit() for x in names):
+        return ({name: whole[name].get(row) for name in names} for row in whole[names[0]])
+    raise NotText(f"--text {path} has no text in a field {field or 'text'!r}; give --field")
 
 
-def _json_value(path: Path, whole: object, field: str | None) -> Values:
-    for number, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
-        where = f"--text {path}, record {number},"
-        try:
-            yield where, _value_in(record, field, where)
-        except ValueError as error:
-            # A small single object without the text field is metadata.
-            is_data = isinstance(whole, list) or path.stat().st_size > 1 << 16
-            raise error if is_data else NoRecords(str(error)) from None
-
-
-def _rows(
-    path: Path, batches: Iterable["RecordBatch"], names: list[str], field: str | None
-) -> Values:
-    rows = (
-        row
-        for batch in batches
-        for start in range(0, len(batch), ROWS_AT_ONCE)
-        for row in batch.select(names).slice(start, ROWS_AT_ONCE).to_pylist()
-    )
-    for number, row in enumerate(rows, 1):
-        where = f"--text {path}, row {number},"
-        yield where, _value_in(row, field, where)
-
-
-def _csv(path: Path, field: str | None) -> Values:
+def _csv(path: Path, field: str | None) -> Iterator[object]:
     with open_text(path) as file:
-        header = refuse_nul(path, next((line for line in file if line.strip()), ""))
-        # A spreadsheet program picks the separator by its locale.
-        splits = {mark: next(csv.reader([header], delimiter=mark), []) for mark in ",;\t"}
-        separator, names = max(splits.items(), key=lambda split: len(split[1]))
-        for name in _text_fields(names, field, f"--text {path}"):
-            if names.count(name) > 1:
-                raise ValueError(f"--text {path} has two columns named {name!r}")
+        header, marks = next(filter(str.strip, file), ""), ",;\t"
+        if declared := re.fullmatch(r'"?sep=(.)"?\n', header):  # Excel reads this line
+            header, marks = next(filter(str.strip, file), ""), declared[1]
+        # A spreadsheet picks the separator by its locale. The right one reveals the text's column.
+        splits = {x: next(csv.reader([header], delimiter=x, skipinitialspace=True)) for x in marks}
+        mark = max(marks, key=lambda x: (any(text_fields(splits[x], field, False)), len(splits[x])))
+        names = splits[mark]
+        columns = {name: names.index(name) for name in text_fields(names, field)}
+        if repeated := [name for name in columns if names.count(name) > 1]:
+            raise BadRecord(f"has two columns named {repeated[0]!r}")
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CSV_FIELD))
-        # With one column, a line is not split at all.
-        rows = csv.reader(file, delimiter=separator if len(names) > 1 else "\x1f", strict=True)
-        number = 0
+        rows = csv.reader(
+            file,
+            delimiter=mark if len(names) > 1 else "\x1f",  # a single column is never split
+            quotechar=None if mark == "\t" and _is_plain_tsv(path, header) else '"',
+            skipinitialspace=header.count(f"{mark} ") == header.count(mark) > 0,
+            strict=True,
+        )
         try:
-            for number, row in enumerate(filter(None, rows), 1):
-                where = f"--text {path}, row {number},"
-                if len(row) != len(names):
-                    raise ValueError(f"{where} has {len(row)} columns, and its header {len(names)}")
-                yield where, _value_in(dict(zip(names, row, strict=True)), field, where)
+            for row in rows:
+                if len(row) == len(names):
+                    yield {name: _cell(name, row[index]) for name, index in columns.items()}
+                elif "".join(row).strip():
+                    raise BadRecord(f"has {len(row)} columns, and the header {len(names)}")
         except csv.Error as error:
-            raise ValueError(
-                f"--text {path}, row {number + 1}, is cut short, too long or wrongly quoted "
-                f"({error}): a field that starts with a quote must end with one, and double others"
+            raise BadRecord(
+                f"is cut short, too long or wrongly quoted ({error}): a field that starts with a "
+                "quote must end with one, and double any others"
             ) from None
 
 
-@contextlib.contextmanager
-def _seekable(path: Path) -> Iterator[IO[bytes]]:
-    with open_bytes(path) as file:
-        if not is_compressed(path):
-            yield file
-            return
-        with tempfile.TemporaryFile() as unpacked:
-            shutil.copyfileobj(file, unpacked)
-            unpacked.seek(0)
-            yield unpacked
+def _cell(name: str, text: str) -> object:
+    """A CSV declares no types, so a chat in a column of any name is known by its first turn."""
+    return parse(text) if name != "text" and CHAT_CELL.match(text) else text
 
 
-def _parquet(path: Path, field: str | None) -> Values:
+def _is_plain_tsv(path: Path, header: str) -> bool:
+    """Whether every line is a whole row, and some quote stands where no CSV writer puts one."""
+    has_bare_quote, tabs = False, header.count("\t")
+    with open_text(path) as file:
+        for line in filter(str.strip, file):
+            if line.count("\t") != tabs:
+                return False
+            has_bare_quote = has_bare_quote or ('"' in line and '"' in QUOTED_CELL.sub("", line))
+    return has_bare_quote and '"' not in header
+
+
+def _seekable(path: Path) -> IO[bytes]:
+    if format_of(path)[1] is None:
+        return path.open("rb")
+    with _open_bytes(path) as file:
+        shutil.copyfileobj(file, unpacked := tempfile.TemporaryFile())  # noqa: SIM115
+    unpacked.seek(0)
+    return unpacked
+
+
+def _parquet(path: Path, field: str | None) -> Iterator[object]:
     import pyarrow.parquet
 
     with _seekable(path) as file:
@@ -211,12 +145,11 @@ def _parquet(path: Path, field: str | None) -> Values:
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        names = _text_fields(table.schema_arrow.names, field, f"--text {path}")
-        batches = table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False)
-        yield from _rows(path, batches, names, field)
+        names = text_fields(table.schema_arrow.names, field)
+        yield from _rows(table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False), names)
 
 
-def _arrow(path: Path, field: str | None) -> Values:
+def _arrow(path: Path, field: str | None) -> Iterator[object]:
     """Feather is Arrow's file format, and Hugging Face's `datasets` writes its stream format."""
     import pyarrow.ipc
 
@@ -225,12 +158,30 @@ def _arrow(path: Path, field: str | None) -> Values:
         file.seek(0)
         reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(file)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        names = _text_fields(reader.schema.names, field, f"--text {path}")
-        yield from _rows(path, batches, names, field)
+        yield from _rows(batches, text_fields(reader.schema.names, field))
+
+
+def _rows(batches: Iterable["RecordBatch"], names: list[str]) -> Iterator[object]:
+    for batch in (whole.select(names) for whole in batches):
+        is_encoded = re.search("json|binary", str(batch.schema.types))  # decoding takes time
+        for start in range(0, len(batch), ROWS_AT_ONCE):
+            rows = batch.slice(start, ROWS_AT_ONCE).to_pylist()
+            yield from map(_decoded, rows, itertools.repeat(batch.schema)) if is_encoded else rows
+
+
+def _decoded(value: object, declared: "DataType | Schema") -> object:
+    """Decode the parts of a value whose declared type is JSON or binary."""
+    if isinstance(value, list):
+        return [_decoded(item, declared.value_type) for item in value]
+    if isinstance(value, dict):
+        return {key: _decoded(item, declared.field(key).type) for key, item in value.items()}
+    if isinstance(value, str) and getattr(declared, "extension_name", None) == "arrow.json":
+        return parse(value)
+    return value.decode() if isinstance(value, bytes) else value
 
 
 READERS = {
-    ".json": _json, ".jsonl": _json, ".ndjson": _json, ".jsonlines": _json, ".jl": _json,
-    ".csv": _csv, ".tsv": _csv,
+    ".jsonl": _json_lines, ".ndjson": _json_lines, ".jsonlines": _json_lines, ".jl": _json_lines,
+    ".json": _json, ".csv": _csv, ".tsv": _csv,
     ".parquet": _parquet, ".pq": _parquet, ".arrow": _arrow, ".feather": _arrow,
 }  # fmt: skip

@@ -1,17 +1,19 @@
 """Finds the data files among the paths after `--text`, and reads their tokens."""
 
-import mimetypes
+import json
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from mimetypes import guess_type
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from capmoe.data import text
-from capmoe.data.formats import NoRecords, NotText
+from capmoe.core.files import cache_folder
+from capmoe.data.formats import NotText
 from capmoe.data.shards import SUFFIXES, read_header
+from capmoe.data.text import TextFile
 from capmoe.data.tokens import Tokens, read_shards, tokenize, vocabulary_of
 
 if TYPE_CHECKING:
@@ -19,14 +21,17 @@ if TYPE_CHECKING:
 
 # The default text omits installed packages, tests (which some distributions lack) and codec tables.
 NOT_DEFAULT_TEXT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
-NOT_TEXT_FOLDERS = (".", "__pycache__", "__MACOSX")
-# These files describe a data set, and are not part of it.
+LARGE_TEXT = 1 << 25  # more bytes than this stay out of the temporary folder, which may be memory
+MEDIA = re.compile("image/|audio/|video/")
+HIDDEN = (".", "__pycache__", "__MACOSX")
+# A file of such a name describes a data set, and is no part of it unless it has the text's field.
 METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|notice|citation|copying|meta|metadata|md5sums|sha256sums)(\.\w{1,4})?"
     r"|(dataset_infos?|dataset_dict|state|config|tokenizer\w*|special_tokens_map)\.json"
     r"|.*\.(idx|ds\.index|ds\.metadata|ds\.loss)|_success|_(committed|started)_\d+",
     re.IGNORECASE,
 )
+LeftOut = dict[Path, str]  # the reason for each file that is left out
 
 
 def read_tokens(
@@ -43,127 +48,140 @@ def read_tokens(
     With no paths, the text is the source of the standard library. Without a tokenizer, the tokens
     of text are its bytes.
     """
-    ignored = {path.resolve() for path in ignore}
-    digests: dict[Path, str] = {}
-    shards: list[Path] = []
-    wants_shards = bool(token_dtype or vocab_size)
+    ignored, wants_shards = {path.resolve() for path in ignore}, bool(token_dtype or vocab_size)
+    texts, shards, left_out = list[TextFile](), list[Path](), LeftOut()
     if not paths:
-        root = Path(sysconfig.get_path("stdlib"))
-        sources = [file for file in _walk(root, NOT_DEFAULT_TEXT, ()) if file.suffix == ".py"]
-        digests = _text_digests(sources, None)
+        stdlib = _walk(Path(sysconfig.get_path("stdlib")), (), {}, NOT_DEFAULT_TEXT)
+        texts = _read([TextFile(file, None) for file in stdlib if file.suffix == ".py"], (), {})
     for path in paths:
-        if not path.exists():
-            raise ValueError(f"--text {path} does not exist; give text files or folders")
         if not (path.is_dir() or path.is_file()):
-            raise ValueError(
-                f"--text {path} is a pipe or a device, which cannot be read twice: give a file"
-            )
-        files = list(_walk(path, (), ignored)) if path.is_dir() else [path]
-        new_shards, new_digests = _shards_or_texts(path, files, field, wants_shards)
-        shards, digests = shards + new_shards, digests | new_digests
+            problem = "is a pipe or a device" if path.exists() else "does not exist"
+            raise ValueError(f"--text {path} {problem}; give files or folders")
+        names = _walk(path, ignored, left_out) if path.is_dir() else [path]
+        files = [TextFile(name, field) for name in names]
+        new_shards, new_texts = _shards_or_texts(path, files, wants_shards, left_out)
+        shards, texts = shards + new_shards, texts + new_texts
 
-    if field and not any(map(text.has_records, digests)):
+    if field and not any(text.reader for text in texts):
         raise ValueError("--field is for records such as JSON, CSV or Parquet, and --text has none")
-    if shards and digests:
-        both = f"{next(iter(digests))} and {shards[0]}"
-        raise ValueError(f"--text must be all text or all token shards, got {both}")
+    if shards and texts:
+        raise ValueError(f"--text mixes text, {texts[0].path}, with token shards, {shards[0]}")
     if shards:
-        if not vocab_size and tokenizer is not None:
-            vocab_size = vocabulary_of(tokenizer)
-        if not vocab_size:
+        if not (vocab_size := vocab_size or (tokenizer and vocabulary_of(tokenizer))):
             raise ValueError(f"--text {shards[0]} needs --vocab-size or --tokenizer, as token ids")
-        return read_shards(shards, token_dtype, vocab_size)
+        tokens = read_shards(shards, token_dtype, vocab_size)
+        _report(f"{len(tokens):,} tokens", shards, {part.path for part in tokens.parts}, left_out)
+        return tokens
     if wants_shards:
         raise ValueError("--token-dtype and --vocab-size are for token shards, and --text has none")
-    # A second copy of a file would put held-out text into training.
-    distinct: dict[str, Path] = {}
-    for file, digest in digests.items():
-        distinct.setdefault(digest, file)
-    digests = {file: digest for digest, file in distinct.items()}
+    first = {text.digest: text for text in reversed(texts)}  # a copy would leak held-out text
+    found, texts = [x.path for x in texts if paths], [x for x in texts if first[x.digest] is x]
+    _report(_describe(texts), found, {text.path for text in texts}, left_out)
     if tokenizer is not None:
-        return tokenize(digests, field, tokenizer)
-    return Tokens.of_bytes(piece.encode() for _, piece in text.pieces_of_all(digests, field))
+        return tokenize(texts, tokenizer)
+    folder = cache_folder("text") if sum(text.size for text in texts) > LARGE_TEXT else None
+    return Tokens.of_bytes((piece.encode() for text in texts for piece in text.pieces()), folder)
 
 
 def _shards_or_texts(
-    path: Path, files: list[Path], field: str | None, wants_shards: bool
-) -> tuple[list[Path], dict[Path, str]]:
-    """Return the token shards among one path's files, or else the digests of its text files."""
-    data = [file for file in files if not (path.is_dir() and METADATA_FILE.fullmatch(file.name))]
-    shards = [file for file in data if file.suffix.lower() in SUFFIXES]
-    others = [file for file in data if file.suffix.lower() not in SUFFIXES]
+    path: Path, files: list[TextFile], wants_shards: bool, left_out: LeftOut
+) -> tuple[list[Path], list[TextFile]]:
+    """Return the token shards among one path's files, or else those that hold text."""
+    named = [file for file in files if path.is_dir() and METADATA_FILE.fullmatch(file.path.name)]
+    metadata = {file.path: "metadata" for file in named if not file.has_text_field()}
+    data = [file for file in files if file.path not in metadata]
+    shards = [file.path for file in data if file.path.suffix.lower() in SUFFIXES]
+    others = [file.path for file in data if file.path.suffix.lower() not in SUFFIXES]
     if shards and (wants_shards or not others):
-        _note_left_out([f"{file} is no token shard" for file in others])
-        return shards, {}
+        left_out |= metadata | dict.fromkeys(others, "not a token shard")
+        return shards, []
     if shards and (any(map(read_header, shards)) or _size(shards) > _size(others)):
         raise ValueError(
             f"--text {path} could mean its token shards, such as {shards[0].name}, or its other "
             f"files, such as {others[0].name}: give --vocab-size for the shards, or name the files"
         )
-    # Beside plain text a README counts as text, unless it is the only file that can be read.
-    candidates = files if not any(map(text.has_records, others)) else data
-    digests = _text_digests(candidates, field, set(files) - set(data) if data else ())
-    if not digests:
-        raise ValueError(f"--text {path} is empty: it holds no UTF-8 text")
-    plain = [file for file in digests if not text.has_records(file)]
-    if plain and len(plain) < len(digests):
-        print(
-            f"Reading {len(plain)} other file(s) beside records, first: {plain[0]}", file=sys.stderr
-        )
-    return [], digests
+    if any(file.reader for file in data):  # beside plain text, a README counts as text
+        left_out |= metadata
+        files = data
+    texts = _read(files, metadata, left_out)
+    if all(data and text.path in metadata for text in texts):
+        raise ValueError(f"--text {path} is empty: it holds no UTF-8 text, except any README")
+    return [], texts
 
 
-def _walk(root: Path, skip: Collection[str], ignored: Collection[Path]) -> Iterator[Path]:
+def _walk(
+    root: Path, ignored: Collection[Path], left_out: LeftOut, skip: Collection[str] = ()
+) -> Iterator[Path]:
     """Yield the files in sorted order, without hidden files and caches."""
     seen = set(ignored)  # a symbolic link can form a loop
 
     def refuse(error: OSError) -> None:
         raise error
 
-    for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+    for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted({n for n in folders if not n.startswith(NOT_TEXT_FOLDERS)} - set(skip))
-        paths = [Path(folder, name) for name in sorted(files) if not name.startswith(".")]
-        _note_left_out([f"{path} is a broken link" for path in paths if not path.exists()])
-        yield from (path for path in paths if path.is_file() and path.resolve() not in ignored)
+        left_out |= {Path(folder, x): "hidden" for x in folders + names if x.startswith(HIDDEN)}
+        left_out |= dict.fromkeys(_outside_index(Path(folder), names), "not the data set's rows")
+        folders[:] = sorted({name for name in folders if not name.startswith(HIDDEN)} - set(skip))
+        for path in (Path(folder, name) for name in sorted(names)):
+            if not path.is_file():
+                left_out[path] = "a broken link or a device"
+            elif path not in left_out and path.resolve() not in ignored:
+                yield path
 
 
-def _text_digests(
-    files: list[Path], field: str | None, metadata: Collection[Path] = ()
-) -> dict[Path, str]:
-    """Return each text file's digest. Other files, such as images, are reported and left out."""
-    digests, problems = {}, {}
+def _outside_index(folder: Path, names: list[str]) -> list[Path]:
+    """A folder of `datasets` also holds the caches of `map`, and maybe an earlier save's files."""
+    if "dataset_info.json" not in names:
+        return []
+    tables = {name for name in names if name.endswith(".arrow")}
+    listed = {name for name in tables if not name.startswith("cache-")}
+    if "state.json" in names:  # this is the index that `save_to_disk` writes
+        try:
+            index = json.loads((folder / "state.json").read_bytes())["_data_files"]
+            listed = {entry["filename"] for entry in index}
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"--text {folder} has an unreadable state.json ({error!r})") from None
+    if missing := listed - tables:
+        raise ValueError(f"--text {folder} lacks {min(missing)}, which its state.json lists")
+    return [folder / name for name in ("dataset_info.json", *sorted(tables - listed))]
+
+
+def _read(files: list[TextFile], metadata: Collection[Path], left_out: LeftOut) -> list[TextFile]:
+    """Read each file through, and return those with text. Others, such as images, are left out."""
+    problems = {}
     for file in files:
         try:
-            if digest := text.digest(file, field):
-                digests[file] = digest
+            if not sum(map(len, file.pieces())):
+                left_out[file.path] = "empty"
         except NotText as error:
-            if text.has_records(file) and not isinstance(error, NoRecords):
-                raise  # leaving out a file of records would lose data
-            problems[file] = str(error)
-    if problems and all(file in metadata for file in digests):
-        raise ValueError(next(iter(problems.values())))
-    unknown = [file for file in problems if file not in metadata and not _is_media(file)]
-    if _size(unknown) > _size(digests):
-        raise ValueError(
-            f"{problems[max(unknown, key=os.path.getsize)]}. That would leave the smaller part "
-            f"of its folder, such as {next(iter(digests)).name}: if that is meant, name those files"
-        )
-    _note_left_out(list(problems.values()))
-    return digests
+            problems[file.path] = str(error)
+            left_out[file.path] = "no text field" if file.reader else "not UTF-8 text"
+    texts = [file for file in files if file.digest and file.size]
+    unknown = [x for x in problems if x not in metadata and not MEDIA.match(guess_type(x)[0] or "")]
+    if _size(unknown) > _size(text.path for text in texts if text.path not in metadata):
+        advice = ". Such files are most of their folder: to read only the others, name them"
+        raise ValueError(problems[max(unknown, key=os.path.getsize)] + advice * bool(texts))
+    return texts
 
 
 def _size(files: Iterable[Path]) -> int:
     return sum(map(os.path.getsize, files))
 
 
-def _is_media(file: Path) -> bool:
-    return (mimetypes.guess_type(file)[0] or "").startswith(("image/", "audio/", "video/"))
+def _describe(texts: list[TextFile]) -> str:
+    documents, size = sum(text.documents for text in texts), sum(text.size for text in texts)
+    line = f"{documents:,} document(s) and {size:,} bytes"
+    if fields := sorted({repr(name) for text in texts for name in text.fields}):
+        line += f", from the field {' or '.join(fields)}"
+    unread = sorted({repr(key) for text in texts for key in text.unread})
+    return line + (f", without the turns' {', '.join(unread)}" if unread else "")
 
 
-def _note_left_out(problems: list[str]) -> None:
-    if problems:
-        print(f"Leaving out {len(problems)} file(s), first: {problems[0]}", file=sys.stderr)
+def _report(contents: str, found: list[Path], read: set[Path], left_out: LeftOut) -> None:
+    reasons = left_out | dict.fromkeys(found, "a copy")
+    rest = "".join(f" Left out {x}: {reason}." for x, reason in reasons.items() if x not in read)
+    print(f"Read {len(read):,} file(s): {contents}.{rest}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import lzma
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ from tests.support.texts import text_of
 
 DOCUMENTS = ['Ein "Bär", im; Café\nzwei', None, "007", "NA", "=1+1\tend"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(DOCUMENTS)]
+BINARY_ROWS = [{"text": text and text.encode()} for text in DOCUMENTS]
 EXPECTED = "".join(f"{text}\n" for text in DOCUMENTS if text).encode()
 
 
@@ -49,16 +51,22 @@ FILES = {
     "quoted.csv": spreadsheet(quoting=csv.QUOTE_ALL),
     "column.csv": spreadsheet(fields=["text"]),
     "tabs.tsv": spreadsheet(delimiter="\t"),
+    "spaced.csv": spreadsheet(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
+    "capital.csv": spreadsheet().replace(b"text", b"Text", 1) + b"  \r\n",
+    "declared.csv": b"sep=|\r\n" + spreadsheet(delimiter="|"),
+    "commas.tsv": spreadsheet(delimiter="\t").replace(b"id", b"id (a, b, c)", 1),
+    "binary.parquet": table(pyarrow.parquet.write_table, BINARY_ROWS),
     "a.parquet": table(pyarrow.parquet.write_table),
     "a.feather": table(pyarrow.feather.write_feather),
     "stream.arrow": table(stream),
 }
 
 
-@pytest.mark.parametrize("codec", ["", ".gz", ".zst", ".bz2"])
+@pytest.mark.parametrize("codec", ["", ".gz", ".zst", ".bz2", ".xz"])
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_text(tmp_path, name, codec):
-    with pa.output_stream(tmp_path / f"{name}{codec}") as file:
+    path = tmp_path / f"{name}{codec}"
+    with lzma.open(path, "wb") if codec == ".xz" else pa.output_stream(path) as file:
         file.write(FILES[name])
     assert text_of([tmp_path]) == text_of([tmp_path], field="text") == EXPECTED
 
@@ -80,12 +88,84 @@ def test_chats_with_tool_calls_images_and_empty_fields_are_read(tmp_path):
     assert text_of([tmp_path]).split() == [b"a", b"b", b"c", b"d", b"e"]
 
 
+def test_pandas_files_give_the_same_text(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame(ROWS)
+    frame.to_json(tmp_path / "df.json")
+    frame.to_parquet(tmp_path / "df.parquet.gzip", compression="gzip")
+    frame.to_csv(tmp_path / "df.tsv", sep="\t")
+    assert [text_of([path]) for path in tmp_path.iterdir()] == [EXPECTED] * 3
+
+
+def test_a_chat_gives_the_same_text_in_every_format(tmp_path, capsys):
+    datasets = pytest.importorskip("datasets")
+    turns = [
+        {"role": "user", "content": [{"type": "text", "text": "Ça va?"}]},
+        {
+            "role": "assistant",
+            "reasoning_content": "Hm.",
+            "content": None,
+            "tool_calls": [{"a": 1}],
+        },
+        {"role": "tool", "name": "probe", "content": '{"ok": true}'},
+    ]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns, "chosen": turns}))
+    table = datasets.Dataset.from_json(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache"))
+    table.to_parquet(tmp_path / "a.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    frame = pytest.importorskip("pandas").read_json(tmp_path / "a.jsonl", lines=True)
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_json(tmp_path / "a.json")
+    for name in ("a.jsonl", "a.parquet", "saved", "a.csv", "a.json"):
+        for field in (None, "chosen"):
+            assert text_of([tmp_path / name], field=field).decode() == 'Ça va?\nHm.\n{"ok": true}\n'
+            said = f"from the field {field or 'messages'!r}, without the turns' 'tool_calls'"
+            assert said in capsys.readouterr().err
+
+
+def test_a_saved_data_set_is_read_by_its_index(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"text": ["old", "older"]}).save_to_disk(tmp_path, num_shards=2)
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
+    assert len(list(tmp_path.glob("*.arrow"))) == 4 and text_of([tmp_path]) == EXPECTED
+    (tmp_path / "data-00000-of-00001.arrow").unlink()
+    with pytest.raises(ValueError, match=r"lacks data-00000-of-00001\.arrow"):
+        text_of([tmp_path])
+
+
+@pytest.mark.parametrize("name", ["meta.csv", "state.json", "LICENSE.csv"])
+def test_records_with_the_field_are_read_whatever_their_name(tmp_path, name):
+    (tmp_path / "z.csv").write_text("text\nlast")
+    (tmp_path / "metadata.json").write_text('["z.csv"]')
+    (tmp_path / name).write_bytes(FILES["plain.csv" if "csv" in name else "array.json"])
+    assert text_of([tmp_path]) == EXPECTED + b"last\n"
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [['"It began.', "It rained.", 'It ended."'], ['"Hello," she said.'], ['"Heroes"', 'The 12"']],
+)
+def test_quotes_in_a_plain_tsv_are_text(tmp_path, texts):
+    (tmp_path / "a.tsv").write_text("id\ttext\tlang\n" + "".join(f"1\t{x}\ten\n" for x in texts))
+    assert text_of([tmp_path]).decode().splitlines() == texts
+
+
+def test_a_sound_file_that_cannot_be_unpacked_is_not_called_damaged(tmp_path):
+    # This is a zstd frame of "text" with a window of 2 GiB, as `zstd --long=31` declares.
+    (tmp_path / "a.txt.zst").write_bytes(bytes.fromhex("28b52ffd00a8210000") + b"text")
+    with pytest.raises(ValueError, match=r"too much memory.*unpack or convert it"):
+        text_of([tmp_path])
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ('1\t"An open quote\n2\tmore\n', "row 1, is cut short, too long or wrongly quoted"),
-        ('1\ta\n2\t"Hello," she said.\n', "row 2, is cut short, too long or wrongly quoted"),
-        ("1\ta\tb\n", "row 1, has 3 columns"),
+        ('1\t"An open quote\nand more\n', "record 1, is cut short, too long or wrongly quoted"),
+        (
+            '1\t"a\nb"\n2\t"Hello," she said.\n',
+            "record 2, is cut short, too long or wrongly quoted",
+        ),
+        ("1\ta\tb\n", "record 1, has 3 columns"),
     ],
 )
 def test_an_ambiguous_table_is_refused(tmp_path, rows, message):
@@ -116,7 +196,7 @@ def test_a_data_sets_metadata_files_are_skipped(tmp_path):
     (tmp_path / "settings.json").write_text('{"rows": 5}')
     (tmp_path / "data.arrow").write_bytes(FILES["stream.arrow"])
     assert text_of([tmp_path]) == EXPECTED
-    with pytest.raises(ValueError, match=r"data\.arrow has no field 'body' \(it has 'id', 'text'"):
+    with pytest.raises(ValueError, match=r"data\.arrow.* no field 'body' \(it has 'id', 'text'"):
         text_of([tmp_path], field="body")
 
 

@@ -1,8 +1,11 @@
 import gzip
+import hashlib
 import json
 import os
+import re
 import shutil
 import tracemalloc
+import unicodedata
 
 import numpy as np
 import pytest
@@ -55,7 +58,26 @@ def test_a_folder_gives_each_text_once_in_order_and_names_what_it_leaves_out(tmp
         (tmp_path / name).write_bytes(content)
     text = text_of([tmp_path, tmp_path / "b.txt"], ignore=[tmp_path / "report.html"])
     assert text == b"one\ntwo\nthree\n"
-    assert "photo.png is not UTF-8" in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Read 3 file(s): 3 document(s) and 14 bytes.")
+    reasons = {"photo.png": "not UTF-8 text", "copy.txt": "a copy", "empty.txt": "empty"}
+    reasons |= {".DS_Store": "hidden", ".git": "hidden"}
+    assert dict(re.findall(r"Left out \S*/(\S+): ([^.]+)", line)) == reasons
+
+
+@pytest.mark.parametrize("word", ["Ba\u0308r ", "\u304b\u3099", "a  "])
+def test_a_long_line_gives_the_same_text_in_bounded_memory(tmp_path, word):
+    line = word * (4_000_000 // len(word))
+    (tmp_path / "a.txt").write_text(f"first\n\n{line}\n\nlast {line[:200_000]}")
+    tracemalloc.start()
+    try:
+        tokens = read_tokens([tmp_path])
+        assert tracemalloc.get_traced_memory()[1] < 3_000_000
+    finally:
+        tracemalloc.stop()
+    lines = unicodedata.normalize("NFC", (tmp_path / "a.txt").read_text()).split("\n")
+    expected = "".join(line.rstrip() + "\n" for line in lines)
+    assert tokens.fingerprint["text_sha256"] == hashlib.sha256(expected.encode()).hexdigest()
 
 
 def test_the_default_text_is_large():
@@ -85,18 +107,18 @@ def test_compressed_text_and_a_named_field_are_read_together(tmp_path):
         (
             "a.jsonl",
             b'{"text": "a"}\n{"body": "b"}',
-            r"line 2, has no field 'text' \(it has 'body'",
+            r"record 2, has no field 'text' \(it has 'body'",
         ),
-        ("a.jsonl", b'{"text": 7}', "line 1, must hold text or a chat's turns, got int"),
-        ("a.jsonl", b'{"text": "a', "line 1, is not JSON"),
-        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "is damaged"),
-        ("a.parquet", b"PAR1\x15\0\x15", "is damaged, or not what its name says"),
-        ("a.csv", b"id,body\n1,a", r"has no field 'text' \(it has 'id', 'body'\)"),
-        ("a.csv", b"id,text\n1,a,b", "row 1, has 3 columns"),
+        ("a.jsonl", b'{"text": 7}', "record 1, must hold text or a chat's turns, got int"),
+        ("a.jsonl", b'{"text": "a', "record 1, is not JSON"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "cannot be read as what"),
+        ("a.parquet", b"PAR1\x15\0\x15", "cannot be read as what its name says"),
+        ("a.csv", b"id,body\n1,a", r"record 1, has no field 'text' \(it has 'id', 'body'\)"),
+        ("a.csv", b"id,text\n1,a,b", "record 1, has 3 columns"),
         ("a.csv", "text\nB\xe4r".encode("cp1252"), "is not UTF-8 text"),
         ("a.csv", "text\nbear".encode("utf-16"), "is not UTF-8 text"),
         ("a.json", b'[{"q": "a", "a": "b"}]', r"record 1, has no field 'text' \(it has 'q', 'a'"),
-        ("a.json", b'[{"text": "a"}, {"te', "is not JSON"),
+        ("a.json", b'[{"text": "a"}, {"te', "record 1, is not JSON"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, name, content, message):
@@ -137,7 +159,7 @@ def test_a_pipe_is_refused(tmp_path):
 def test_a_text_too_long_for_memory_survives_deleting_the_cache(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_bytes(default_text()[:300_000].decode(errors="ignore").encode())
     short = read_tokens([tmp_path / "a.txt"])
-    monkeypatch.setattr("capmoe.data.tokens.MAX_BYTES_IN_MEMORY", 70_000)
+    monkeypatch.setattr("capmoe.data.sources.LARGE_TEXT", 70_000)
     monkeypatch.setenv("CAPMOE_CACHE", str(tmp_path / "cache"))
     long, indices = read_tokens([tmp_path / "a.txt"]), np.arange(len(short))
     shutil.rmtree(tmp_path / "cache")

@@ -1,5 +1,6 @@
 """Token shards, tokenizers, and the split into training and held-out text."""
 
+import json
 import os
 import shutil
 import tracemalloc
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from capmoe.core.files import cache_folder
 from capmoe.data.corpus import Corpus
 from capmoe.data.shards import TOKEN_DTYPES
 from capmoe.data.sources import read_tokens
@@ -91,9 +93,9 @@ def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
         ]
 
     expected = [(tokens.fingerprint, all_ids(tokens)) for tokens in read()]
-    (ids,), (scan,) = cache.glob("tokens/*.npy"), cache.glob("shards/*.json")
+    (ids,), (scan,) = cache.glob("tokens/*.bin"), cache.glob("shards/*")
     ids.write_bytes(ids.read_bytes()[:-4096] + bytes(4096))
-    scan.write_text(scan.read_text().replace('"', '"0', 1))
+    scan.write_bytes(scan.read_bytes()[:30] + bytes(4) + scan.read_bytes()[34:])
     again = read()
     shutil.rmtree(cache)
     assert [(tokens.fingerprint, all_ids(tokens)) for tokens in again] == expected
@@ -110,11 +112,11 @@ def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
         ("a.bin", IDS.astype("<i8"), {"token_dtype": "uint32"}, "looks like ids that are wider"),
         ("a.bin", np.frombuffer(llm_c(IDS, 1001), "u1"), {}, "should have 1,001 token ids"),
         ("a.npy", IDS.astype("u4"), {}, "says that it holds uint32, not --token-dtype uint16"),
-        ("a.npy", IDS.reshape(2, -1).T, {}, "is in Fortran order"),
-        ("a.bin", np.zeros(3, "u1"), {}, "is not a whole number"),
+        ("a.npy", IDS.reshape(2, -1).T, {}, "has an unusable header.*Fortran order"),
+        ("a.bin", np.zeros(3, "u1"), {}, "is empty, or is not a whole number"),
         ("a.bin", np.zeros(0, "u1"), {}, "is empty"),
         ("a.npy", IDS - 1, {"token_dtype": None}, "has the token id -1"),
-        ("a.npy", IDS / 2, {}, "must hold integers"),
+        ("a.npy", IDS / 2, {}, "has an unusable header.*must hold integers"),
         ("a.npy", None, {"token_dtype": None}, "does not say what it holds"),
     ],
 )
@@ -162,6 +164,26 @@ def test_text_is_tokenized_once(tmp_path, capsys):
     assert tokens.vocabulary == 300 and len(tokens) < len(text)
     with pytest.raises(ValueError, match=r"cannot load the tokenizer .*a\.txt"):
         load_tokenizer(str(tmp_path / "a.txt"))
+
+
+@pytest.mark.parametrize("kind", ["bytes", "marks the start"])
+def test_a_long_line_is_cut_without_changing_its_ids(tmp_path, kind):
+    tokenizers = pytest.importorskip("tokenizers")
+    line = " ".join(default_text()[:500_000].decode().split()) + "\n"
+    if kind == "bytes":
+        tokenizer = load_tokenizer(str(saved_tokenizer(tmp_path / "tokenizer")))
+    else:  # as Llama 2's tokenizer does
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.normalizer = tokenizers.normalizers.Prepend("▁")
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
+        trainer = tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False)
+        tokenizer.train_from_iterator([line], trainer)
+    (tmp_path / "a.txt").write_text(line)
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": line}))
+    expected = tokenizer.encode(line).ids
+    for name in ("a.txt", "a.jsonl"):
+        shutil.rmtree(cache_folder("tokens"))
+        assert all_ids(read_tokens([tmp_path / name], tokenizer=tokenizer)) == expected
 
 
 @pytest.mark.parametrize("as_bytes", [True, False])

@@ -8,7 +8,7 @@ from capmoe.data.sources import read_tokens
 
 
 def text_of(paths=(), **options):
-    return read_tokens(paths, **options).parts[0].tobytes()
+    return read_tokens(paths, **options).parts[0].take(slice(None)).tobytes()
 
 
 default_text = functools.cache(text_of)

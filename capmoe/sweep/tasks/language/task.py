@@ -60,13 +60,11 @@ def language_task(
     for name in variants:
         try:
             layer = capmoe.MoE(**config.moe_sizes | options_of(name), device="meta")
-            # Routing one token shows whether the backend can run here.
-            capmoe.route(torch.zeros(1, 2, device=device), 1, 1.0, backend=backend)
             if ep_size > 1 and layer.pools:
                 check_whole_pools(layer.pools, ep_size, layer.replicas)
             if layer.balance == "global" and world * preset.accumulate == 1:
                 raise ValueError("a step is one batch, so give --accumulate or several ranks")
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError) as error:
             raise ValueError(f"cannot train the variant {name!r}: {error}") from None
     corpus = Corpus(tokens, context=config.context, batch_size=preset.batch_size)
     batch_tokens = preset.batch_size * config.context
