@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import lzma
 import re
 import shutil
@@ -67,7 +68,7 @@ def _json(path: Path, field: str | None) -> Iterable[object]:
         first = list(itertools.islice(filter(str.strip, file), 2))
         if not first or (len(first) == 2 and re.fullmatch(r"\s*\{.*\}\s*", first[0])):
             return _json_lines(path, field)
-        whole = parse("".join([*first, file.read()]))
+        whole = json.loads("".join([*first, file.read()]))
     if not isinstance(whole, dict):
         return whole if isinstance(whole, list) else [whole]
     names = text_fields(whole, field, required=path.stat().st_size > LARGEST_METADATA)

@@ -85,8 +85,11 @@ def open_shard(path: Path, token_dtype: str | None) -> Shard:
     if count not in (None, size):
         raise ValueError(f"--text {path} should have {count:,} token ids, and has {size:,}")
     shard = Shard(path, dtype, offset, size, identity)
-    if count is None:
-        _check_not_wider(shard)
+    if count is None and _looks_wider(shard):
+        raise ValueError(
+            f"--text {path} looks like ids that are wider than {dtype.name}, since every second "
+            "one is next to 0; check --token-dtype"
+        )
     return shard
 
 
@@ -130,16 +133,12 @@ def _megatron_header(index: Path) -> Header:
     return np.dtype(INDEX_TYPES[code]).newbyteorder("<"), 0, int(lengths.sum(dtype=np.int64))
 
 
-def _check_not_wider(shard: Shard) -> None:
+def _looks_wider(shard: Shard) -> bool:
     """In too narrow a dtype, each id reads as a valid id followed by a very small one."""
     count = min(shard.size, 1 << 15) // 2 * 2
     start = shard.take(slice(0, count)).view(f"<u{shard.dtype.itemsize}")
     small = 4 if shard.dtype.itemsize == 2 else 1
-    if len(start) > 128 and start[1::2].max() < small < start.max():
-        raise ValueError(
-            f"--text {shard.path} looks like ids that are wider than {shard.dtype.name}, since "
-            "every second one is next to 0; check --token-dtype"
-        )
+    return len(start) > 128 and start[1::2].max() < small < start.max()
 
 
 def cached_scan(shard: Shard) -> tuple[int, int, str]:

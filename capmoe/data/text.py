@@ -55,7 +55,7 @@ class TextFile:
             ) from None
         except BadRecord as error:
             raise ValueError(f"--text {self.path}, record {number}, {error}") from None
-        except (OSError, ValueError, EOFError, lzma.LZMAError) as error:
+        except (OSError, ValueError, EOFError, RecursionError, lzma.LZMAError) as error:
             raise ValueError(
                 f"--text {self.path} cannot be read as what its name says ({error}). If the tool "
                 "that made it can read it, unpack or convert it with that"

@@ -118,7 +118,7 @@ def test_compressed_text_and_a_named_field_are_read_together(tmp_path):
         ("a.csv", "text\nB\xe4r".encode("cp1252"), "is not UTF-8 text"),
         ("a.csv", "text\nbear".encode("utf-16"), "is not UTF-8 text"),
         ("a.json", b'[{"q": "a", "a": "b"}]', r"record 1, has no field 'text' \(it has 'q', 'a'"),
-        ("a.json", b'[{"text": "a"}, {"te', "record 1, is not JSON"),
+        ("a.json", b'[{"text": "a"}, {"te', "cannot be read as what its name says .*column 18"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, name, content, message):
