@@ -109,12 +109,7 @@ def compiler_is_loaded() -> bool:
 
 def call_with_side_effects(function: Callable[..., None], *args: object) -> None:
     """Allow `function` to write attributes inside a checkpoint, which Dynamo otherwise refuses."""
-    if torch.compiler.is_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
-            function, *args
-        )
-    else:
-        function(*args)
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
 
 
 def refuse_if_made_in_this_trace(value: object, message: str) -> None:

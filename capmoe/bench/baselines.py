@@ -74,7 +74,7 @@ def _operands(layer: MoE, x: Tensor) -> list[Tensor]:
     return [tensor.to(dtype) for tensor in (x, *layer.experts.weights[:2])]
 
 
-def _swiglu(pre: Tensor) -> Tensor:
+def swiglu(pre: Tensor) -> Tensor:
     gate, up = pre.chunk(2, dim=-1)
     return F.silu(gate) * up
 
@@ -84,7 +84,7 @@ def bmm_bound(layer: MoE, num_tokens: int) -> tuple[Forward, Tensor]:
     up, down = layer.experts.weights[:2]
     rows = expert_capacity(num_tokens, layer.num_experts, 1.0, layer.top_k)
     x = up.new_empty(layer.num_experts, rows, layer.d_model).normal_().requires_grad_()
-    return lambda x: torch.bmm(_swiglu(torch.bmm(x, up.mT)), down.mT), x
+    return lambda x: torch.bmm(swiglu(torch.bmm(x, up.mT)), down.mT), x
 
 
 def _sorted(layer: MoE, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Forward:
@@ -94,7 +94,7 @@ def _sorted(layer: MoE, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> F
         sorted_experts, order = experts.flatten().short().sort(stable=True)
         ends = _segment_ends(sorted_experts, layer.num_experts).int()
         maps = (order // layer.top_k, _inverse(order).view_as(experts), None)
-        hidden = _swiglu(matmul(_Move.apply(x, True, *maps), up, ends))
+        hidden = swiglu(matmul(_Move.apply(x, True, *maps), up, ends))
         # Scaling before the down projection means that its output need not be saved.
         hidden = hidden * gates.flatten().gather(0, order).to(x.dtype)[:, None]
         return _Move.apply(matmul(hidden, down, ends), False, *maps)
@@ -148,7 +148,7 @@ def padded_bmm(layer: MoE, capacity: int) -> Forward:
         row_gates = gates.new_zeros(size + 1).scatter(0, targets, gates.flatten())[:size]
         maps = (token_of_row, rows.where(kept, 0), kept)
         buffers = _Move.apply(x, True, *maps).view(num_experts, capacity, -1)
-        hidden = _swiglu(buffers @ up.mT) * row_gates.to(x.dtype).view(num_experts, capacity, 1)
+        hidden = swiglu(buffers @ up.mT) * row_gates.to(x.dtype).view(num_experts, capacity, 1)
         return _Move.apply((hidden @ down.mT).flatten(0, 1), False, *maps)
 
     return forward

@@ -273,35 +273,23 @@ def _host_times(shape: Shape, rounds: int) -> dict[str, timing.Timing] | Failure
     return timing.interleaved(calls, rounds, torch.device("cpu"))
 
 
-def _isolated_case(shape: Shape, what: str, passes: str, times: Results | Failure) -> Case:
+def _isolated_case(case: Case, passes: str, times: Results | Failure) -> Case:
     """A case that other processes have timed."""
-    case: Case = {**_new_case(shape, what), "pass": passes, "cuda_graph": False}
+    case = {**case, "pass": passes, "cuda_graph": False}
     if isinstance(times, Failure):
         return {**case, "results": {}, "not_timed": {"capmoe": times.reason}}
-    unknown = dict.fromkeys(("tflops", "error", "peak_bytes", "saved_bytes"))
-    return {
-        **case,
-        "results": {name: {**t, **unknown} for name, t in times.items()},
-        "not_timed": {},
-    }
+    return {**case, "results": times, "not_timed": {}}
 
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     if shape == SHAPES["host"] and settings.device.type != "cuda":
         call = functools.partial(_host_times, shape, settings.rounds)
-        yield _isolated_case(
-            shape, "host", "forward", *run_isolated([call], HOST_TIMEOUT_SECONDS, 1, "spawn")
-        )
-        return
-    if shape == SHAPES["replicas"]:
-        times = time_on_ranks(shape, settings.rounds)
-        yield {
-            **_isolated_case(shape, "two CPU ranks", "forward+backward", times),
-            "router": "skewed",
-        }
-        return
-    yield from layer_cases(shape, settings)
-    if not shape.decoding:
-        yield from autocast_cases(shape, settings)
-        yield from option_cases(shape, settings)
-        yield from routing_cases(shape, settings)
+        times = run_isolated([call], HOST_TIMEOUT_SECONDS, 1, "spawn")
+        yield _isolated_case(_new_case(shape, "host"), "forward", *times)
+    elif shape == SHAPES["replicas"]:
+        case = _new_case(shape, "two CPU ranks", "skewed")
+        yield _isolated_case(case, "forward+backward", time_on_ranks(shape, settings.rounds))
+    else:
+        yield from layer_cases(shape, settings)
+        for more_cases in () if shape.decoding else (autocast_cases, option_cases, routing_cases):
+            yield from more_cases(shape, settings)

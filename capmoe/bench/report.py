@@ -17,7 +17,7 @@ from capmoe.core.provenance import environment, installed_version
 FORMAT_VERSION = 1
 BASELINE_PACKAGES = ("transformers", "liger-kernel", "llama-cpp-python")
 # Tables show these metrics as percentages.
-SHARES = ("spread", "hit_rate", "same_top_token")
+SHARES = ("spread", "hit_rate")
 
 # This maps each contestant to its metrics. A metric is None where it cannot be measured.
 Results = Mapping[str, Mapping[str, float | None]]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from capmoe.bench.baselines import swiglu
 from capmoe.bench.shapes import Shape
 from capmoe.core.config import route_options
 from capmoe.core.records import ExpertNeeds, ExpertWeights, Routed, RouteInputs
@@ -16,14 +17,9 @@ from capmoe.kernels.experts.weight_grad import weight_grad
 from capmoe.kernels.tiles.matmul import Problem, Tile
 from capmoe.ops.routing import route_logits
 from capmoe.reference import grouped_linear, linear_weight_grads
-from capmoe.reference.activations import activate
 
 ACTIVATION = "swiglu"
 FORWARD_STAGES = ("up", "down")
-
-
-def _swiglu(pre: Tensor) -> Tensor:
-    return activate(ACTIVATION, *pre.chunk(2, 1))
 
 
 class Stages:
@@ -95,10 +91,10 @@ class Stages:
 
         if stage == "up":
             pre = matmul(x, weights.up, False)
-            return [_swiglu(pre.float()), pre][: 1 if self.shape.decoding else 2]
+            return [swiglu(pre.float()), pre][: 1 if self.shape.decoding else 2]
         if stage == "hidden_grad":
             product = matmul(x, weights.down, True).float()
-            hidden = _swiglu(pre := pre.float().requires_grad_())
+            hidden = swiglu(pre := pre.float().requires_grad_())
             (d_pre,) = torch.autograd.grad(hidden, pre, product * gates)
             return [d_pre, hidden.detach() * gates, (product * hidden.detach()).sum(1)]
         if stage == "down":

@@ -160,9 +160,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError(f"{flag} needs --pools: the number of devices that will hold the experts")
     if args.save_model and (not args.place or Path(args.model).is_file()):
         raise ValueError("--save-model needs --place, and a checkpoint that is not a GGUF file")
-    if args.save_model and args.save_model.resolve() in map(
-        Path.resolve, (args.out, Path(args.model))
-    ):
+    in_use = args.out.resolve(), Path(args.model).resolve()
+    if args.save_model and args.save_model.resolve() in in_use:
         raise ValueError("--save-model needs a folder of its own, apart from MODEL and --out")
 
 

@@ -41,6 +41,7 @@ CLASSES = {
     "LimitedExperts": f"{_TRANSFORMERS}.modules:LimitedExperts",
     "DecoderForward": f"{_TRANSFORMERS}.hooks:DecoderForward",
     "Generate": f"{_TRANSFORMERS}.hooks:Generate",
+    "GetStoppingCriteria": f"{_TRANSFORMERS}.hooks:GetStoppingCriteria",
     "SavePretrained": f"{_TRANSFORMERS}.hooks:SavePretrained",
     "LoadHook": f"{_TRANSFORMERS}.hooks:LoadHook",
 }

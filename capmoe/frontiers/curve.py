@@ -30,9 +30,8 @@ def pool_loads(
         counts = torch.column_stack([ends - loads, ends[:, -1], loads.new_tensor(tokens)])
         plans = (plan_replicas(call, 0, table, options, "torch") for call in counts.split(1))
         return torch.stack([plan.loads[:3] for plan in plans], 1)
-    rows = Layout(config.num_experts, config.pools or config.num_experts, table).sum_by_device(
-        loads
-    )
+    layout = Layout(config.num_experts, config.pools or config.num_experts, table)
+    rows = layout.sum_by_device(loads)
     return torch.stack([rows, rows, torch.zeros_like(rows)])
 
 

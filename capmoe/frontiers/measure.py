@@ -87,9 +87,8 @@ def evaluating(
 
         for name, layer in moe_layers(model).items():
             factor = factors[name] if isinstance(factors, Mapping) else factors
-            override(
-                layer, "routing", layer.configured(eval_capacity_factor=factor, **options or {})
-            )
+            config = layer.configured(eval_capacity_factor=factor, **options or {})
+            override(layer, "routing", config)
             override(layer.state, "has_warned_of_tiny_capacity", True)
             override(layer.state, "latest", None)
             if uncalibrated:

@@ -82,10 +82,9 @@ def _values(frontier: "Frontier", point: Point) -> dict[str, Any]:
     values = {name: getattr(point, name, None) for name in COLUMNS}
     if not frontier.perplexity:
         del values["perplexity"]
+    factor = "per layer" if point.layer_factors else factor_text(point.capacity_factor)
     return values | {
-        "capacity_factor": "per layer"
-        if point.layer_factors
-        else factor_text(point.capacity_factor),
+        "capacity_factor": factor,
         "capacity": int(point.capacity) if point.capacity.is_integer() else point.capacity,
         "meets_gate": frontier.meets_gate(point),
         "seeds": len(point.seeds) or None,

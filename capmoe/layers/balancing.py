@@ -90,10 +90,8 @@ def check_same_layers(layers: dict[str, MoE], group: "dist.ProcessGroup | None")
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     if not is_distributed() or is_capturing:
         return
-    key, counts = (
-        (group or dist.group.WORLD, *layers),
-        next(iter(layers.values())).state.rank_checks,
-    )
+    key = (group or dist.group.WORLD, *layers)
+    counts = next(iter(layers.values())).state.rank_checks
     counts[key] = count = counts.get(key, 0) + 1
     if count > (1 if group else LAST_CHECKED_CALL) or count.bit_count() > 1:
         return

@@ -94,20 +94,22 @@ class LayerState:
         if record.compiled:
             if scope.collector is not None:
                 scope.collector.copy_results(record)
-            _compat.call_with_side_effects(self._keep, record, scope)
+            _compat.call_with_side_effects(self._record_compiled, record, scope)
         elif _compat.backward_number() < 0:
             if not record.grad_enabled:
                 record.note_predecessor(self.watched_latest())
             if record.is_for_training:
                 self._history.training_threads.add(threading.get_ident())
             record.watch(self.loss_check, self._threads.current.block)
-            self._keep(record, scope)
+            self.latest = record
+            if scope.collector is not None:
+                scope.collector.add(record)
 
-    def _keep(self, record: CallRecord, scope: Scope) -> None:
+    def _record_compiled(self, record: CallRecord, scope: Scope) -> None:
         self.latest = record
         if scope.collector is not None:
             scope.collector.add(record)
-        if record.compiled and record.grad_enabled:
+        if record.grad_enabled:
             self._earlier_unwatched, self._unwatched = self._unwatched, record
 
     def watched_latest(self) -> CallRecord | None:

@@ -20,9 +20,8 @@ _BIAS_FIELDS = ("is_present", "load", "master", "calibrated", "uncalibrated")
 
 def pickled_state(layer: "MoE", attributes: State) -> State:
     """The layer's attributes, with its options and bias as plain data, and without its calls."""
-    return {
-        name: value for name, value in attributes.items() if name not in ("routing", "state")
-    } | {
+    plain = {name: value for name, value in attributes.items() if name not in ("routing", "state")}
+    return plain | {
         "options": layer.routing.values(*Kind),
         "expert_bias": {name: getattr(layer.expert_bias, name) for name in _BIAS_FIELDS},
     }

@@ -70,9 +70,8 @@ def calls_of_step(
     """
     if use == "backward" or any(r.awaits_backward or r.reentrant for _, _, r in calls):
         return [call for call in calls if call.record.is_for_training and not call.record.finished]
-    if backwards := [
-        record.finished_by for _, _, record in calls if record.finished_by is not None
-    ]:
+    backwards = [record.finished_by for _, _, record in calls if record.finished_by is not None]
+    if backwards:
         calls = [
             call
             for call in calls
@@ -160,12 +159,11 @@ def metrics_of(calls: list[LayerCall]) -> dict[str, Tensor]:
     for name in dict.fromkeys(call.name for call in calls):
         layer_calls = [call for call in calls if call.name == name]
         counts = summed_stats(layer_calls)
+        load = counts.load
         by_layer[name] = {
             **rates(counts),
-            "max_load_ratio": counts.load.max()
-            * len(counts.load)
-            / counts.assignments.clamp(min=1),
-            "idle_experts": (counts.load == 0).sum(),
+            "max_load_ratio": load.max() * len(load) / counts.assignments.clamp(min=1),
+            "idle_experts": (load == 0).sum(),
             **_mean_losses(layer_calls),
         }
 

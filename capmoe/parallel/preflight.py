@@ -88,10 +88,8 @@ def _checked_settings(
             )
             facts[f"experts.{key} of {where}"] = ", ".join(state)
         if max_tokens is not None or layer.replicas:  # the buffers and the plan depend on these
-            for option, value in (
-                {"top_k": layer.top_k} | layer.routing.values(Kind.CAPACITY)
-            ).items():
-                facts[f"{option} of {where}"] = value
+            options = {"top_k": layer.top_k} | layer.routing.values(Kind.CAPACITY)
+            facts |= {f"{option} of {where}": value for option, value in options.items()}
     checked_rules(model, layouts_of(model))
     return facts
 

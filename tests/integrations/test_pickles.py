@@ -29,6 +29,7 @@ def unpickled(model):
 def test_a_pickle_names_no_class_of_ours(name):
     model = MODELS[name]()
     results(model, text_batch(padded=True))
+    model.generate(text_batch()["input_ids"], max_new_tokens=1)
     opcodes = pickletools.genops(pickle.dumps(model, protocol=2))
     names = {argument for opcode, argument, _ in opcodes if opcode.name == "GLOBAL"}
     assert {name for name in names if "capmoe" in name.lower()} == {"capmoe _unpickle"}

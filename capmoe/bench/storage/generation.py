@@ -63,21 +63,12 @@ def _run(engine: Engine, ids: list[int]) -> tuple[dict[str, float], Tensor]:
     return speeds, torch.stack(logits).log_softmax(1)
 
 
-def _medians(rounds: list[dict[str, dict[str, float]]]) -> Results:
+def _medians(rounds: list[dict[str, dict[str, float]]]) -> dict[str, dict[str, float]]:
     """The median over the rounds of each metric of each contestant."""
     return {
         name: {metric: median(rows[name][metric] for rows in rounds) for metric in row}
         for name, row in rounds[0].items()
     }
-
-
-def _warm_round(engines: dict[str, Engine], ids: list[int]) -> dict[str, dict[str, float]]:
-    runs = {name: _run(engine, ids) for name, engine in engines.items()}
-    _, ours = runs["capmoe"]
-    for row, theirs in runs.values():
-        row["same_top_token"] = (theirs.argmax(1) == ours.argmax(1)).float().mean().item()
-        row["divergence"] = (ours.exp() * (ours - theirs)).sum(1).mean().item()
-    return {name: row for name, (row, _) in runs.items()}
 
 
 def _warm(path: Path, ids: list[int], rounds: int) -> Results:
@@ -88,8 +79,13 @@ def _warm(path: Path, ids: list[int], rounds: int) -> Results:
     }
     if importlib.util.find_spec("llama_cpp"):
         engines["llama.cpp"] = _llama_cpp(path)
-    _warm_round(engines, ids)  # this compiles the kernels and reads the file
-    return _medians([_warm_round(engines, ids) for _ in range(rounds)])
+    # This first run also compiles the kernels and reads the file.
+    log_probs = {name: _run(engine, ids)[1] for name, engine in engines.items()}
+    results = _medians([{n: _run(e, ids)[0] for n, e in engines.items()} for _ in range(rounds)])
+    ours = log_probs["capmoe"]
+    for name, theirs in log_probs.items():
+        results[name]["divergence"] = (ours.exp() * (ours - theirs)).sum(1).mean().item()
+    return results
 
 
 def _cold(path: Path, ids: list[int], hints: bool, predict: bool) -> dict[str, float]:

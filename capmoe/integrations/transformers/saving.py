@@ -209,9 +209,8 @@ def _native_model(model: PreTrainedModel) -> PreTrainedModel | None:
     family = type(config).__name__.removesuffix("Config")
     native_family = NATIVE.get(family)
     kind = getattr(transformers, type(model).__name__.replace(family, native_family or "", 1), None)
-    if not (
-        native_family and kind and layers and type(model).__module__.startswith("transformers.")
-    ):
+    is_unmodified = type(model).__module__.startswith("transformers.")
+    if not (native_family and kind and layers and is_unmodified):
         return None
     sizes = {(layer.num_experts, layer.top_k, layer.d_hidden) for layer in layers.values()}
     upcycled = {int(name.split(".")[-2]) for name in layers}

@@ -337,10 +337,8 @@ def changed_weights(base: PreTrainedModel, settings: ModelSettings) -> Iterator[
             yield key
     for name, layer in named_layers(base).items():
         if (saved := settings.layers[name]).expert:
-            first = (saved_order(layer, saved) or range(layer.num_experts))[
-                (saved.order or [0]).index(0)
-            ]
-            index = (first, 0, slice(len(saved.expert)))
+            order = saved_order(layer, saved) or range(layer.num_experts)
+            index = (order[(saved.order or [0]).index(0)], 0, slice(len(saved.expert)))
             sample = _read(unwrapped(layer.experts), "down_proj", index).tolist()
             if not _is_same_sample(sample, saved.expert):
                 yield f"{name}.experts"
