@@ -86,6 +86,7 @@ def _frontier(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None
     for source, is_used, excluded in (
         ("MODEL", args.model, LOG_FLAGS),
         ("a log", not args.model, changed - {*of_logs, "factors", "out"}),
+        ("--counts", args.counts, ["tokens_per_batch"]),
         ("--settings", args.settings, SEARCH_FLAGS),
     ):
         if is_used and (names := changed.intersection(excluded)):

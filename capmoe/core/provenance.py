@@ -2,7 +2,6 @@
 
 import platform
 from importlib import metadata
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -16,26 +15,17 @@ def installed_version(package: str) -> str:
 
 
 def environment(model: nn.Module) -> dict[str, str]:
-    found = {
+    facts = {
         "capmoe": installed_version("capmoe"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": installed_version("triton"),
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": _cpu_name(),
+        "cpu": str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()),
         "threads": str(torch.get_num_threads()),
     }
     device = next(model.parameters()).device
-    found["device"] = device.type
+    facts["device"] = device.type
     if device.type == "cuda":
-        found.update(gpu=torch.cuda.get_device_name(device), cuda=str(torch.version.cuda))
-    return found
-
-
-def _cpu_name() -> str:
-    # On Linux, platform.processor() gives the architecture at best.
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+        facts.update(gpu=torch.cuda.get_device_name(device), cuda=str(torch.version.cuda))
+    return facts

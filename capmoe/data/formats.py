@@ -8,24 +8,22 @@ import lzma
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from capmoe.data.records import BadRecord, parse, text_fields
+from capmoe.data.records import KNOWN_KEYS, BadRecord, parse, text_fields
 
 if TYPE_CHECKING:
     from pyarrow import DataType, RecordBatch, Schema
 
 CODECS = {f".{codec}": codec for codec in ("gzip", "bz2", "zstd", "lz4", "xz")}
 CODECS |= {".gz": "gzip", ".zst": "zstd"}
-SNIFFED_BYTES = 4096
-HAS_NUL = "it has NUL bytes, as UTF-16 and binary files do"
 ROWS_AT_ONCE = 256
 LONGEST_CSV_FIELD = 1 << 24
 LARGEST_METADATA = 1 << 16
 QUOTED_CELL = re.compile(r'(?<![^\t])"[^"\t]*(""[^"\t]*)*"(?![^\t\n])')  # in a line of a TSV
-CHAT_CELL = re.compile(r"""\[\{["'](role|from|content)["']:""")
+CHAT_CELL = re.compile(r"""\[\{.*?["'](role|from)["']: ?["'](system|user|human)["']""")
 
 
 class NotText(Exception):
@@ -51,9 +49,6 @@ def _open_bytes(path: Path) -> IO[bytes]:
 
 
 def open_text(path: Path) -> IO[str]:
-    with _open_bytes(path) as file:
-        if b"\0" in file.read(SNIFFED_BYTES).partition(b"\n")[0]:
-            raise UnicodeError(HAS_NUL)
     return io.TextIOWrapper(_open_bytes(path), "utf-8-sig")
 
 
@@ -74,8 +69,8 @@ def _json(path: Path, field: str | None) -> Iterable[object]:
     names = text_fields(whole, field, required=path.stat().st_size > LARGEST_METADATA)
     if any(isinstance(whole[name], str | list) for name in names):
         return [whole]
-    # By default, pandas writes each column as an object whose keys are the rows' numbers.
-    if names and all(isinstance(whole[x], dict) and "".join(whole[x]).isdigit() for x in names):
+    # By default, pandas writes each column as an object whose keys are the rows' labels.
+    if names and all(isinstance(column, dict) for column in whole.values()):
         return ({name: whole[name].get(row) for name in names} for row in whole[names[0]])
     raise NotText(f"--text {path} has no text in a field {field or 'text'!r}; give --field")
 
@@ -167,22 +162,20 @@ def _rows(batches: Iterable["RecordBatch"], names: list[str]) -> Iterator[object
         is_encoded = re.search("json|binary", str(batch.schema.types))  # decoding takes time
         for start in range(0, len(batch), ROWS_AT_ONCE):
             rows = batch.slice(start, ROWS_AT_ONCE).to_pylist()
-            yield from map(_decoded, rows, itertools.repeat(batch.schema)) if is_encoded else rows
+            yield from (_decoded(x, batch.schema, names) for x in rows) if is_encoded else rows
 
 
-def _decoded(value: object, declared: "DataType | Schema") -> object:
-    """Decode the parts of a value whose declared type is JSON or binary."""
+def _decoded(value: object, kind: "DataType | Schema", keys: Container[str] = KNOWN_KEYS) -> object:
+    """Decode the text whose declared type is JSON or binary. Other keys may hold an image."""
     if isinstance(value, list):
-        return [_decoded(item, declared.value_type) for item in value]
+        return [_decoded(item, getattr(kind, "value_type", None)) for item in value]
     if isinstance(value, dict):
-        return {key: _decoded(item, declared.field(key).type) for key, item in value.items()}
-    if isinstance(value, str) and getattr(declared, "extension_name", None) == "arrow.json":
+        return {k: _decoded(x, kind.field(k).type) if k in keys else x for k, x in value.items()}
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return parse(value)
     return value.decode() if isinstance(value, bytes) else value
 
 
-READERS = {
-    ".jsonl": _json_lines, ".ndjson": _json_lines, ".jsonlines": _json_lines, ".jl": _json_lines,
-    ".json": _json, ".csv": _csv, ".tsv": _csv,
-    ".parquet": _parquet, ".pq": _parquet, ".arrow": _arrow, ".feather": _arrow,
-}  # fmt: skip
+READERS = {".json": _json, ".csv": _csv, ".tsv": _csv, ".arrow": _arrow, ".feather": _arrow}
+READERS |= dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl"), _json_lines)
+READERS |= dict.fromkeys((".parquet", ".pq"), _parquet)

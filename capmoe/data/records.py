@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Collection
 
 CHAT_FIELDS = ("messages", "conversations")
@@ -11,6 +12,7 @@ DEFAULT_FIELDS = ("text", *CHAT_FIELDS)
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CONTENT_KEYS, TOOL_KEYS = ("content", "value", "text"), ("tool_calls", "function_call")
 KNOWN_KEYS = {*REASONING_KEYS, *CONTENT_KEYS, "role", "from", "type", "name"}
+ARRAY = re.compile(r'\[\s*[{"\]]')  # a table's cell may hold a chat as JSON
 
 
 class BadRecord(ValueError):
@@ -18,7 +20,7 @@ class BadRecord(ValueError):
 
 
 def text_fields(names: Collection[str], field: str | None, required: bool = True) -> list[str]:
-    """The names that may hold the text. Case and spaces matter only if a name matches exactly."""
+    """The names that may hold the text. If none matches exactly, case and spaces are ignored."""
     wanted = (field,) if field else DEFAULT_FIELDS
     matches = [name for name in wanted if name in names] or [
         name for key in wanted for name in names if name.strip().lower() == key.lower()
@@ -46,7 +48,7 @@ def text_of(record: object, field: str | None, fields: set[str], unread: set[str
     for name in text_fields(record, field):
         if (value := record[name]) not in (None, ""):
             fields.add(name)
-            is_cell = isinstance(value, str) and value[0] == "[" and name.lower() in CHAT_FIELDS
+            is_cell = isinstance(value, str) and name.lower() in CHAT_FIELDS and ARRAY.match(value)
             return _joined(parse(value) if is_cell else value, unread)
     return ""
 
@@ -61,12 +63,14 @@ def _joined(value: object, unread: set[str]) -> str:
 
 
 def _parts_of(turn: object, unread: set[str]) -> object:
+    if isinstance(turn, str) and turn.startswith('{"role"'):  # pandas loses Arrow's JSON type
+        turn = parse(turn)
     if not isinstance(turn, dict):
         return turn
-    reasoning = next(filter(None, map(turn.get, REASONING_KEYS)), None)
+    reasoning = next((x for x in map(turn.get, REASONING_KEYS) if x and isinstance(x, str)), None)
     content = next((turn[key] for key in CONTENT_KEYS if turn.get(key) is not None), None)
     is_known = reasoning or not turn.keys().isdisjoint((*CONTENT_KEYS, *TOOL_KEYS))
     if not is_known and turn.get("type", "text") == "text":  # another type may be an image
         raise BadRecord(f"has a turn with no 'content' (it has {', '.join(map(repr, turn))})")
     unread.update(filter(turn.get, turn.keys() - KNOWN_KEYS))
-    return [reasoning, content] if reasoning and content else reasoning or content
+    return "\n".join(filter(None, [reasoning, _joined(content, unread)]))

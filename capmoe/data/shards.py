@@ -75,9 +75,7 @@ def open_shard(path: Path, token_dtype: str | None) -> Shard:
             f"one of {', '.join(TOKEN_DTYPES)}"
         )
     if dtype is not None and token_dtype not in (None, dtype.name):
-        raise ValueError(
-            f"--text {path} says that it holds {dtype.name}, not --token-dtype {token_dtype}"
-        )
+        raise ValueError(f"--text {path} holds {dtype.name}, not --token-dtype {token_dtype}")
     dtype = np.dtype(token_dtype).newbyteorder("<") if dtype is None else dtype
     size, rest = divmod(path.stat().st_size - offset, dtype.itemsize)
     if rest or size <= 0:

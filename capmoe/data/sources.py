@@ -123,9 +123,10 @@ def _walk(
             folders.clear()
             continue
         seen.add(real)
-        left_out |= {Path(folder, x): "hidden" for x in folders + names if x.startswith(HIDDEN)}
-        left_out |= dict.fromkeys(_outside_index(Path(folder), names), "not the data set's rows")
-        folders[:] = sorted({name for name in folders if not name.startswith(HIDDEN)} - set(skip))
+        skipped = dict.fromkeys(_outside_index(Path(folder), {*folders, *names}), "not indexed")
+        skipped |= {name: "hidden" for name in folders + names if name.startswith(HIDDEN)}
+        left_out |= {Path(folder, name): reason for name, reason in skipped.items()}
+        folders[:] = sorted(set(folders) - {*skipped, *skip})
         for path in (Path(folder, name) for name in sorted(names)):
             if not path.is_file():
                 left_out[path] = "a broken link or a device"
@@ -133,21 +134,24 @@ def _walk(
                 yield path
 
 
-def _outside_index(folder: Path, names: list[str]) -> list[Path]:
-    """A folder of `datasets` also holds the caches of `map`, and maybe an earlier save's files."""
-    if "dataset_info.json" not in names:
-        return []
+def _outside_index(folder: Path, names: set[str]) -> set[str]:
+    """What Hugging Face's libraries keep beside a data set: caches, and earlier saves' files."""
+    if {"blobs", "snapshots"} <= names:  # in the hub's cache, the snapshots link to the blobs
+        return names - {"snapshots"}
     tables = {name for name in names if name.endswith(".arrow")}
-    listed = {name for name in tables if not name.startswith("cache-")}
-    if "state.json" in names:  # this is the index that `save_to_disk` writes
-        try:
-            index = json.loads((folder / "state.json").read_bytes())["_data_files"]
-            listed = {entry["filename"] for entry in index}
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"--text {folder} has an unreadable state.json ({error!r})") from None
+    try:
+        if "dataset_dict.json" in names:
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            return {name for name in names if (folder / name / "state.json").exists()} - {*splits}
+        if not (tables and {"dataset_info.json", "state.json"} <= names):
+            return {name for name in tables if re.fullmatch(r"cache-[0-9a-f]{16}.*", name)}
+        index = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        listed = {entry["filename"] for entry in index}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"--text {folder} has an unreadable index ({error!r})") from None
     if missing := listed - tables:
         raise ValueError(f"--text {folder} lacks {min(missing)}, which its state.json lists")
-    return [folder / name for name in ("dataset_info.json", *sorted(tables - listed))]
+    return tables - listed
 
 
 def _read(files: list[TextFile], metadata: Collection[Path], left_out: LeftOut) -> list[TextFile]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import lzma
 import re
 import unicodedata
@@ -9,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from capmoe.data.formats import CODECS, HAS_NUL, READERS, NotText, format_of, open_text
+from capmoe.data.formats import CODECS, READERS, NotText, format_of, open_text
 from capmoe.data.records import BadRecord, text_fields, text_of
 
 PIECE_CHARACTERS = 1 << 16
 # A long line is cut before a single space, as tokenizers do, or else after any character.
-CUTS = re.compile(r"(?<=\S) \S"), re.compile(r"(?<=\S)\s*[\w!-~]")
+CUTS = re.compile(r"(?<=\S) \S"), re.compile(r"(?<=\S)\s*[\0\w!-~]")
 
 
 class TextFile:
@@ -28,10 +29,11 @@ class TextFile:
         self.unread: set[str] = set()  # the keys of chats' turns that are not trained on
 
     def has_text_field(self) -> bool:
+        """A `.json` file with one object is not counted, since a licence or a config may be one."""
         try:
-            records = self.reader(self.path, self.field) if self.reader else ()
-            first = next(filter(None, records), None)
-            return isinstance(first, dict) and any(text_fields(first, self.field))
+            records = filter(None, self.reader(self.path, self.field) if self.reader else ())
+            record = next(itertools.islice(records, self.path.suffix == ".json", None), None)
+            return isinstance(record, dict) and any(text_fields(record, self.field))
         except (ValueError, NotText):
             return False
 
@@ -43,7 +45,7 @@ class TextFile:
                 start = self.size
                 for piece in _normalized(document):
                     if "\0" in piece and not self.reader:
-                        raise UnicodeError(HAS_NUL)
+                        raise UnicodeError("it has NUL bytes, as UTF-16 and binary files do")
                     sha256.update(data := piece.encode())
                     self.size, self.count = self.size + len(data), self.count + 1
                     yield piece

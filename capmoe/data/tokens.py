@@ -101,8 +101,7 @@ def tokenize(files: Sequence[TextFile], tokenizer: "Tokenizer") -> Tokens:
     """Tokenize into the cache, unless the ids are there."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    vocabulary = vocabulary_of(tokenizer)
-    dtype = "uint16" if vocabulary <= 2**16 else "uint32"
+    dtype = "uint16" if (vocabulary := vocabulary_of(tokenizer)) <= 2**16 else "uint32"
     key = "".join([tokenizer.to_str(), *(file.digest or "" for file in files)])
     path = cache_folder("tokens") / f"{hashlib.sha256(key.encode()).hexdigest()}.bin"
     # The lock lets one of a node's ranks do the work for all of them.
@@ -123,7 +122,7 @@ def tokenize(files: Sequence[TextFile], tokenizer: "Tokenizer") -> Tokens:
 
 
 def _encoded(files: Sequence[TextFile], tokenizer: "Tokenizer") -> Iterator[list[int]]:
-    """Some tokenizers mark the start of a text, so a cut line continues after an omitted dot."""
+    """Some tokenizers mark where a text starts, so "." goes before a cut line, and is dropped."""
     pieces = (piece for file in files for piece in file.pieces())
     dot, previous = len(tokenizer.encode(".", add_special_tokens=False)), "\n"
     while batch := list(itertools.islice(pieces, PIECES_AT_ONCE)):

@@ -23,7 +23,7 @@ from capmoe.frontiers.measure import (
     evaluate,
     evaluate_on_ranks,
     evaluating,
-    even_sample,
+    random_sample,
     run_batch,
 )
 from capmoe.frontiers.result import Change
@@ -109,13 +109,13 @@ def _sample(
     max_tokens: int,
     gather: Gather,
 ) -> list[object]:
-    """An even sample of the batches, which holds about `max_tokens` over all ranks."""
+    """A sample of the batches, which holds about `max_tokens` over all ranks."""
     kept = list(itertools.islice(batches, 1))
     if not all(gather(len(kept))):
         raise ValueError("batches must hold at least one batch, got none")
     tokens = max(layer.tokens for layer in evaluate(model, kept, forward).layers)
     max_batches = max(max_tokens // max(sum(gather(tokens)), 1), 1)
-    kept = even_sample(itertools.chain(kept, batches), max_batches)
+    kept = random_sample(itertools.chain(kept, batches), max_batches)
     if len(set(counts := gather(len(kept)))) > 1:
         raise ValueError(f"every rank must give as many batches, but their samples have {counts}")
     return kept

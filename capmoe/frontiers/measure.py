@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import operator
+import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from heapq import nsmallest
 from itertools import zip_longest
 from statistics import fmean, median
 from typing import Any, TypeVar
@@ -56,15 +58,10 @@ def collect_batches(batches: Iterable[object], name: str, forward: Forward | Non
     return batches
 
 
-def even_sample(items: Iterable[Item], limit: int) -> list[Item]:
-    """Keep every n-th item, and double n whenever more than `limit` are kept."""
-    kept, stride = [], 1
-    for number, item in enumerate(items):
-        if number % stride == 0:
-            kept.append(item)
-        if len(kept) > limit:
-            kept, stride = kept[::2], 2 * stride
-    return kept
+def random_sample(items: Iterable[Item], limit: int) -> list[Item]:
+    """At most `limit` items, in order. Every n-th item would miss whatever has a period."""
+    rng = random.Random(0)
+    return [item for _, item in sorted(nsmallest(limit, enumerate(items), lambda _: rng.random()))]
 
 
 @contextlib.contextmanager

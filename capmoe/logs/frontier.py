@@ -14,7 +14,7 @@ from capmoe.core.checks import check_int
 from capmoe.core.config import RoutingConfig
 from capmoe.core.files import write_atomically
 from capmoe.frontiers.curve import Curve, count_loads
-from capmoe.frontiers.measure import Factors, check_factors, even_sample
+from capmoe.frontiers.measure import Factors, check_factors, random_sample
 from capmoe.frontiers.points import Point
 from capmoe.frontiers.result import Frontier, Limits
 from capmoe.frontiers.search import find_points
@@ -30,9 +30,11 @@ class LogFrontier(Frontier):
 
     @property
     def verdict(self) -> str:
+        first = self.points[0].layers[0]
         return (
-            f"{super().verdict} This is counted from {self.points[0].batches} batches of a log, "
-            "which has no loss. In a model, drops would also change the later layers' routes."
+            f"{super().verdict} This is counted from {first.calls} batches of a log, read as "
+            f"{len(self.placement)} layers with top-{first.assignments // first.tokens} routing. "
+            "A log has no loss. In a model, drops would also change the later layers' routes."
         )
 
     def write(self, folder: str | os.PathLike[str], title: str = "Logged routes") -> list[Path]:
@@ -69,11 +71,11 @@ def frontier_from_log(
     elif counts is not None and top_k and routes is None and num_experts is None:
         num_experts, calls = open_log(counts).shape[2], read_counts(counts, top_k)
     else:
-        raise ValueError("give either routes and num_experts, or counts and top_k")
+        raise ValueError("routes need num_experts (--num-experts), and counts need top_k (--top-k)")
     pooled = RoutingConfig(num_experts=num_experts, top_k=top_k, pools=pools)
     borrowing = replace(pooled, replicas=replicas or 0)
-    if len(sample := even_sample(calls, MAX_CALLS)) < 1 + place:
-        raise ValueError(f"the log fills {len(sample)} batches, and needs at least {1 + place}")
+    if len(sample := random_sample(calls, MAX_CALLS)) < 1 + place:
+        raise ValueError(f"the log fills {len(sample)} batches, too few: lower tokens_per_batch")
     by_layer, half = torch.stack(sample, 1), place * len(sample) // 2
     together = (load.T @ load for load in by_layer[:, :half].double())
     placement = [tuple(best_order(layer, pools or 1).tolist()) for layer in together]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from pickle import UnpicklingError
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ def open_log(log: Log) -> Array:
     if isinstance(data, Mapping):
         if len(data) < 2 or len({getattr(ids, "shape", None) for ids in data.values()}) > 1:
             raise ValueError(f"a dict must hold several layers' ids of one shape, got {list(data)}")
-        data = torch.stack(list(data.values()), -2)
+        data = torch.stack([torch.as_tensor(ids) for ids in data.values()], -2)
     if not isinstance(data, Array) or data.ndim < 3 or 0 in data.shape:
         shape = tuple(data.shape) if isinstance(data, Array) else type(data).__name__
         raise ValueError(f"a log must be [tokens, layers, k] or [calls, layers, E], got {shape}")
@@ -41,7 +42,8 @@ def _load(path: Path) -> object:
         data = np.load(path, mmap_mode="r")
         return _only_array(data) if isinstance(data, Mapping) else data
     except Exception as error:  # each library has errors of its own
-        raise ValueError(f"{path} is not a .npy, .npz, .pt or .safetensors log: {error}") from error
+        reason = "it holds more than tensors" if isinstance(error, UnpicklingError) else error
+        raise ValueError(f"{path} is no usable .npy, .npz, .pt or safetensors: {reason}") from None
 
 
 def _only_array(arrays: Mapping[str, Array]) -> Array:
@@ -55,7 +57,7 @@ def count_routes(log: Log, num_experts: int, size: int, zero_is_expert: bool) ->
     ids = open_log(log)
     is_mapped = isinstance(log, str | os.PathLike) and Path(log).suffix in (".npy", ".safetensors")
     layers, filled = ids.shape[1], 0
-    loads = torch.zeros(layers, 1 + num_experts, dtype=torch.int64, device="cpu")  # -1 counts first
+    loads = torch.zeros(layers, 1 + num_experts, dtype=torch.int64, device="cpu")  # 0 is padding
     for start in range(0, len(ids), TOKENS_AT_ONCE):
         ids = open_log(log) if is_mapped else ids  # a new mapping lets go of the pages read so far
         rows = read_ids(ids[start : start + TOKENS_AT_ONCE], num_experts, zero_is_expert).cpu()

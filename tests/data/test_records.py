@@ -91,9 +91,10 @@ def test_chats_with_tool_calls_images_and_empty_fields_are_read(tmp_path):
 def test_pandas_files_give_the_same_text(tmp_path):
     frame = pytest.importorskip("pandas").DataFrame(ROWS)
     frame.to_json(tmp_path / "df.json")
+    frame.set_axis(list("abcde")).to_json(tmp_path / "labelled.json")
     frame.to_parquet(tmp_path / "df.parquet.gzip", compression="gzip")
     frame.to_csv(tmp_path / "df.tsv", sep="\t")
-    assert [text_of([path]) for path in tmp_path.iterdir()] == [EXPECTED] * 3
+    assert [text_of([path]) for path in tmp_path.iterdir()] == [EXPECTED] * 4
 
 
 def test_a_chat_gives_the_same_text_in_every_format(tmp_path, capsys):
@@ -133,10 +134,31 @@ def test_a_saved_data_set_is_read_by_its_index(tmp_path):
         text_of([tmp_path])
 
 
+def test_old_splits_and_the_hubs_blobs_are_left_out(tmp_path):
+    datasets, folder = pytest.importorskip("datasets"), tmp_path / "snapshots"
+    datasets.DatasetDict(old=datasets.Dataset.from_dict({"text": ["old"]})).save_to_disk(folder)
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(folder)
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs" / "0a1b").write_bytes(FILES["lines.jsonl"])
+    assert text_of([tmp_path]) == EXPECTED
+
+
+def test_only_a_chats_text_is_decoded(tmp_path):
+    turns = [{"content": "a", "image": {"bytes": b"\x89PNG"}, "thinking": True}]
+    (tmp_path / "a.parquet").write_bytes(table(pyarrow.parquet.write_table, [{"messages": turns}]))
+    untyped = [json.dumps({"role": "user", "content": "b"})]
+    (tmp_path / "b.jsonl").write_text(json.dumps({"messages": untyped}))
+    (tmp_path / "c.csv").write_text("messages\n[urgent] c\n")
+    assert text_of([tmp_path]) == b"a\nb\n[urgent] c\n"
+    (tmp_path / "d.csv").write_text('code\n"[{""from"": ""LHR""}]"\n')
+    assert text_of([tmp_path / "d.csv"], field="code") == b'[{"from": "LHR"}]\n'
+
+
 @pytest.mark.parametrize("name", ["meta.csv", "state.json", "LICENSE.csv"])
 def test_records_with_the_field_are_read_whatever_their_name(tmp_path, name):
     (tmp_path / "z.csv").write_text("text\nlast")
-    (tmp_path / "metadata.json").write_text('["z.csv"]')
+    (tmp_path / "metadata.json").write_text('["z.csv", "y.csv"]')
+    (tmp_path / "license.json").write_text('{"text": "Permission is granted"}')
     (tmp_path / name).write_bytes(FILES["plain.csv" if "csv" in name else "array.json"])
     assert text_of([tmp_path]) == EXPECTED + b"last\n"
 

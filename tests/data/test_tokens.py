@@ -111,7 +111,7 @@ def test_the_cache_may_be_damaged_or_deleted(tmp_path, monkeypatch):
         ("a.bin", IDS.astype("<u4"), {}, "looks like ids that are wider than uint16"),
         ("a.bin", IDS.astype("<i8"), {"token_dtype": "uint32"}, "looks like ids that are wider"),
         ("a.bin", np.frombuffer(llm_c(IDS, 1001), "u1"), {}, "should have 1,001 token ids"),
-        ("a.npy", IDS.astype("u4"), {}, "says that it holds uint32, not --token-dtype uint16"),
+        ("a.npy", IDS.astype("u4"), {}, "holds uint32, not --token-dtype uint16"),
         ("a.npy", IDS.reshape(2, -1).T, {}, "has an unusable header.*Fortran order"),
         ("a.bin", np.zeros(3, "u1"), {}, "is empty, or is not a whole number"),
         ("a.bin", np.zeros(0, "u1"), {}, "is empty"),

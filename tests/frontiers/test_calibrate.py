@@ -148,7 +148,7 @@ def test_an_undo_or_a_failure_leaves_the_model_as_it_was(ending, choice_bias):
     assert model.layers[0].choice_bias == choice_bias
 
 
-def test_a_long_stream_is_sampled_evenly_in_bounded_memory():
+def test_a_long_stream_is_sampled_throughout_in_bounded_memory():
     alive, most, used = [], [], set()
 
     def stream():
@@ -162,7 +162,8 @@ def test_a_long_stream_is_sampled_evenly_in_bounded_memory():
     capmoe.calibrate(
         Skewed(), stream(), forward=lambda m, b: used.add(b[0]) or m(b[1]), max_tokens=8 * 64
     )
-    assert used == set(range(0, 100, 16)) and max(most) <= 11
+    assert len(used - {0}) in (7, 8) and max(used) > 80 and max(most) <= 12
+    assert {number % 2 for number in used} == {0, 1}
 
 
 def test_the_result_and_a_later_verdict_compare_with_the_uncalibrated_model():

@@ -236,7 +236,7 @@ def test_the_tokens_fed_to_a_finished_row_are_padding(use_cache):
     def first_row_stops(tokens, _, **__):
         return torch.tensor([tokens.shape[1] == 14, False])
 
-    options = {"stopping_criteria": [first_row_stops], "use_cache": use_cache}
+    options = {"stopping_criteria": [first_row_stops], "use_cache": use_cache, "eos_token_id": 1}
     with capmoe.collect(model) as rollout:
         model.generate(ids, max_new_tokens=5, min_new_tokens=5, **options)
     real = 13 + 16 if use_cache else (12 + 4 * 13) + sum(range(12, 17))
@@ -261,3 +261,23 @@ def test_packed_documents_have_the_sequence_loss_that_they_have_alone(checkpoint
     loss = capmoe.aux_loss(model)
     grads = [torch.autograd.grad(value, router.weight)[0] for value in (loss, expected)]
     assert_near([loss, grads[0]], [expected, grads[1]], 1e-5)
+
+
+def test_without_an_eos_token_a_stopped_row_goes_on_with_real_tokens():
+    model, ids = convert(tiny_model("Qwen3Moe").eval()), text_batch()["input_ids"]
+    model.generation_config.eos_token_id = None
+    criteria = [lambda *_, **__: torch.tensor([True, False])]
+    with capmoe.collect(model) as rollout:
+        model.generate(ids, max_new_tokens=3, stopping_criteria=criteria)
+    assert all((choices >= 0).all() for choices in rollout.choices.values())
+
+
+def test_a_logits_processor_may_run_the_model_on_other_rows():
+    model, ids = convert(tiny_model("Qwen3Moe").eval()), text_batch()["input_ids"]
+
+    def look_ahead(tokens, scores):
+        model(tokens[:1])
+        return scores
+
+    expected = model.generate(ids, max_new_tokens=3)
+    assert model.generate(ids, max_new_tokens=3, logits_processor=[look_ahead]).equal(expected)

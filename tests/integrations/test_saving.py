@@ -423,3 +423,19 @@ def test_loading_a_folder_of_settings_alone_points_to_apply_settings(tmp_path):
     settings.write_file(convert(tiny_model("Mixtral")), tmp_path)
     with pytest.raises(ValueError, match=r"call apply_settings\(model, folder\)"):
         load_pretrained(tmp_path)
+
+
+def test_a_merged_head_of_a_tied_model_is_noticed_and_an_active_merge_is_not(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model("Mixtral", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(base := load_pretrained(tmp_path / "base"), config)
+    model.merge_adapter()
+    save_adapter(model, tmp_path / "adapter")
+    ids = text_batch()["input_ids"]
+    loaded = load_pretrained(tmp_path / "adapter")
+    assert_near([loaded(ids).logits], [model.eval()(ids).logits], TOLERANCE)
+    base.lm_head.weight = torch.nn.Parameter(2 * base.lm_head.weight.detach())
+    save_adapter(model, tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"trained on another lm_head\.weight"):
+        load_pretrained(tmp_path / "adapter")

@@ -263,3 +263,14 @@ def test_replay_refuses_a_rollout_that_gives_no_routes(option, tokenizer, tmp_pa
     setattr(trainer, option, True)
     with pytest.raises(ValueError, match=option):
         prepare_trainer(trainer, replay=True)
+
+
+def test_the_padding_of_packed_rows_is_no_document(tokenizer, tmp_path):
+    def aux_loss(**options):
+        model = convert(pretrained("Qwen3Moe", tmp_path), balance="sequence", balance_weight=1.0)
+        trainer = sft(model, tmp_path, tokenizer, max_steps=1, max_length=None, **options)
+        prepare_trainer(trainer).train()
+        return trainer.state.log_history[0]["moe/aux_loss"]
+
+    packed = aux_loss(padding_free=True, pad_to_multiple_of=64)
+    assert packed == pytest.approx(aux_loss(), rel=1e-5)

@@ -111,9 +111,12 @@ def test_every_format_and_counts_give_the_same(tmp_path):
     assert capmoe.frontier_from_log(counts=tmp_path / "sglang.pt", top_k=2, factors=[1]) == expected
 
 
-def test_a_long_log_is_sampled_evenly(monkeypatch):
-    monkeypatch.setattr(log_frontier, "MAX_CALLS", 2)
-    assert loads_of(from_routes(ROUTES)) == list(map(tuple, counts_of(ROUTES)[::2].sum(0).tolist()))
+def test_the_sample_of_a_long_log_misses_no_period():
+    counts = torch.tensor([[[4, 4]], [[8, 0]]]).repeat(2 * log_frontier.MAX_CALLS, 1, 1)
+    result = capmoe.frontier_from_log(counts=counts, top_k=1, factors=[1.0])
+    assert result.points[0].batches == log_frontier.MAX_CALLS
+    assert result.points[0].drop_rate == pytest.approx(0.25, abs=0.03)
+    assert "read as 1 layers with top-1" in result.verdict
 
 
 class MakesFolder:
@@ -188,7 +191,7 @@ def test_the_command_writes_the_placement_and_a_full_disk_changes_nothing(tmp_pa
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "counts and top_k"),
+        ([], "--num-experts"),
         (["--top-k", 2, "--place"], "need pools"),
         (["--top-k", 2, "--pools", 3], "pools must divide"),
         (["--top-k", 2, "--reroute", 1], "a log cannot go with --reroute"),

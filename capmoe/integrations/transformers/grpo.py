@@ -24,35 +24,35 @@ def replay_rollouts(trainer: Trainer) -> None:
 class _Replaying(Trainer):
     """Routes are [batch, position, layers, k], and are shuffled and split with TRL's batch."""
 
-    unplayed: Tensor | None = None  # the routes of the rows that the next scoring pass will run
+    pending_routes: Tensor | None = None  # those of the rows that the next scoring pass will run
 
     def _generate_single_turn(self, *args: object, **kwargs: object) -> object:
         with collect(self.model) as rollout:
             completions = super()._generate_single_turn(*args, **kwargs)
         self.routes = torch.stack([ids.short() for ids in rollout.choices.values()], -2)
-        # If the weights will move, TRL scores the old policy next. A reference routes for itself.
+        # If the weights will move, TRL scores the old policy next. The reference is not replayed.
         passes = self.args.steps_per_generation * self.num_iterations
         if self.args.gradient_accumulation_steps % passes:
-            self.unplayed = self.routes
+            self.pending_routes = self.routes
         return completions
 
     def _generate_and_score_completions(self, inputs: object) -> dict[str, Tensor]:
         return super()._generate_and_score_completions(inputs) | {"routes": self.routes}
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        self.unplayed = inputs["routes"]
+        self.pending_routes = inputs["routes"]
         return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(
         self, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
         def replayed(input_ids: Tensor, **inputs: object) -> object:
-            assert self.unplayed is not None
-            routes, rest = self.unplayed.tensor_split([len(input_ids)])
-            self.unplayed = rest if len(rest) else None
+            assert self.pending_routes is not None
+            routes, rest = self.pending_routes.tensor_split([len(input_ids)])
+            self.pending_routes = rest if len(rest) else None
             missing = input_ids.shape[1] - routes.shape[1]  # TRL pads and trims the completions
             with replay(self.model, nn.functional.pad(routes, (0, 0, 0, 0, 0, missing), value=-1)):
                 return model(input_ids=input_ids, **inputs)
 
-        run = model if self.unplayed is None else replayed
+        run = model if self.pending_routes is None else replayed
         return super()._get_per_token_logps_and_entropies(run, *args, **kwargs)

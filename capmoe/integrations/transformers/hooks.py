@@ -80,28 +80,28 @@ class Generate(_Method):
     def __call__(self, *args: object, **kwargs: Any) -> object:
         assistants = [value for value in kwargs.values() if isinstance(value, nn.Module)]
         layers = [layer for model in (self.model, *assistants) for layer in layers_in(model)]
-        generation = Generation(
-            is_replayable=not (assistants or layers[0].state.scope().generating)
-        )
+        outer = layers[0].state.scope().generation or Generation()  # as in BLIP-2, or an assistant
+        is_plain = not assistants and outer.is_replayable and outer.steps_since_end is None
         vars(self.model).setdefault(GetStoppingCriteria.name, GetStoppingCriteria(self.model))
-        with scoped(layers, generating=True, generation=generation):
+        with scoped(layers, generating=True, generation=Generation(is_plain)):
             return self.__wrapped__(*args, **kwargs)
 
 
 class GetStoppingCriteria(_Method):
-    """`generate` passes its final settings here, and asks the result which rows have ended."""
+    """Wraps `generate`'s stopping criteria, to record which rows have finished."""
 
     name = "_get_stopping_criteria"
 
     def __call__(self, generation_config: GenerationConfig, *args: object, **kwargs: object) -> Any:
-        criteria = self.__wrapped__(generation_config, *args, **kwargs)
+        criteria: Any = self.__wrapped__(generation_config, *args, **kwargs)
         generation = layers_in(self.model)[0].state.scope().generation or Generation()
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # or rows go on
 
         class WatchedCriteria(StoppingCriteriaList):
             def __call__(self, *args: object, **kwargs: object) -> Tensor:
                 is_done, steps = super().__call__(*args, **kwargs), generation.steps_since_end
                 steps = torch.zeros_like(is_done, dtype=torch.int64) if steps is None else steps
-                generation.steps_since_end = steps + (is_done | (steps > 0))
+                generation.steps_since_end = steps + (is_done & pads | (steps > 0))
                 return is_done
 
         is_plain = generation_config.get_generation_mode() in ("greedy_search", "sample")
@@ -178,11 +178,12 @@ def _without_finished_rows(
     mask: Tensor | None, tokens: Tensor, generation: Generation
 ) -> Tensor | None:
     """After EOS, `generate` feeds pad tokens that the attention mask does not hide."""
-    if generation.steps_since_end is None:
+    steps, (rows, length) = generation.steps_since_end, tokens.shape[:2]
+    if steps is not None and (rows, length) != (len(steps), 1):
+        generation.is_replayable = False  # there is no cache, or a logits processor runs the model
+    if steps is None or rows != len(steps):
         return mask
-    if (length := tokens.shape[1]) > 1:  # without a cache, earlier tokens run again
-        generation.is_replayable = False
-    ends = length - generation.steps_since_end.to(tokens.device)
+    ends = length - steps.to(tokens.device)
     is_running = torch.arange(length, device=tokens.device) < ends[:, None]
     return is_running if mask is None else mask & is_running.to(mask.device)
 

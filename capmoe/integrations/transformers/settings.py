@@ -315,11 +315,13 @@ def _projection(size: int) -> Tensor:
 
 def describe_base(base: PreTrainedModel) -> ModelSettings:
     """An adapter knows its base only by name, so its settings also hold a sample of each weight."""
-    # PEFT puts an adapter's name in its parameters' names, and keeps a module that it has replaced.
+    # An adapter's parameters have its name, and `modules_to_save` keeps an `original_module`.
     skipped = {*getattr(base, "peft_config", ()), "original_module"}
+    merged = tuple(f"{name}." for name, x in base.named_modules() if getattr(x, "merged", False))
     expert_counts, samples = {layer.num_experts for layer in moe_layers(base).values()}, {}
-    for key, weight in base.named_parameters():
-        if weight.dtype in FLOAT_DTYPES and weight.ndim and skipped.isdisjoint(key.split(".")):
+    for key, weight in base.named_parameters(remove_duplicate=False):
+        is_of_base = skipped.isdisjoint(key.split(".")) and not key.startswith(merged)
+        if weight.dtype in FLOAT_DTYPES and weight.ndim and is_of_base:
             owner, _, name = key.rpartition(".")
             columns = [slice(2)] * (weight.ndim - 1)
             rows = _read(base.get_submodule(owner), name, (slice(None), *columns))
@@ -345,7 +347,7 @@ def changed_weights(base: PreTrainedModel, settings: ModelSettings) -> Iterator[
 
 
 def _is_same_sample(*samples: list[float]) -> bool:
-    """Whether two samples differ only by rounding, to a smaller dtype or in an undone merge."""
+    """Whether two samples differ only by rounding, in the smaller of their dtypes."""
     first, second = map(_as_tensor, samples)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         if any(torch.equal(sample.to(dtype).float(), sample) for sample in (first, second)):

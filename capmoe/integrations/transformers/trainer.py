@@ -23,7 +23,7 @@ from capmoe.integrations.transformers.saving import base_of, is_sharded
 from capmoe.layers import totals
 from capmoe.layers.balancing import DEFAULT_RATE, global_batch, step_biases
 from capmoe.layers.collection import collect
-from capmoe.layers.model import layers_in, moe_layers
+from capmoe.layers.model import layers_in, moe_layers, padding_mask
 from capmoe.layers.moe import MoE
 from capmoe.layers.router import BIAS, active_router
 from capmoe.parallel import clip_grad_norm_, sum_stats
@@ -243,6 +243,17 @@ class _MoETrainer(_ShardedTrainer):
     base_settings: settings.ModelSettings | None = None  # for the adapter that is being saved
     gathered_state: dict[str, Tensor] | None = None  # for the sharded model that is being saved
 
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Tensor], *args: object, **kwargs: object
+    ) -> object:
+        """TRL pads packed rows without a mask: its padding is their unlabelled last pad tokens."""
+        pad = getattr(self.data_collator, "pad_token_id", None)
+        if pad is None or "attention_mask" in inputs or "labels" not in inputs:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        is_text = (inputs["input_ids"] != pad) | (inputs["labels"] >= 0)
+        with padding_mask(self.model, is_text.flip(-1).cumsum(-1).flip(-1) > 0):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
         """Add the auxiliary loss just before backward, when the trainer has scaled its own."""
         backward = self.accelerator.backward
@@ -297,8 +308,7 @@ class _MoETrainer(_ShardedTrainer):
 
     def sync_reference_bias(self) -> None:
         """TRL's `sync_ref_model` mixes only parameters into the reference, and no buffer."""
-        syncs = getattr(self.args, "sync_ref_model", False) and self.ref_model is not None
-        if not syncs or self.state.global_step % self.args.ref_model_sync_steps:
+        if not getattr(self.args, "sync_ref_model", False) or self.ref_model is None:
             return
         policy, reference = (
             [buffer for name, buffer in model.named_buffers() if name.endswith(BIAS)]
@@ -306,8 +316,9 @@ class _MoETrainer(_ShardedTrainer):
         )
         if len(policy) != len(reference):
             raise ValueError("sync_ref_model needs a ref_model with the policy's choice biases")
-        for bias, target in zip(policy, reference, strict=True):
-            target.lerp_(bias.to(target), self.args.ref_model_mixup_alpha)
+        if self.state.global_step % self.args.ref_model_sync_steps == 0:
+            for bias, target in zip(policy, reference, strict=True):
+                target.lerp_(bias.to(target), self.args.ref_model_mixup_alpha)
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs and self.moe_stats is not None:
