@@ -201,7 +201,7 @@ def _describe_loss(point: Point) -> str:
     if increase is None or not math.isfinite(increase) or (point.is_dropless and not increase):
         return ""
     rise = math.expm1(min(increase, 50))
-    size, other = f"{abs(increase):.4f}", "the untouched dropless model's"
+    size, other = f"{abs(increase):.4f}", "the original dropless model's"
     if point.seeds:
         error, other = point.loss_increase_error, "the dropless control's"
         size += " (from one seed)" if error is None else f" (standard error {error:.4f})"

@@ -69,7 +69,7 @@ def test_by_loss_the_slots_go_to_the_layer_whose_drops_do_harm():
 def test_the_verdict_warns_above_one_percent_in_perplexity(harm, warns):
     result = capmoe.frontier(Apart([harm]), [(EVEN,)], factors=[1.0])
     assert result.best.loss_increase == pytest.approx(0.02 * harm)
-    assert f"loss is {0.02 * harm:.4f} above the untouched dropless" in result.verdict
+    assert f"loss is {0.02 * harm:.4f} above the original dropless" in result.verdict
     assert ("WARNING" in result.verdict) == warns
 
 

@@ -133,7 +133,7 @@ def route_few_kernel(
 def _constants(num_tokens: int, num_experts: int, options: RouteOptions) -> dict[str, int]:
     most_tokens = next(most for most in tiles.FEW_TOKENS if most >= num_tokens)
     constants = router_constants(num_experts, options)
-    block, warps = tiles.few_tokens_block(most_tokens, constants["BLOCK_T"])
+    block, warps = tiles.few_tokens_block(most_tokens, constants["BLOCK_T"], options.reroute > 0)
     return constants | {
         "BY_POSITION": bool(options.by_position),
         "REROUTE": options.reroute,
