@@ -10,6 +10,7 @@ from which the same command resumes to the same bits.
 import argparse
 import hashlib
 import os
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -135,6 +136,7 @@ def main() -> None:
         digest.update(weight.full_tensor().cpu().numpy().tobytes())  # type: ignore[union-attr]
     print_on_rank_0(f"weights: {digest.hexdigest()}")
     dist.destroy_process_group()
+    time.sleep(0.1)  # gloo aborts if Python exits while its threads still release the last tensors
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 import argparse
 import importlib
 import inspect
+import io
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
@@ -144,7 +145,8 @@ def _set_up(args: argparse.Namespace, stack: ExitStack) -> Sweep:
         task = replace(task, variants=args.variants or task.variants)
     ranks = stack.enter_context(join_ranks(args.ranks_per_run or args.expert_parallel or 1, cuda))
     if args.text is not None:
-        task, task_code = _language_task(args, ranks.per_run, stack), None
+        with redirect_stderr(io.StringIO() if ranks.rank else sys.stderr):  # rank 0 speaks for all
+            task, task_code = _language_task(args, ranks.per_run, stack), None
     if args.factors is not None:
         task = replace(task, factors=args.factors, only_at={})
     if args.seeds is not None:

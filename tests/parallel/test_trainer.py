@@ -2,6 +2,7 @@
 
 import sys
 import time
+import time
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -64,6 +65,7 @@ def train_on_this_rank(folder):
             time.sleep(0.1)
         dist.barrier()  # this completes the barrier at which rank 0 timed out
     dist.destroy_process_group()
+    time.sleep(0.1)  # gloo aborts if Python exits while its threads still release the last tensors
 
 
 @pytest.mark.exhaustive

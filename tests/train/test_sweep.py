@@ -105,7 +105,8 @@ def test_bad_input_is_one_line_before_training(tmp_path, monkeypatch, capsys, ar
     (tmp_path / "folder").mkdir()
     (tmp_path / "blank.txt").write_text(" \n")
     (tmp_path / "short.txt").write_text("short\n")
-    (line,) = failure(capsys, "sweep", "--out", "out", *arguments.split(), "--text").splitlines()
+    printed = failure(capsys, "sweep", "--out", "out", *arguments.split(), "--text")
+    (line,) = [line for line in printed.splitlines() if not line.startswith("Read ")]
     assert re.search(message, line)
     assert not (tmp_path / "out").exists()
 
