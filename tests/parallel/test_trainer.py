@@ -2,7 +2,6 @@
 
 import sys
 import time
-import time
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
