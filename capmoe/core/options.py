@@ -153,7 +153,8 @@ class Layout(NamedTuple):
     def sum_by_device(self, per_expert: Tensor) -> Tensor:
         """[..., E] to [..., P]."""
         in_order = per_expert if self.table is None else per_expert[..., self.table[0]]
-        return in_order.unflatten(-1, (self.num_devices, -1)).sum(-1)
+        # torch 2.11 cannot compile the method `Tensor.unflatten`.
+        return torch.unflatten(in_order, -1, (self.num_devices, -1)).sum(-1)
 
 
 def expert_capacity(

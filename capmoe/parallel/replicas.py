@@ -44,15 +44,15 @@ def borrow(
     sizes = [part.shape[1] for part in parts]
     sizes.append(-sum(sizes) % ranks)  # this padding lets the ranks divide an expert
     packed = F.pad(torch.cat(parts, 1), (0, sizes[-1])) if sizes[-1] else torch.cat(parts, 1)
-    slices = all_to_all(packed.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 1), group)
+    slices = all_to_all(packed.view(len(lent), ranks, -1).transpose(0, 1).flatten(0, 1), group)
     # The backward pass of `permute` sums an expert's gradients in fp32, in the order of its hosts.
     wanted = permute(waited_for(slices), _slices_for_hosts(plan), backend, zero_unused=False)
     received = all_to_all(wanted, group)
 
     def wait() -> ExpertWeights:
-        whole = waited_for(received).unflatten(0, (ranks, replicas)).transpose(0, 1).flatten(1)
+        whole = waited_for(received).view(ranks, replicas, -1).transpose(0, 1).flatten(1)
         pieces = iter(whole.split(sizes, 1))
-        copies = [w if w is None else next(pieces).unflatten(1, w.shape[1:]) for w in weights]
+        copies = [w if w is None else next(pieces).view(-1, *w.shape[1:]) for w in weights]
         return ExpertWeights(*copies)  # type: ignore[arg-type]
 
     return wait

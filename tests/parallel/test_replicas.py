@@ -167,7 +167,8 @@ def test_with_inductor(max_tokens):
     torch.compiler.reset()
     layer, reference = with_replicas(moe())
     expert_parallel(layer, mesh_1d(), max_tokens=max_tokens)
-    assert_same_step(torch.compile(layer), reference, skewed_batches())
+    compiled = torch.compile(layer, fullgraph=max_tokens is not None)
+    assert_same_step(compiled, reference, skewed_batches())
 
 
 @on_ranks(2)
