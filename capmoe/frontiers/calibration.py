@@ -115,7 +115,8 @@ def _sample(
         raise ValueError("batches must hold at least one batch, got none")
     tokens = max(layer.tokens for layer in evaluate(model, kept, forward).layers)
     max_batches = max(max_tokens // max(sum(gather(tokens)), 1), 1)
-    kept = random_sample(itertools.chain(kept, batches), max_batches)
+    first = iter([kept.pop()])  # an iterator lets go of the batch, which the sample may not need
+    kept = random_sample(itertools.chain(first, batches), max_batches)
     if len(set(counts := gather(len(kept)))) > 1:
         raise ValueError(f"every rank must give as many batches, but their samples have {counts}")
     return kept

@@ -162,7 +162,7 @@ def test_a_long_stream_is_sampled_throughout_in_bounded_memory():
     capmoe.calibrate(
         Skewed(), stream(), forward=lambda m, b: used.add(b[0]) or m(b[1]), max_tokens=8 * 64
     )
-    assert len(used - {0}) in (7, 8) and max(used) > 80 and max(most) <= 12
+    assert len(used - {0}) in (7, 8) and max(used) > 80 and max(most) <= 11
     assert {number % 2 for number in used} == {0, 1}
 
 
